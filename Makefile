@@ -1,0 +1,65 @@
+# Each target but gpu-check makes its own virtual environment and installs what it needs.
+PYTHON ?= python3
+VENV ?= .venv
+# pip's arguments for torch, such as "torch==2.13.0" or "torch --index-url URL".
+TORCH ?= torch
+# pytest processes.
+JOBS ?= 2
+
+RUN := $(VENV)/bin/python
+PYTEST := $(RUN) -m pytest -q -n $(JOBS) --max-worker-restart 0
+OLD_TRITON := $(VENV)/triton-3.6
+# The peers need a torch that torchaudio was built for, so they get an environment of their own.
+BENCH_VENV ?= .venv-bench
+
+.PHONY: demo test test-full lint bench kernel-report gpu-check FORCE
+
+demo: $(VENV)/base.done
+	$(RUN) examples/demo.py $(ARGS)
+
+# Compiling for a GPU and interpreting cannot share a process.
+test: $(VENV)/test.done
+	$(PYTEST)
+	if [ -d $(OLD_TRITON) ]; then \
+		TRITON_INTERPRET=0 $(PYTEST) tests/kernels/compiled && \
+		TRITON_INTERPRET=0 PYTHONPATH=$(OLD_TRITON) $(PYTEST) tests/kernels/compiled && \
+		PYTHONPATH=$(OLD_TRITON) $(PYTEST) $(if $(LATTICE_TEST_FULL),-k triton,tests/losses/test_contract.py -k "triton and (unnormalised or half)"); \
+	fi
+
+test-full:
+	$(MAKE) test LATTICE_TEST_FULL=1
+
+lint: $(VENV)/test.done
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy --strict lattice
+	$(RUN) -m mypy --strict examples benchmarks
+
+bench:
+	$(MAKE) $(BENCH_VENV)/base.done VENV=$(BENCH_VENV) TORCH="torch torchaudio"
+	$(BENCH_VENV)/bin/python -m benchmarks.cpu $(ARGS)
+
+kernel-report: $(VENV)/test.done
+	PYTHONPATH=$(OLD_TRITON) $(RUN) -m benchmarks.kernel_report
+
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+# This file changes, and so causes an install, only when TORCH is given and differs from before.
+$(VENV)/torch.txt: FORCE
+	@test -x $(RUN) || $(PYTHON) -m venv $(VENV)
+	@test -f $@ -a "$(origin TORCH)" = file || echo "$(TORCH)" | cmp -s - $@ || echo "$(TORCH)" > $@
+
+$(VENV)/base.done: $(VENV)/torch.txt pyproject.toml
+	$(RUN) -m pip install --quiet $$(cat $<)
+	$(RUN) -m pip install --quiet --editable .
+	touch $@
+
+# Triton exists only for Linux. pip leaves the one that came with torch as it is.
+$(VENV)/test.done: $(VENV)/base.done
+	$(RUN) -m pip install --quiet --editable ".[test]"
+	if [ "$$(uname)" = Linux ]; then \
+		$(RUN) -m pip install --quiet triton && \
+		$(RUN) -m pip install --quiet --upgrade --no-deps --target $(OLD_TRITON) triton==3.6.0; \
+	fi
+	touch $@

@@ -1,0 +1,251 @@
+"""lattice beside its peers on one CPU thread, and how it scales. Prints Markdown tables."""
+
+import argparse
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks import workloads
+from benchmarks.measure import Work, best_times, header, megabytes, milliseconds, peak_bytes, row
+from benchmarks.workloads import Workload, ctc, on_graph, rnnt
+
+LONG_CTC = (4000, 4, 32, 1000)
+
+
+def targets() -> Iterator[tuple[Callable[..., Workload], str, float]]:
+    """Yield each workload, its peer, and how many times faster than that it must be."""
+    for shape, least in [
+        ((128, 64, 32, 45), 8),
+        ((500, 32, 32, 150), 15),
+        ((400, 32, 500, 80), 7),
+        ((200, 32, 5000, 40), 6),
+        (LONG_CTC, 10),
+    ]:
+        yield partial(ctc, *shape), "torch", least
+    for shape, least in [
+        ((16, 150, 40, 28), 12),
+        ((128, 100, 89, 3), 12),
+        ((8, 200, 50, 500), 20),
+        ((4, 150, 20, 5000), 20),
+    ]:
+        yield partial(rnnt, *shape), "torchaudio", least
+    for leak, most in (1e-5, 0.55), (0, 3):
+        for size in 32, 128:
+            yield partial(on_graph, *workloads.wsj("den"), size, 150, leak), "SciPy", 1 / most
+    yield partial(workloads.numerators, 16, 700), "SciPy", 1
+
+
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "**short**"
+
+
+def on_threads(count: int, work: Work) -> Work:
+    def run() -> None:
+        torch.set_num_threads(count)
+        work()
+        torch.set_num_threads(1)
+
+    return run
+
+
+def peers(rounds: int) -> None:
+    print(
+        header(
+            "Work",
+            "ms",
+            "Peak MB",
+            "Peer",
+            "Peer's ms",
+            "Times faster",
+            "Target",
+            "Peaked",
+            "2 threads",
+        )
+    )
+    for make, peer, least in targets():
+        work, peaked = make(), make(spread=20)
+        work.check()
+        peaked.check()
+        works = [work.run, peaked.run, on_threads(2, work.run), work.peers.get(peer, lambda: None)]
+        ours, sharp, two, theirs = best_times(works, rounds)
+        beside = [
+            milliseconds(theirs),
+            f"{theirs / ours:.3g}",
+            f"{least:.3g}, {verdict(theirs / ours >= least)}",
+        ]
+        beside = beside if peer in work.peers else ["not installed", "", ""]
+        memory = megabytes(peak_bytes(work.run))
+        print(
+            row(
+                work.name,
+                milliseconds(ours),
+                memory,
+                peer,
+                *beside,
+                f"{sharp / ours:.2f}",
+                f"{ours / two:.2f}",
+            ),
+            flush=True,
+        )
+
+
+def hmm(rounds: int) -> None:
+    print(header("Work", "ms", "Peak MB", "ns a cell", "Times CTC's", "Target"))
+    long_ctc = ctc(*LONG_CTC)
+    ctc_cells = LONG_CTC[0] * LONG_CTC[1] * (2 * LONG_CTC[3] + 1)
+    for states, steps in (300, 500), (1500, 1800), (1500, 10_000):
+        for leak in 0, 1e-5:
+            for spread, scores in (0, "zero"), (1, "random"):
+                name = f"HMM S={states}, {scores} scores"
+                work = on_graph(
+                    name, workloads.left_to_right(states), 10, steps, leak, spread=spread
+                )
+                work.check()
+                ours, base = best_times([work.run, long_ctc.run], rounds)
+                cell = ours / (10 * steps * states)
+                ratio, memory = cell / (base / ctc_cells), megabytes(peak_bytes(work.run))
+                print(
+                    row(
+                        work.name,
+                        milliseconds(ours),
+                        memory,
+                        f"{cell * 1e9:.2f}",
+                        f"{ratio:.2f}",
+                        f"2, {verdict(ratio <= 2)}",
+                    ),
+                    flush=True,
+                )
+
+
+def limit(name: str, found: float, most: float) -> None:
+    print(
+        row(
+            name,
+            f"{found:.3g}" if found < 1000 else f"{found:,.0f}",
+            f"{most:g}, {verdict(found <= most)}",
+        ),
+        flush=True,
+    )
+
+
+def scaling(rounds: int) -> None:
+    print(header("Measure", "Found", "At most"))
+
+    def compare(
+        name: str,
+        work: Workload,
+        base: Workload,
+        most: float,
+        share: float = 1,
+        memory: bool = False,
+    ) -> None:
+        work.check()
+        ours, theirs = best_times([work.run, base.run], rounds)
+        limit(f"{name}: time", ours / theirs * share, most)
+        if memory:
+            limit(f"{name}: memory", peak_bytes(work.run) / peak_bytes(base.run), most)
+
+    tiny = ctc(50, 1, 32, 10)
+    tiny.check()
+    ours, theirs = best_times([tiny.run, tiny.peers["torch"]], rounds)
+    limit(f"{tiny.name}, ms (torch: {milliseconds(theirs)})", ours * 1e3, 0.5)
+    name, den = workloads.wsj("den")
+    for leak in 1e-5, 0:
+        for size in 1, 5:
+            few, many = (on_graph(name, den, each, 150, leak) for each in (size, 32))
+            compare(f"{few.name}, for each sequence, over B=32", few, many, 3, 32 / size)
+    compare(
+        "CTC with 31 of 32 sequences half as long, over none",
+        ctc(1000, 32, 32, 300, fill=0.5),
+        ctc(1000, 32, 32, 300),
+        0.5,
+    )
+    base = ctc(500, 32, 32, 150)
+    compare("CTC, ten times the T", ctc(5000, 32, 32, 150), base, 12, memory=True)
+    compare("CTC, ten times the B", ctc(500, 320, 32, 150), base, 12, memory=True)
+    kaldi, tenth = (
+        on_graph(
+            "Kaldi's size", workloads.generated(30_000 // n, 300_000 // n, 6000, False), 64, 50, 0.1
+        )
+        for n in (1, 10)
+    )
+    compare("30,000 states and 300,000 arcs, over a tenth of each", kaldi, tenth, 12, memory=True)
+    for work in rnnt(8, 200, 50, 500), rnnt(4, 150, 20, 5000):
+        work.run()
+        limit(
+            f"{work.name}: peak over the gradient", peak_bytes(work.run) / work.scores.nbytes, 1.1
+        )
+    huge = ctc(100_000, 1, 32, 10_000)
+    share = LONG_CTC[0] * LONG_CTC[1] * (2 * LONG_CTC[3] + 1) / (100_000 * 20_001)
+    gradient = huge.run()[1]
+    torch.testing.assert_close(gradient.sum(2), -torch.ones(100_000, 1))
+    limit(f"{huge.name}: peak MB", peak_bytes(huge.run) / 1e6, 1000)
+    ours, theirs = best_times([huge.run, ctc(*LONG_CTC).run], 1)
+    limit(f"{huge.name}: time for each cell, over T=4000", ours / theirs * share, 1.7)
+
+
+FIRST_USE = """
+import time, torch
+begin = time.perf_counter()
+import lattice
+from lattice.losses import *
+x = torch.zeros(4, 4, 2, 3, requires_grad=True)
+star = lattice.Graph.from_arcs([(s, d, d % 3) for s in range(6) for d in range(6)], final=0)
+line = lattice.Graph.from_arcs([(0, 0, 0)] * 9, final=0)
+{}.backward()
+print(time.perf_counter() - begin)
+"""
+
+
+def first_use(rounds: int) -> None:
+    print(header("Seconds beyond importing torch", "Found", "At most"))
+    calls = {
+        "CTC": "ctc_loss(x[:, :, 0], [[1]] * 4, [4] * 4, [1] * 4)",
+        "RNN-T": "rnnt_loss(x, [[1]] * 4, [4] * 4, [1] * 4)",
+        "LF-MMI": "lfmmi_loss(x[:, :, 0], [4] * 4, [line.replace() for _ in range(4)], star)",
+    }
+    for name, call in calls.items():
+        with tempfile.TemporaryDirectory() as cache:
+            command = [sys.executable, "-c", FIRST_USE.format(call)]
+            environment = {**os.environ, "NUMBA_CACHE_DIR": cache}
+            cold, *warm = (
+                float(subprocess.check_output(command, env=environment)) for _ in range(3)
+            )
+        limit(f"{name}, the first time", cold, 20)
+        limit(f"{name}, afterwards", min(warm), 2)
+
+
+def describe_machine() -> str:
+    import numba
+
+    pages = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    setting = pages.read_text().partition("[")[2].partition("]")[0] if pages.exists() else "none"
+    return (
+        f"{platform.machine()}, kernels for {numba.config.CPU_NAME or 'this processor'}, "
+        f"torch {torch.__version__}, Numba {numba.__version__}, huge pages: {setting}"
+    )
+
+
+def main() -> None:
+    tables = {each.__name__: each for each in (peers, hmm, scaling, first_use)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(tables), default=list(tables))
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    print(describe_machine())
+    for name in options.only:
+        torch.manual_seed(0)
+        print()
+        tables[name](options.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""A graph as plain NumPy arrays: what the algorithms on the host work with."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+EPSILON = -1
+LARGEST_INDEX = 2**31 - 2
+"""States and labels are stored as 32-bit integers."""
+
+
+class Arcs(NamedTuple):
+    """A arcs over S states."""
+
+    src: Integers  # [A]
+    dst: Integers  # [A]
+    label: Integers  # [A]
+    weight: Floats  # [A]
+    start: Floats  # [S]
+    final: Floats  # [S]
+
+    def select(self, which: NDArray[Any]) -> "Arcs":
+        """Keep all states, and the arcs that the mask or index `which` picks."""
+        return self._replace(
+            src=self.src[which],
+            dst=self.dst[which],
+            label=self.label[which],
+            weight=self.weight[which],
+        )
+
+
+def log_sum_by(group: Integers, weight: Floats, size: int) -> Floats:
+    """Return [size]: the logsumexp of `weight` within each `group`, `-inf` for an empty one."""
+    top = np.full(size, -np.inf)
+    np.maximum.at(top, group, weight)
+    top[top == -np.inf] = 0.0
+    with np.errstate(divide="ignore"):
+        total: Floats = top + np.log(np.bincount(group, np.exp(weight - top[group]), size))
+    return total
+
+
+def rank_within(group: Integers) -> Integers:
+    """Return, for each element, how many earlier ones are in the same `group`."""
+    order = np.argsort(group, kind="stable")
+    ordered = group[order]
+    rank = np.empty_like(order)
+    rank[order] = np.arange(len(group)) - np.searchsorted(ordered, ordered)
+    return rank

@@ -1,0 +1,44 @@
+"""Sharing memory between tensors and the flat arrays that kernels take."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+_CACHE_LINE = 64
+_LARGE = 2**16
+
+
+def flat(tensor: torch.Tensor) -> Array:
+    """Return all the memory that `tensor` spans. With its strides, that serves any layout."""
+    last = sum(
+        [(size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
+    )
+    return tensor.as_strided((last + 1 if tensor.numel() else 0,), (1,)).numpy(force=True)
+
+
+def packed(tensor: torch.Tensor) -> Array:
+    """Return `tensor` as a contiguous array."""
+    return np.ascontiguousarray(tensor.numpy(force=True))
+
+
+def zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Return zeros. Large ones are NumPy's, whose huge pages make them several times cheaper."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _LARGE:
+        return torch.zeros(shape, dtype=dtype, device="cpu")
+    return torch.from_numpy(np.zeros(size, np.uint8)).view(dtype).view(shape)
+
+
+def aligned(parts: int, size: int, dtype: Any) -> tuple[Array, ...]:
+    """Return `parts` unset arrays that begin on cache lines."""
+    stride = -(-size // _CACHE_LINE) * _CACHE_LINE
+    data = np.empty(parts * stride + _CACHE_LINE, dtype)
+    skip = -ctypes.addressof(ctypes.c_char.from_buffer(data.data)) % _CACHE_LINE // data.itemsize
+    return tuple([data[begin : begin + size] for begin in range(skip, parts * stride, stride)])

@@ -1,0 +1,66 @@
+"""From the posteriors of the columns in use to a gradient for all columns."""
+
+import numpy as np
+import torch
+
+from lattice.kernels.cpu import threads
+from lattice.kernels.cpu.arrays import Array, flat, packed, zeros
+from lattice.kernels.cpu.jit import kernel
+from lattice.kernels.cpu.memory import take_ticket
+
+
+def spread(
+    values: torch.Tensor,
+    columns: torch.Tensor,
+    upstream: torch.Tensor,
+    shape: list[int],
+    dtype: torch.dtype,
+    time_major: bool,
+) -> torch.Tensor:
+    """See `Backend.spread`."""
+    size, steps, classes = shape
+    gradient = (
+        zeros((steps, size, classes), dtype).transpose(0, 1) if time_major else zeros(shape, dtype)
+    )
+    scales = packed(upstream).astype(np.float64 if dtype == torch.float64 else np.float32)
+    arrays = packed(values), packed(columns), scales, flat(gradient)
+    # Items are runs of frames in the gradient's own order, so each thread touches its own pages.
+    frames = max(1, 2**19 // max(classes, 1))
+    threads.run(
+        lambda counter: _spread(*arrays, classes, time_major, frames, counter),
+        -(-size * steps // frames),
+        gradient.numel() // 4,
+    )
+    return gradient
+
+
+@kernel
+def _spread(
+    values: Array,
+    columns: Array,
+    upstream: Array,
+    gradient: Array,
+    classes: int,
+    time_major: bool,
+    frames: int,
+    counter: Array,
+) -> None:
+    size, steps, width = values.shape
+    while True:
+        begin = take_ticket(counter) * frames
+        if begin >= size * steps:
+            return
+        for frame in range(begin, min(begin + frames, size * steps)):
+            member, step = (frame % size, frame // size) if time_major else divmod(frame, steps)
+            scale, row = upstream[member], values[member, step]
+            out = gradient[frame * classes : (frame + 1) * classes]
+            if scale == 0:
+                continue
+            if width == classes:
+                for column in range(width):
+                    out[column] = scale * row[column]
+            else:
+                for place, column in enumerate(columns[member]):
+                    if column < 0:
+                        break
+                    out[column] = scale * row[place]

@@ -1,0 +1,67 @@
+"""How functions are handed to Numba: options, the disk cache, and variants of one source."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any, TypeVar, cast
+
+import numba
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def inline(function: Function) -> Function:
+    """Mark a helper, which only compiled code can call."""
+    compile_it = numba.njit(forceinline=True, no_cpython_wrapper=True, _nrt=False, **_OPTIONS)
+    return cast(Function, compile_it(function))
+
+
+def kernel(function: Function) -> Function:
+    """Mark a function that Python calls. It cannot allocate, and so counts no references."""
+    return _cached(function, _nrt=False)
+
+
+def allocating_kernel(function: Function) -> Function:
+    """As `kernel`, for a function that makes arrays."""
+    return _cached(function)
+
+
+def _cached(function: Function, **options: bool) -> Function:
+    # Numba's cache notices neither a change in another file nor the bounds-checking switch.
+    function.__qualname__ += f"_{_fingerprint()}"
+    try:
+        return cast(Function, numba.njit(nogil=True, cache=True, **_OPTIONS, **options)(function))
+    except RuntimeError:  # No folder can be written to.
+        return cast(Function, numba.njit(nogil=True, **_OPTIONS, **options)(function))
+
+
+def specialise(modules: Sequence[ModuleType], name: str, **constants: Any) -> SimpleNamespace:
+    """Return copies of the compiled functions of `modules`, which see `constants` as globals.
+
+    Closures would be simpler, but Numba cannot cache them reliably.
+    """
+    copies: dict[str, Any] = {}
+    for module in modules:
+        namespace = {**vars(module), **copies, **constants}
+        for key, value in vars(module).items():
+            source = getattr(value, "py_func", None)
+            if source is not None and source.__module__ == module.__name__:
+                copy = FunctionType(source.__code__, namespace, key)
+                copy.__qualname__ = f"{key}_{name}"
+                mark = kernel if value.targetoptions.get("nogil") else inline
+                namespace[key] = copies[key] = mark(copy)
+    return SimpleNamespace(**copies, **constants)
+
+
+@functools.cache
+def _fingerprint() -> str:
+    folder = Path(__file__).parent
+    sources = [*sorted(folder.glob("*.py")), folder.parent / "interface.py"]
+    digest = hashlib.sha256(str(numba.config.BOUNDSCHECK).encode())
+    for path in sources:
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]

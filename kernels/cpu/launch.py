@@ -1,0 +1,197 @@
+"""Choosing a variant of the sweep, and giving it its memory and its threads."""
+
+import functools
+import math
+from types import ModuleType, SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from lattice.graphs.batch import GraphBatch
+from lattice.kernels.cpu import frames, pull, rows, scaled, split, sweep, threads
+from lattice.kernels.cpu.arrays import Array, aligned, flat, packed, zeros
+from lattice.kernels.cpu.jit import specialise
+from lattice.kernels.cpu.plan import Plan, make_plan
+from lattice.kernels.interface import Posteriors, Sweep
+
+_NEGLIGIBLE = {torch.float32: 2.0**-64, torch.float64: 2.0**-100}
+
+_FEWEST_ACROSS = 3
+"""With fewer sequences than this, gathering states is faster than leaving lanes empty."""
+
+_SCALED_DRIFT = 3e-8
+"""The error a step, if float32 rounds the same way at every step, as with constant scores."""
+
+_NO_ALPHAS, _NO_EDGE = np.zeros((0, 0, 0)), np.zeros((0, 0))
+
+
+class _Results(NamedTuple):
+    """What a sweep fills. An array that is not wanted is empty."""
+
+    total: Array  # [B]
+    posteriors: Array  # [B, T, W]
+    alphas: Array  # [B, T + 1, S]
+    edge: Array  # [B, S]
+
+
+def total(job: Sweep) -> torch.Tensor:
+    """See `Backend.total`."""
+    return torch.from_numpy(_forward_only(job).total)
+
+
+def alphas(job: Sweep) -> torch.Tensor:
+    """See `Backend.alphas`."""
+    size, steps, _ = job.scores.shape
+    result = np.full((size, steps + 1, job.start.shape[1]), -np.inf)
+    return torch.from_numpy(_forward_only(job, alphas=result).alphas)
+
+
+def advance(job: Sweep) -> torch.Tensor:
+    """See `Backend.advance`."""
+    edge = np.full((len(job.scores), job.start.shape[1]), -np.inf)
+    return torch.from_numpy(_forward_only(job, edge=edge).edge)
+
+
+def row_bytes(job: Sweep) -> int:
+    """See `Backend.row_bytes`. That is for one thread, so results do not depend on their number."""
+    is_across = job.graphs._layout == "shared" and len(job.scores) >= _FEWEST_ACROSS
+    return 16 * job.start.shape[1] * (split.LANES if is_across else 1)
+
+
+def posteriors(job: Sweep, width: int, budget: float, with_beta: bool) -> Posteriors:
+    """See `Backend.posteriors`."""
+    size, steps, classes = job.scores.shape
+    values = zeros((size, steps, width), job.result_type)
+    edge = np.full((size, job.start.shape[1]), -np.inf) if with_beta else _NO_EDGE
+    results = _Results(np.empty(size), values.numpy(), _NO_ALPHAS, edge)
+    columns = _sweep(job, width, budget, results)
+    for member in np.isnan(results.total).nonzero()[0]:
+        results.posteriors[member, : max(int(job.lengths[member]), 0)] = math.nan
+    columns = columns[:, : 0 if width == classes else width].repeat(size // len(columns), 0)
+    beta = None
+    if with_beta:
+        beta = torch.from_numpy(np.where(packed(job.lengths)[:, None] > 0, edge, packed(job.final)))
+    return Posteriors(torch.from_numpy(results.total), values, torch.from_numpy(columns), beta)
+
+
+def _forward_only(job: Sweep, alphas: Array = _NO_ALPHAS, edge: Array = _NO_EDGE) -> _Results:
+    no_posteriors = np.zeros((0, 0, 0), np.float64 if job.precise else np.float32)
+    results = _Results(np.empty(len(job.scores)), no_posteriors, alphas, edge)
+    _sweep(job, min(job.scores.shape[2], job.graphs._most_labels()), math.inf, results)
+    return results
+
+
+def _sweep(job: Sweep, width: int, budget: float, results: _Results) -> Array:
+    """Fill `results`, in the fastest format that is accurate. Returns the columns, [G, W]."""
+    lengths = np.minimum(np.maximum(packed(job.lengths), 0), job.scores.shape[1])
+    members = (-lengths).argsort(kind="stable")
+    least_mass = 0.0 if results.alphas.size else _least_safe_mass(job)
+    if least_mass:
+        columns = _run(job, scaled, members, lengths, least_mass, width, budget, results)
+        tolerance = np.maximum(1e-5, 1e-6 * np.abs(results.total))
+        is_accurate = np.isfinite(results.total) & (lengths * _SCALED_DRIFT <= tolerance)
+        members = members[~is_accurate[members]]
+        for result, blank in (results.posteriors, 0.0), (results.edge, -np.inf):
+            if result.size:
+                result[members] = blank
+    if len(members):
+        columns = _run(job, split, members, lengths, 0.0, width, budget, results)
+    return columns
+
+
+def _least_safe_mass(job: Sweep) -> float:
+    """Return the smallest mass of a row that `scaled.py` can trust, or 0 if it cannot be used."""
+    if not job.leak or job.precise or job.graphs._layout != "shared":
+        return 0.0
+    floor = min(job.leak, 1.0) * job.graphs._remember("least leak", lambda: _least_leak(job.graphs))
+    return 1e-27 / floor if floor > 1e-21 else 0.0
+
+
+def _least_leak(graphs: GraphBatch) -> float:
+    """Return the least leak into any state that can hold mass, or 0 if a weight is extreme."""
+    graph = graphs._distinct_graphs()[0]
+    arcs, leak = graph._folded(), graph._leak_array()
+    holds_mass = (leak > 0) | (arcs.start > -np.inf)
+    holds_mass[arcs.dst[holds_mass[arcs.src]]] = True
+    is_tame = holds_mass.any() and arcs.weight.max(initial=0) < 5
+    return float(leak[holds_mass].min()) if is_tame else 0.0
+
+
+@functools.cache
+def _variant(numbers: ModuleType, layout: str) -> SimpleNamespace:
+    return specialise(
+        [pull, rows, frames, sweep],
+        f"{numbers.__name__.rpartition('.')[2]}_{layout}",
+        numbers=numbers,
+        BAND=layout == "band",
+        ACROSS=layout == "shared",
+        LANES=numbers.LANES,
+        SPAN=1 if layout == "shared" else numbers.LANES,
+    )
+
+
+def _run(
+    job: Sweep,
+    numbers: ModuleType,
+    members: Array,
+    lengths: Array,
+    least_mass: float,
+    width: int,
+    budget: float,
+    results: _Results,
+) -> Array:
+    """Sweep the sequences `members`, longest first, in the format `numbers`."""
+    scores, graphs = job.scores, job.graphs
+    layout = graphs._layout
+    layout = "sparse" if layout == "shared" and len(members) < _FEWEST_ACROSS else layout
+    variant = _variant(numbers, layout)
+    key = scores.shape[2], width, scores.stride(2), job.leak > 0
+    plan = graphs._remember((numbers, layout, key), lambda: make_plan(graphs, *key, variant))
+    items = members[:, None].copy()
+    if variant.ACROSS:
+        items = np.pad(members, (0, -len(members) % variant.LANES), "edge").reshape(
+            -1, variant.LANES
+        )
+    task = sweep.Job(
+        scores=flat(scores),
+        batch_stride=scores.stride(0),
+        step_stride=scores.stride(1),
+        lengths=lengths,
+        members=items,
+        start=packed(job.start),
+        final=packed(job.final),
+        leak=float(job.leak),
+        least_mass=least_mass,
+        negligible=_NEGLIGIBLE[job.result_type],
+        steps=scores.shape[1],
+        total=results.total,
+        posteriors=results.posteriors.reshape(-1),
+        alphas=results.alphas,
+        edge=results.edge,
+    )
+    longest = int(lengths[members[0]])
+    kept = longest + 1 if results.posteriors.size else 2
+
+    def work(counter: Array) -> None:
+        variant.run(plan, task, _scratch(plan, variant, kept), counter)
+
+    arcs = len(plan.arcs.weight[0]) // (2 * len(plan.num_states)) * variant.LANES // variant.SPAN
+    most_threads = int(min(len(items), budget / (row_bytes(job) * kept)))
+    threads.run(work, most_threads, len(items) * longest * arcs // 2)
+    return plan.columns.used
+
+
+def _scratch(plan: Plan, variant: SimpleNamespace, kept: int) -> sweep.Scratch:
+    """What a sweep gathers from is stored as one array, with each number's parts together."""
+    lanes, parts, dtype = variant.LANES, variant.numbers.PARTS, variant.numbers.DTYPE
+    row_size = plan.blocks * lanes + 2 * plan.margin
+    row_arrays = parts if variant.BAND or variant.ACROSS else 1
+    rows = aligned(row_arrays, (sweep.FIXED_ROWS + kept) * row_size * parts // row_arrays, dtype)
+    size = (plan.columns.users.shape[1] + 2) * lanes
+    (frame,) = aligned(1, (parts + 1) * size, dtype)
+    frame.fill(0)
+    table = tuple(frame[size:].reshape(parts if variant.ACROSS else 1, -1))
+    raw, frames = np.empty(row_size + 2 * lanes), np.zeros(lanes, np.int64)
+    lengths, log_scale = raw[row_size:].reshape(2, lanes)
+    return sweep.Scratch(rows, row_size, table, frame[:size], raw, frames, lengths, log_scale)

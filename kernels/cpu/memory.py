@@ -1,0 +1,182 @@
+"""Moving vectors to and from contiguous arrays, which are indexed as if flat.
+
+Indices never wrap around. With `NUMBA_BOUNDSCHECK=1`, every access here is checked too.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from lattice.kernels.cpu.simd import call_llvm, intrinsic, llvm_name
+from lattice.kernels.cpu.vector import Vector, as_vector, lane_numbers
+
+_INDEX = types.intp
+
+
+def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any, count: Any = 1) -> Any:
+    """Return the address of the `count` elements that begin at `at`."""
+    assert kind.layout == "C"
+    parts = context.make_array(kind)(context, builder, array)
+    if context.enable_boundscheck:
+        end = builder.add(at, at.type(count) if isinstance(count, int) else count)
+        below = builder.icmp_signed("<", at, at.type(0))
+        with builder.if_then(builder.or_(below, builder.icmp_signed(">", end, parts.nitems))):
+            context.call_conv.return_user_exc(builder, IndexError, ("index is out of bounds",))
+    return builder.gep(parts.data, [at])
+
+
+def _vector_address(context: Any, builder: Any, vector: Vector, *where: Any) -> Any:
+    address = _address(context, builder, *where)
+    return builder.bitcast(address, context.get_value_type(vector).as_pointer())
+
+
+@intrinsic
+def read(typing: Any, array: Any, at: Any) -> Any:
+    """Return `array[at]`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, array, *args))
+
+    return array.dtype(array, _INDEX), emit
+
+
+@intrinsic
+def write(typing: Any, array: Any, at: Any, value: Any) -> Any:
+    """Set `array[at]`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _address(context, builder, array, *args[:2]))
+
+    return types.void(array, _INDEX, array.dtype), emit
+
+
+@intrinsic
+def load(typing: Any, array: Any, at: Any, count: Any) -> Any:
+    """Return `array[at : at + count]`."""
+    vector = Vector(array.dtype, count.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _vector_address(context, builder, vector, array, *args[:2], vector.count)
+        return builder.load(address, align=1)
+
+    return vector(array, _INDEX, count), emit
+
+
+@intrinsic
+def store(typing: Any, array: Any, at: Any, vector: Any) -> Any:
+    """Write `vector` from `array[at]` on."""
+    assert vector.dtype == array.dtype
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = _vector_address(context, builder, vector, array, *args[:2], vector.count)
+        builder.store(args[2], address, align=1)
+
+    return types.void(array, _INDEX, vector), emit
+
+
+def _first_lanes(context: Any, builder: Any, used: Any, count: int) -> Any:
+    limit = as_vector(context, builder, used, _INDEX, Vector(types.int32, count))
+    return builder.icmp_signed("<", lane_numbers(range(count)), limit)
+
+
+@intrinsic
+def load_part(typing: Any, array: Any, at: Any, used: Any, padding: Any, count: Any) -> Any:
+    """Return `array[at : at + used]`, filled up to `count` lanes with `padding`."""
+    vector = Vector(array.dtype, count.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _vector_address(context, builder, vector, array, *args[:3])
+        mask = _first_lanes(context, builder, args[2], vector.count)
+        rest = as_vector(context, builder, args[3], padding, vector)
+        name = f"llvm.masked.load.{llvm_name(vector)}.p0"
+        return call_llvm(builder, name, rest.type, [address, ir.IntType(32)(1), mask, rest])
+
+    return vector(array, _INDEX, _INDEX, padding, count), emit
+
+
+@intrinsic
+def store_part(typing: Any, array: Any, at: Any, used: Any, vector: Any) -> Any:
+    """Write the first `used` lanes of `vector` from `array[at]` on."""
+    assert vector.dtype == array.dtype
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = _vector_address(context, builder, vector, array, *args[:3])
+        mask = _first_lanes(context, builder, args[2], vector.count)
+        name = f"llvm.masked.store.{llvm_name(vector)}.p0"
+        call_llvm(builder, name, ir.VoidType(), [args[3], address, ir.IntType(32)(1), mask])
+
+    return types.void(array, _INDEX, _INDEX, vector), emit
+
+
+def _indexed(context: Any, builder: Any, signature: Any, args: Any, lane: int, size: int) -> Any:
+    """Return the address of record `base + index[at + lane]`, where a record is `size` numbers."""
+    array, base, index, at = args[:4]
+    kinds = signature.args
+    entry = builder.load(
+        _address(context, builder, kinds[2], index, builder.add(at, at.type(lane)))
+    )
+    place = builder.add(base, context.cast(builder, entry, kinds[2].dtype, _INDEX))
+    return _address(context, builder, kinds[0], array, builder.mul(place, at.type(size)), size)
+
+
+@intrinsic
+def gather(typing: Any, array: Any, base: Any, index: Any, at: Any, count: Any, size: Any) -> Any:
+    """Return the records `base + index[at : at + count]` of `array`, each `size` numbers long.
+
+    By plain loads: the gather instruction is slower on most processors.
+    """
+    record = Vector(array.dtype, size.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = context.get_value_type(record).as_pointer()
+        parts = []
+        for lane in range(count.literal_value):
+            address = _indexed(context, builder, signature, args, lane, record.count)
+            parts.append(builder.load(builder.bitcast(address, pointer), align=1))
+        while len(parts) > 1:
+            both = lane_numbers(range(2 * parts[0].type.count))
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [builder.shuffle_vector(*pair, both) for pair in pairs]
+        return parts[0]
+
+    vector = Vector(array.dtype, count.literal_value * record.count)
+    return vector(array, _INDEX, index, _INDEX, count, size), emit
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, at: Any) -> Any:
+    """Start loading the cache line of `array[at]`, which need not exist."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
+        options = [ir.IntType(32)(each) for each in (0, 3, 1)]  # For reading, to keep, as data.
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), [address, *options])
+
+    return types.void(array, _INDEX), emit
+
+
+@intrinsic
+def scatter_add(typing: Any, array: Any, base: Any, index: Any, at: Any, vector: Any) -> Any:
+    """Add each lane to `array[base + index[at + lane]]`, in order."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        for lane in range(vector.count):
+            address = _indexed(context, builder, signature, args, lane, 1)
+            value = builder.extract_element(args[4], ir.IntType(32)(lane))
+            builder.store(builder.fadd(builder.load(address), value), address)
+
+    return types.void(array, _INDEX, index, _INDEX, vector), emit
+
+
+@intrinsic
+def take_ticket(typing: Any, counter: Any) -> Any:
+    """Return `counter[0]` and add 1 to it, safely between threads."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, counter, args[0], context.get_constant(_INDEX, 0))
+        return builder.atomic_rmw(
+            "add", address, context.get_constant(counter.dtype, 1), "monotonic"
+        )
+
+    return counter.dtype(counter), emit

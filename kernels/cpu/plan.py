@@ -1,0 +1,98 @@
+"""A `GraphBatch` as the CPU's sweep reads it.
+
+One sweep serves every layout, because each becomes the same thing: blocks of rows, each with a
+list of slots that say which vector to fetch from the previous step.
+
+| Layout | Lanes are | A slot fetches |
+|---|---|---|
+| band | neighbouring states | a shifted run of them |
+| sparse | states of like degree | a gather |
+| shared | sequences | one state of each, with one load |
+
+A stored row of alpha has a margin on both sides, so that a run may begin or end outside it.
+"""
+
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+
+from lattice.graphs.band import Band
+from lattice.graphs.batch import GraphBatch
+from lattice.kernels.cpu import slots
+from lattice.kernels.cpu.arrays import Array, aligned, packed
+from lattice.kernels.cpu.indices import Columns, Index, make_columns, make_index
+
+Values = tuple[Array, ...]
+"""Numbers in the format of `split.py` or `scaled.py`."""
+
+_NO_INDEX = Index(np.zeros(0, np.int32), np.zeros(0, np.int32))
+_NO_LABELS = np.zeros((0, 0), np.int64)
+
+
+class Arcs(NamedTuple):
+    """Both directions of G graphs, numbered as in `slots.py`."""
+
+    first: Array  # [blocks + 1]
+    source: Index  # by slot, into the previous step's row; empty for a band
+    offsets: Array  # [K] a band's, rising
+    weight: Values  # [slots * span]
+    neighbours: int  # K, if the offsets are 0 to K - 1; else 0
+
+
+class Plan(NamedTuple):
+    """Everything about G graphs that does not depend on the scores' values."""
+
+    arcs: Arcs
+    columns: Columns
+    state: Array  # [rows]
+    leak: Values  # [rows]
+    twin: Index  # by graph and backward block: the same states in a forward row; empty for a band
+    num_states: Array  # [G] not yet clipped
+    blocks: int  # for each graph and direction
+    margin: int
+    by_state: bool
+
+
+def make_plan(
+    graphs: GraphBatch, classes: int, width: int, stride: int, leaky: bool, sweep: SimpleNamespace
+) -> Plan:
+    """Plan for `classes` columns that lie `stride` apart, and for a variant of `sweep.py`."""
+    layout, lanes, span = graphs._compiled.arcs, sweep.LANES, sweep.SPAN
+    num_states = packed(graphs._compiled.num_states)
+    offsets = layout.offsets if isinstance(layout, Band) else (0,)
+    margin = lanes * (2 + max(-offsets[0], offsets[-1], 0) // lanes)
+    source = twin = _NO_INDEX
+    if isinstance(layout, Band):
+        band = np.array(offsets), packed(layout.label), packed(layout.weight)
+        found = slots.from_band(num_states, *band, span, classes)
+    else:
+        both = tuple(tuple(map(packed, rows)) for rows in (layout.incoming, layout.outgoing))
+        labels = _NO_LABELS if layout.state_label is None else packed(layout.state_label)
+        found = slots.from_slices(both, labels, span, classes)
+        source, twin = (make_index(rows, span, margin, lanes // span) for rows in found[2:4])
+
+    def encode(logs: Array) -> Values:
+        values = aligned(sweep.numbers.PARTS, len(logs) + lanes, sweep.numbers.DTYPE)
+        sweep.encode(logs, values)
+        return values
+
+    count, weight = len(num_states), encode(found.weight)
+    leak = weight  # Never read without a leak.
+    if leaky:
+        state = found.state.reshape(2, count, -1)
+        shares = np.take_along_axis(packed(graphs._leak())[None], state, 2)
+        with np.errstate(divide="ignore"):
+            leak = encode(np.log(shares * (state >= 0)).ravel())
+    neighbours = len(offsets) if offsets == tuple(range(len(offsets))) else 0
+    return Plan(
+        Arcs(found.first, source, np.array(offsets), weight, neighbours),
+        make_columns(found, count, layout.by_state, classes, width, stride, lanes, span),
+        found.state,
+        leak,
+        twin,
+        num_states,
+        (len(found.first) - 1) // (2 * count),
+        margin,
+        layout.by_state,
+    )

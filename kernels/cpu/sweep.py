@@ -1,0 +1,275 @@
+"""The forward and backward sweeps: one source for every number format and layout.
+
+`launch.py` makes a copy of this module, `pull.py`, `rows.py` and `frames.py` for each choice of:
+
+- `numbers`: the format, `split` or `scaled`; `LANES` is the length of its vectors;
+- `BAND`: whether the layout is a band;
+- `ACROSS`: whether lanes are sequences that share a graph, rather than states of one sequence;
+- `SPAN`: the states in a vector, 1 or `LANES`.
+
+An item of work is the `LANES // SPAN` sequences that fill a vector: its members. Both sweeps of an
+item run back to back, so alpha is reused scratch and stays near the processor.
+
+On a band, a sweep skips the states that lie on no path from a start to a final state. The backward
+sweep also drops the edges of its row where posteriors are negligible: what it loses is at most the
+sum of the posteriors that it drops.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from lattice.kernels.cpu import memory, simd
+from lattice.kernels.cpu import split as numbers
+from lattice.kernels.cpu.arrays import Array
+from lattice.kernels.cpu.frames import read_frame, write_frame
+from lattice.kernels.cpu.jit import inline, kernel
+from lattice.kernels.cpu.plan import Plan, Values
+from lattice.kernels.cpu.pull import Shares, Step, pull, pull_by_arc, weigh_arcs, weigh_states
+from lattice.kernels.cpu.rows import clear, dot, leak, load_logs, overwrite, store_logs, tidy
+
+BAND = ACROSS = False
+LANES = SPAN = 8
+
+FIXED_ROWS = 4
+"""Rows of storage before those of alpha: the final weights, a spare, and two for beta."""
+
+_TIDY_EVERY = 8
+
+
+class Job(NamedTuple):
+    """What to compute. An output that is not wanted is empty."""
+
+    scores: Array  # flat
+    batch_stride: int
+    step_stride: int
+    lengths: Array  # [B]
+    members: Array  # [items, LANES // SPAN] longest first; the last may be repeated
+    start: Array  # [B or 1, S] logs
+    final: Array  # [B or 1, S] logs
+    leak: float
+    least_mass: float  # see `scaled.py`
+    negligible: float  # a posterior
+    steps: int  # T
+    total: Array  # [B]
+    posteriors: Array  # [B * T * W] zeros
+    alphas: Array  # [B, T + 1, S] -inf
+    edge: Array  # [B, S] -inf: the row that the last sweep ends on, before the leak
+
+
+class Scratch(NamedTuple):
+    """One thread's memory."""
+
+    rows: Values  # after the fixed ones, alpha: of every step if posteriors are wanted, else two
+    row_size: int
+    table: Values  # a frame's scores
+    sums: Array  # a frame's posteriors
+    raw: Array  # [row_size] float64
+    frames: Array  # [LANES] int64
+    lengths: Array  # [LANES] float64
+    log_scale: Array  # [LANES] float64
+
+
+@kernel
+def run(plan: Plan, job: Job, scratch: Scratch, counter: Array) -> None:
+    """Work on items until none is left."""
+    mode = simd.set_float_mode(simd.NO_DENORMALS)
+    while True:
+        item = memory.take_ticket(counter)
+        if item >= len(job.members):
+            break
+        members = job.members[item]
+        for lane in range(LANES):
+            scratch.lengths[lane] = job.lengths[members[lane // SPAN]]
+        total, ends = forward(plan, job, scratch, members)
+        if len(job.posteriors) and (ACROSS or math.isfinite(job.total[members[0]])):
+            backward(plan, job, scratch, members, total, ends)
+    simd.set_float_mode(mode)
+
+
+@inline
+def window(ends: tuple[int, ...], step: int) -> tuple[int, int]:
+    """Return the range of blocks that paths can visit after `step` steps."""
+    size, steps, start_low, start_high, final_low, final_high, least, most = ends
+    low = max(0, start_low + step * least, final_low - (steps - step) * most)
+    high = min(size, start_high + step * most, final_high - (steps - step) * least)
+    return (low // SPAN, (high + SPAN - 1) // SPAN) if low < high else (0, 0)
+
+
+@inline
+def clear_around(
+    rows: Values, row: int, low: int, high: int, wanted_low: int, wanted_high: int
+) -> None:
+    """Make the blocks that the next step reads valid, where `low` to `high` already are."""
+    clear(rows, row, wanted_low, min(low, wanted_high))
+    clear(rows, row, max(high, wanted_low), wanted_high)
+
+
+@inline
+def point_at_frames(job: Job, members: Array, step: int, frames: Array) -> None:
+    """A member that has ended reads the longest one's scores, and never its own padding."""
+    for lane in range(LANES // SPAN):
+        member = members[lane] if step < job.lengths[members[lane]] else members[0]
+        frames[lane] = member * job.batch_stride + step * job.step_stride
+
+
+@inline
+def forward(plan: Plan, job: Job, scratch: Scratch, members: Array) -> tuple[Any, tuple[int, ...]]:
+    """Fill the rows of alpha and write the totals. Returns those too, and `window`'s argument."""
+    arcs, columns, rows, log_scale = plan.arcs, plan.columns, scratch.rows, scratch.log_scale
+    graph = members[0] % len(plan.num_states)
+    size = max(min(plan.num_states[graph], job.start.shape[1]), 0)
+    steps, base, users = job.lengths[members[0]], graph * plan.blocks, columns.users[graph]
+    blocks, reach = (size + SPAN - 1) // SPAN, plan.margin // LANES - 1
+    final, spare = plan.margin, plan.margin + scratch.row_size
+    row = plan.margin + FIXED_ROWS * scratch.row_size
+
+    final_shift, final_low, final_high = load_logs(
+        job.final, members, plan.state, base, blocks, scratch.raw, rows, final
+    )
+    shift, start_low, start_high = load_logs(
+        job.start, members, plan.state, base, blocks, scratch.raw, rows, row
+    )
+    memory.store(log_scale, 0, shift)
+    least, most = arcs.offsets[0], arcs.offsets[-1]
+    ends = size, steps, start_low, start_high, final_low, final_high, least, most
+    if job.leak > 0 or job.alphas.size or not BAND:
+        ends = size, steps, 0, size, 0, size, 0, 0
+
+    low, high = window(ends, 0)
+    total, keeps = numbers.zero(), len(job.posteriors) > 0
+    for step in range(steps + 1):
+        ending = memory.load(scratch.lengths, 0, LANES) == step
+        if job.edge.size and not keeps:
+            for lane in range(LANES // SPAN):
+                if simd.lane(ending, lane):
+                    logs = job.edge[members[lane]]
+                    store_logs(rows, row, low, high, plan.state, base, lane, log_scale[lane], logs)
+        if job.leak > 0:
+            # Posteriors by state need alpha as the arcs left it.
+            out = spare if plan.by_state else row
+            leak(rows, row, out, high, plan.leak, base, True, job.leak, log_scale, job.least_mass)
+            row = out
+        if job.alphas.size:
+            for lane in range(LANES // SPAN):
+                if step <= job.lengths[members[lane]]:
+                    logs = job.alphas[members[lane], step]
+                    store_logs(rows, row, low, high, plan.state, base, lane, log_scale[lane], logs)
+        if simd.any_lane(ending):
+            mass = dot(rows, row, final, low, high)
+            total = numbers.select(ending, mass, total)
+            for lane in range(LANES // SPAN):
+                if simd.lane(ending, lane):
+                    scale = log_scale[lane] + simd.lane(final_shift, lane)
+                    check = 0 * numbers.log_scale(mass, lane, job.least_mass)
+                    job.total[members[lane]] = numbers.to_log(mass, lane) + scale + check
+        if step == steps:
+            break
+
+        next_low, next_high = window(ends, step + 1)
+        clear_around(rows, row, low, high, next_low - reach, next_high + reach)
+        low, high, origin = next_low, next_high, row
+        row = (
+            plan.margin + (FIXED_ROWS + (step + 1 if keeps else (step + 1) & 1)) * scratch.row_size
+        )
+        point_at_frames(job, members, step, scratch.frames)
+        read_frame(
+            job.scores, scratch.frames, columns.in_frame, graph, users, low, high, scratch.table,
+            log_scale, job.posteriors.itemsize > 4,
+        )  # fmt: skip
+        move = Step(origin, row, plan.margin, base, low, high, True)
+        if plan.by_state:
+            pull(rows, arcs, move, scratch.table, columns.in_table)
+        else:
+            pull_by_arc(rows, arcs, move, scratch.table, columns.in_table)
+        if step % _TIDY_EVERY == 0 and not numbers.SHARES_A_SCALE:
+            tidy(rows, row, low, high)
+    return total, ends
+
+
+@inline
+def backward(
+    plan: Plan, job: Job, scratch: Scratch, members: Array, total: Any, ends: tuple[int, ...]
+) -> None:
+    """Sweep beta from the last step down, and write each step's posteriors."""
+    arcs, columns, rows, log_scale = plan.arcs, plan.columns, scratch.rows, scratch.log_scale
+    graph, steps = members[0] % len(plan.num_states), ends[1]
+    base, users = (
+        (len(plan.num_states) + graph) * plan.blocks,
+        columns.users[len(plan.num_states) + graph],
+    )
+    blocks, reach = (ends[0] + SPAN - 1) // SPAN, plan.margin // LANES - 1
+    width, narrows = columns.used.shape[1], BAND and job.leak == 0
+    final = plan.margin
+    row, next_row = plan.margin + 2 * scratch.row_size, plan.margin + 3 * scratch.row_size
+    shift = load_logs(job.final, members, plan.state, base, blocks, scratch.raw, rows, final)[0]
+
+    low, high = window(ends, steps)
+    for step in range(steps, 0, -1):
+        lengths = memory.load(scratch.lengths, 0, LANES)
+        if simd.any_lane(lengths == step):
+            waiting = lengths < step + 1
+            overwrite(rows, row, final, low, high, waiting)
+            memory.store(
+                log_scale, 0, simd.select(waiting, shift, memory.load(log_scale, 0, LANES))
+            )
+        if job.leak > 0:
+            leak(rows, row, row, high, plan.leak, base, False, job.leak, log_scale, job.least_mass)
+
+        # By state, this step's sites are the states that arcs enter; else, those that they leave.
+        next_low, next_high = sources(ends, step, low, high) if narrows else (low, high)
+        site_low, site_high = (low, high) if plan.by_state else (next_low, next_high)
+        point_at_frames(job, members, step - 1, scratch.frames)
+        read_frame(
+            job.scores, scratch.frames, columns.in_frame, graph, users, site_low, site_high,
+            scratch.table, log_scale, job.posteriors.itemsize > 4,
+        )  # fmt: skip
+        alpha = plan.margin + (FIXED_ROWS + step - (not plan.by_state)) * scratch.row_size
+        shares = Shares(
+            scratch.sums, columns.sink, plan.twin, graph * plan.blocks, alpha, total, job.negligible
+        )
+        if plan.by_state:
+            move = Step(row, row, plan.margin, base, low, high, False)
+            kept = weigh_states(rows, move, scratch.table, columns.in_table, shares)
+            if narrows:
+                low, high = kept
+                next_low, next_high = sources(ends, step, low, high)
+        clear_around(rows, row, low, high, next_low - reach, next_high + reach)
+        low, high = next_low, next_high
+        move = Step(row, next_row, plan.margin, base, low, high, False)
+        if plan.by_state:
+            pull(rows, arcs, move, scratch.table, columns.in_table)
+        else:
+            kept = weigh_arcs(rows, arcs, move, scratch.table, columns.in_table, shares)
+            low, high = kept if narrows else (low, high)
+        row, next_row = next_row, row
+        if step % _TIDY_EVERY == 0 and not numbers.SHARES_A_SCALE:
+            tidy(rows, row, low, high)
+
+        for lane in range(LANES // SPAN):
+            member = members[lane]
+            is_wanted = step <= job.lengths[member] and math.isfinite(job.total[member])
+            scratch.frames[lane] = (member * job.steps + step - 1) * width if is_wanted else -1
+        write_frame(
+            scratch.sums, columns.busiest[graph], users, site_low, site_high, job.posteriors,
+            scratch.frames, width,
+        )  # fmt: skip
+    for lane in range(LANES // SPAN):
+        member = members[lane]
+        if job.lengths[member] == 0:
+            continue
+        if numbers.SHARES_A_SCALE and math.isnan(log_scale[lane]):
+            job.total[member] = math.nan
+        if job.edge.size:
+            store_logs(
+                rows, row, low, high, plan.state, base, lane, log_scale[lane], job.edge[member]
+            )
+
+
+@inline
+def sources(ends: tuple[int, ...], step: int, low: int, high: int) -> tuple[int, int]:
+    """Return the range of blocks from which paths can enter `low` to `high` at `step`."""
+    least, most = ends[6], ends[7]
+    possible_low, possible_high = window(ends, step - 1)
+    next_low = max(possible_low, (low * SPAN - most) // SPAN)
+    next_high = min(possible_high, (high * SPAN - least + SPAN - 1) // SPAN)
+    return (next_low, next_high) if low < high and next_low < next_high else (0, 0)

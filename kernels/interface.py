@@ -1,0 +1,117 @@
+"""What a back end offers. Tensors in, tensors out; nothing here knows autograd or any loss.
+
+Arguments have the right shapes and types, but their values may be garbage. A kernel stays inside
+its buffers all the same: it clips lengths, and takes a label that is no column as impossible.
+"""
+
+from typing import NamedTuple, Protocol
+
+import torch
+
+from lattice.graphs.batch import GraphBatch
+
+NO_COLUMN = -1
+"""A pick of this column is `-inf`."""
+
+ZERO_LOGIT = -2
+"""A pick of this column reads a logit of 0, so it is minus the row's normaliser."""
+
+
+class Sweep(NamedTuple):
+    """A sum over the paths of B graphs with at most S states."""
+
+    scores: torch.Tensor  # [B, T, C] float32 or float64, any strides
+    lengths: torch.Tensor  # [B] int64
+    graphs: GraphBatch  # B graphs, or one for all
+    start: torch.Tensor  # [B or 1, S] float64, in place of the graphs' own
+    final: torch.Tensor  # [B or 1, S] float64, likewise
+    leak: float  # `Leaky`'s coefficient; 0 is `Log`
+    precise: bool  # whether results need float64's precision, which float64 scores may not
+
+    @property
+    def result_type(self) -> torch.dtype:
+        return torch.float64 if self.precise else torch.float32
+
+
+class Posteriors(NamedTuple):
+    """The result of both sweeps, for W of the C columns. If W is C, they are in their own order."""
+
+    total: torch.Tensor  # [B] float64: `-inf` without a path, NaN if one uses NaN or `+inf`
+    values: torch.Tensor  # [B, T, W] of `result_type`: 0 in padding, NaN if the total is
+    columns: torch.Tensor  # [B, W] int64: each value's column, or -1; [B, 0] if W is C
+    beta: torch.Tensor | None  # [B, S] float64 at step 0, before the leak, if the total is finite
+
+
+class Pick(NamedTuple):
+    """K log-probabilities from each row of logits.
+
+    Pick k of row (t, u) lands at `[b, t + u * skew, k * U + u]` of a float64 tensor that is `-inf`
+    everywhere else.
+    """
+
+    logits: torch.Tensor  # [B, T, U, V], any floating type and strides
+    columns: torch.Tensor  # [B, U, K] int64
+    lengths: torch.Tensor  # [B] int64: later t are padding
+    last_rows: torch.Tensor  # [B] int64: later u are padding
+    skew: bool
+    normalise: bool  # False if the logits are log-probabilities already
+
+    def picked_shape(self) -> tuple[int, int, int]:
+        size, steps, rows, _ = self.logits.shape
+        return size, steps + (rows - 1) * self.skew, self.columns.shape[2] * rows
+
+
+def empty_gradient(
+    like: torch.Tensor, shape: list[int], dtype: torch.dtype, time_major: bool
+) -> torch.Tensor:
+    """Return [B, T, C], stored as [T, B, C] if `time_major`."""
+    if time_major:
+        return like.new_empty(shape[1], shape[0], shape[2], dtype=dtype).transpose(0, 1)
+    return like.new_empty(shape, dtype=dtype)
+
+
+class Backend(Protocol):
+    """A module with these functions."""
+
+    def total(self, sweep: Sweep) -> torch.Tensor:
+        """Return [B] float64, in memory that does not grow with T."""
+
+    def alphas(self, sweep: Sweep) -> torch.Tensor:
+        """Return [B, T + 1, S] float64, after the leak, and `-inf` in padding."""
+
+    def advance(self, sweep: Sweep) -> torch.Tensor:
+        """Return [B, S] float64: alpha at the last step, before the leak.
+
+        Where the final weight is `-inf`, it may be too.
+        """
+
+    def row_bytes(self, sweep: Sweep) -> int:
+        """Return the least memory that `posteriors` needs for each step of alpha."""
+
+    def posteriors(self, sweep: Sweep, width: int, budget: float, with_beta: bool) -> Posteriors:
+        """Return `width` columns, enough for all labels. It is C unless the back end is `cpu`.
+
+        A back end may use more than the least memory for alpha, up to `budget` bytes.
+        """
+
+    def spread(
+        self,
+        values: torch.Tensor,
+        columns: torch.Tensor,
+        upstream: torch.Tensor,
+        shape: list[int],
+        dtype: torch.dtype,
+        time_major: bool,
+    ) -> torch.Tensor:
+        """Return [B, T, C]: the posteriors times `upstream` [B], exactly 0 where that is 0."""
+
+    def pick(self, pick: Pick) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the picks, and each row's maximum and sum of exponentials, [B, T, U, 2]."""
+
+    def unpick(
+        self, pick: Pick, normalisers: torch.Tensor, gradient: torch.Tensor, limit: torch.Tensor
+    ) -> torch.Tensor:
+        """Return the contiguous gradient by the logits, clipped to `limit` [B] float64.
+
+        `gradient` is by the picks, and must be 0 wherever they are `-inf`.
+        """

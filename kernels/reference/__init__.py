@@ -1,0 +1,7 @@
+"""The specification: plain torch in float64, over the arc list."""
+
+from lattice.kernels.reference.gradient import spread
+from lattice.kernels.reference.picks import pick, unpick
+from lattice.kernels.reference.sweeps import advance, alphas, posteriors, row_bytes, total
+
+__all__ = ["advance", "alphas", "pick", "posteriors", "row_bytes", "spread", "total", "unpick"]

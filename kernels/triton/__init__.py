@@ -1,0 +1,7 @@
+"""The GPU back end. It never waits for the device, and never adds floats atomically."""
+
+from lattice.kernels.triton.gradient import spread
+from lattice.kernels.triton.launch import advance, alphas, posteriors, row_bytes, total
+from lattice.kernels.triton.picks import pick, unpick
+
+__all__ = ["advance", "alphas", "pick", "posteriors", "row_bytes", "spread", "total", "unpick"]

@@ -1,0 +1,56 @@
+"""From posteriors to a gradient."""
+
+import torch
+
+import triton
+import triton.language as tl
+from lattice.kernels.interface import empty_gradient
+from lattice.kernels.triton.jit import kernel, launch, size_class
+
+_TILE = 1024
+
+
+def spread(
+    values: torch.Tensor,
+    columns: torch.Tensor,
+    upstream: torch.Tensor,
+    shape: list[int],
+    dtype: torch.dtype,
+    time_major: bool,
+) -> torch.Tensor:
+    """See `Backend.spread`."""
+    gradient = empty_gradient(values, shape, dtype, time_major)
+    size, steps, classes = shape
+    block = size_class(classes, (32, 128, _TILE))
+    launch(
+        scale_frames, size * triton.cdiv(steps, _TILE // block), 128, values, upstream,
+        upstream.stride(0), gradient, *gradient.stride()[:2], steps, classes,
+        FRAMES=_TILE // block, BLOCK=block,
+    )  # fmt: skip
+    return gradient
+
+
+@kernel
+def scale_frames(
+    values: tl.tensor,
+    upstream: tl.tensor,
+    upstream_stride: tl.int64,
+    gradient: tl.tensor,
+    batch_stride: tl.int64,
+    step_stride: tl.int64,
+    steps: tl.int64,
+    classes: tl.int64,
+    FRAMES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    program, tiles = tl.program_id(0).to(tl.int64), (steps + FRAMES - 1) // FRAMES
+    member, step = program // tiles, (program % tiles * FRAMES + tl.arange(0, FRAMES))[:, None]
+    scale = tl.load(upstream + member * upstream_stride).to(gradient.dtype.element_ty)
+    begin = classes * 0
+    while begin < classes:
+        column = begin + tl.arange(0, BLOCK)[None, :]
+        is_inside = (step < steps) & (column < classes)
+        share = tl.load(values + (member * steps + step) * classes + column, is_inside, other=0)
+        place = gradient + member * batch_stride + step * step_stride + column
+        tl.store(place, tl.where(scale == 0, 0, share * scale), is_inside)
+        begin += BLOCK

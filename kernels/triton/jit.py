@@ -1,0 +1,67 @@
+"""How functions are handed to Triton, and launched."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+import triton
+import triton.language as tl
+from lattice.errors import InputError
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+
+_MOST_THREADS = 1024
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Mark a function that only kernels call."""
+    return triton.jit(function)
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Mark a kernel. It is specialised on its constants alone, so new sizes compile nothing."""
+    parameters = inspect.signature(function).parameters.values()
+    variable = [each.name for each in parameters if each.annotation is not tl.constexpr]
+    return triton.jit(function, do_not_specialize=variable, do_not_specialize_on_alignment=variable)
+
+
+def launch(function: Any, programs: int, threads: int, *args: Any, **constants: Any) -> None:
+    """Run `programs` programs on the device of the first argument, and its current stream."""
+    device = args[0].device
+    if programs == 0:
+        return
+    if INTERPRETED:
+        with np.errstate(all="ignore"):  # The kernels rely on infinities.
+            function[(programs,)](*args, **constants)
+        return
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        target = _driver(device).get_current_target()
+        options = {"num_warps": max(threads // target.warp_size, 1), "enable_fp_fusion": True}
+        if target.backend == "cuda" and threads == _MOST_THREADS:
+            # Left alone, ptxas spills so that two such programs fit one processor.
+            options["maxnreg"] = 64
+        function[(programs,)](*args, **constants, **options)
+
+
+def _driver(device: torch.device) -> Any:
+    try:
+        driver = triton.runtime.driver.active
+    except RuntimeError:
+        if device.type == "cuda":
+            raise
+        driver = None
+    if driver is None or driver.get_active_torch_device().type != device.type:
+        raise InputError(
+            f"the scores are on {device}, but the triton back end needs them on a GPU, "
+            "unless TRITON_INTERPRET=1 is set before Triton is imported"
+        )
+    return driver
+
+
+def size_class(size: int, classes: tuple[int, ...]) -> int:
+    """Return the first of `classes` that holds `size`, or else the last."""
+    return next((each for each in classes if size <= each), classes[-1])

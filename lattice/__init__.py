@@ -1,0 +1,26 @@
+"""Sums over all paths through weighted graphs, and the sequence losses that are made of them."""
+
+from lattice import compat, graphs, losses
+from lattice.engine.backends import use_backend
+from lattice.engine.checkpoints import memory_budget
+from lattice.errors import InputError
+from lattice.graphs.batch import GraphBatch
+from lattice.graphs.graph import Graph
+from lattice.queries import forward_scores, posteriors, total_score
+from lattice.semirings import Leaky, Log
+
+__all__ = [
+    "Graph",
+    "GraphBatch",
+    "InputError",
+    "Leaky",
+    "Log",
+    "compat",
+    "forward_scores",
+    "graphs",
+    "losses",
+    "memory_budget",
+    "posteriors",
+    "total_score",
+    "use_backend",
+]

@@ -1,0 +1,5 @@
+"""Other libraries' signatures, mapped onto lattice's losses."""
+
+from lattice.compat import pychain, warp_rnnt
+
+__all__ = ["pychain", "warp_rnnt"]

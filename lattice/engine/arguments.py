@@ -1,0 +1,123 @@
+"""Checks of types, shapes and options. They read no tensor's values, so they always run."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from lattice.errors import InputError
+
+Integers = torch.Tensor | Sequence[Any] | int
+"""A tensor of any integer type on any device, or lists."""
+
+_FLOATING = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def floating(value: object, name: str, *axes: str) -> torch.Tensor:
+    """Return a floating-point tensor that has one of the shapes `axes`, such as "B, T, C"."""
+    if not isinstance(value, torch.Tensor):
+        raise InputError(f"{name} must be a tensor, but is {type(value).__name__}")
+    if value.dtype not in _FLOATING or value.layout != torch.strided:
+        raise InputError(
+            f"{name} must be a dense float32, float64, float16 or bfloat16 tensor, "
+            f"but is {value.dtype} with layout {value.layout}"
+        )
+    if value.dim() not in [each.count(",") + 1 for each in axes]:
+        expected = " or ".join(f"[{each}]" for each in axes)
+        raise InputError(f"{name} must have shape {expected}, but has {list(value.shape)}")
+    if forward_ad.unpack_dual(value).tangent is not None:
+        raise NotImplementedError(
+            f"lattice has no forward-mode derivative, but {name} has a tangent"
+        )
+    return value
+
+
+def scores_tensor(value: object, name: str, *axes: str) -> torch.Tensor:
+    """As `floating`, where the last axis is classes."""
+    scores = floating(value, name, *axes)
+    if scores.shape[-1] == 0:
+        raise InputError(f"{name} has shape {list(scores.shape)}, but needs at least one class")
+    return scores
+
+
+def companion(value: object, name: str, axes: str, scores: torch.Tensor) -> torch.Tensor:
+    """As `floating`, for a tensor that must be on the device of `scores`."""
+    tensor = floating(value, name, axes)
+    if tensor.device != scores.device:
+        raise InputError(f"{name} is on {tensor.device}, but the scores are on {scores.device}")
+    return tensor
+
+
+def integers(value: object, name: str, *, floats: bool = False) -> torch.Tensor:
+    """Return an int64 tensor on its own device; with `floats`, floating types pass unchanged."""
+    if isinstance(value, torch.Tensor):
+        tensor = value
+    else:
+        try:
+            tensor = torch.tensor(value, device="cpu")
+        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            raise InputError(
+                f"{name} must be a tensor or a rectangular list of integers, "
+                f"but is {type(value).__name__}: {error}"
+            ) from None
+    if tensor.is_meta:
+        raise InputError(f"{name} is on the meta device, but its values are needed")
+    if tensor.is_floating_point() and floats:
+        return tensor.detach()
+    is_integer = not (
+        tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool
+    )
+    if not is_integer and tensor.numel() > 0:
+        raise InputError(f"{name} must hold integers, but is {tensor.dtype}")
+    return tensor.long()
+
+
+def length_vector(value: object, name: str, size: int) -> torch.Tensor:
+    """Return [size] int64, on its own device."""
+    lengths = integers(value, name)
+    if lengths.numel() != size or (lengths.dim() > 1 and lengths.shape[0] != size):
+        raise InputError(
+            f"{name} must have shape [{size}], a length for each sequence, "
+            f"but has {list(lengths.shape)}"
+        )
+    return lengths.reshape(size)
+
+
+def number(value: Any, name: str, *, least: float = -math.inf, finite: bool = True) -> float:
+    """Return an option as a float."""
+    is_number = isinstance(value, (int, float, np.number, torch.SymFloat))
+    if not is_number or not value >= least or (finite and not -math.inf < value < math.inf):
+        bound = "" if least == -math.inf else f", {least} or more"
+        raise InputError(f"{name} is {value!r}, but must be a {'finite ' * finite}number{bound}")
+    return float(value)
+
+
+def class_index(value: Any, name: str, classes: int, of: str, *, from_end: bool = False) -> int:
+    """Return an option that names one of the `classes` of the tensor called `of`."""
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, (int, np.integer, torch.SymInt)):
+        raise InputError(f"{name} is {value!r}, but must be an integer")
+    low = -classes if from_end else 0
+    if not low <= value < classes:
+        raise InputError(
+            f"{name} is {value}, but {of} has {classes} classes ({low} to {classes - 1})"
+        )
+    return int(value + classes if value < 0 else value)
+
+
+def flag(value: Any, name: str) -> bool:
+    """Return an option that is true or false."""
+    if not isinstance(value, (int, np.bool_)) or value not in (0, 1):
+        raise InputError(f"{name} is {value!r}, but must be True or False")
+    return bool(value)
+
+
+def one_of(value: object, name: str, choices: tuple[str, ...]) -> str:
+    """Return an option that is one of a few words."""
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}")
+    return value

@@ -1,0 +1,77 @@
+"""Which kernels run, and on which device."""
+
+import contextlib
+import functools
+import importlib
+import threading
+from collections.abc import Iterator
+from typing import cast
+
+import torch
+
+from lattice.engine.arguments import one_of
+from lattice.kernels.interface import Backend
+
+
+class _Choice(threading.local):
+    def __init__(self) -> None:
+        self.name: str | None = None
+
+
+_choice = _Choice()
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run this thread's calls on `"cpu"`, `"triton"` or `"reference"`, whatever their device.
+
+    By default, GPU tensors go to `triton` and all others to `cpu`. A backward pass uses what its
+    forward pass used. `triton` takes CPU tensors only with `TRITON_INTERPRET=1` in the environment.
+
+    >>> import lattice, torch
+    >>> graph = lattice.Graph.from_arcs([(0, 0, 0)], final=0)
+    >>> with lattice.use_backend("reference"):
+    ...     lattice.total_score(torch.ones(1, 3, 1), graph)
+    tensor([3.])
+    """
+    before = _choice.name
+    _choice.name = one_of(name, "name", ("cpu", "triton", "reference"))
+    try:
+        yield
+    finally:
+        _choice.name = before
+
+
+def backend_for(scores: torch.Tensor) -> str:
+    """Return the name of the back end that computes on `scores`."""
+    return _choice.name or ("triton" if scores.is_cuda else "cpu")
+
+
+def to_working_device(scores: torch.Tensor) -> torch.Tensor:
+    """Return `scores` on a device that their back end can compute on."""
+    stays = scores.is_meta or (scores.is_cuda and backend_for(scores) != "cpu")
+    return scores if stays else scores.cpu()
+
+
+def widened(scores: torch.Tensor) -> torch.Tensor:
+    """Return half types as float32."""
+    return scores if scores.dtype == torch.float64 else scores.float()
+
+
+def result_for(scores: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    """Return `result` with the type and device that a caller who passed `scores` expects."""
+    return (result if scores.dtype == torch.float64 else result.float()).to(scores.device)
+
+
+@functools.cache
+def kernels(name: str) -> Backend:
+    """Import a back end, on first use."""
+    try:
+        return cast(Backend, importlib.import_module(f"lattice.kernels.{name}"))
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise
+        raise RuntimeError(
+            "the triton back end needs Triton, which comes with torch's GPU builds for Linux. "
+            'Install it, or compute on the CPU inside `with lattice.use_backend("cpu"):`'
+        ) from error

@@ -1,0 +1,95 @@
+"""Registering functions as operators in torch's `lattice` namespace.
+
+Whatever traces or transforms a program sees these operators. A plain eager call goes straight to
+the function instead, because torch's dispatcher costs more than a small loss does.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_WATCHERS = ("_len_torch_dispatch_stack", "_are_functorch_transforms_active", "_is_tracing")
+# These are private to torch. Where one is missing, every call takes the dispatcher.
+_watchers = [getattr(torch._C, name, lambda: True) for name in _WATCHERS]
+
+
+def operator(
+    fake: Callable[..., Any],
+    backward: Callable[..., Any] | None = None,
+    save: Callable[..., None] | None = None,
+) -> Callable[[Function], Function]:
+    """Turn an annotated function, whose first argument is a tensor, into an operator.
+
+    `fake` gives the results' shapes. `backward(ctx, *gradients)` returns the gradient by the first
+    argument, whose `shape` and `dtype` are in `ctx`; `save(ctx, inputs, output)` may add more.
+    `torch.library.custom_op` does much the same, but adds seconds to the first call.
+    """
+
+    def register(function: Function) -> Function:
+        name = f"lattice::{function.__name__.lstrip('_')}"
+        torch.library.define(name, torch.library.infer_schema(function, mutates_args=()))
+        torch.library.impl(name, "default", function)
+        torch.library.register_fake(name, fake)
+        dispatched = getattr(torch.ops.lattice, name.partition("::")[2]).default
+        direct = function if backward is None else _with_derivative(name, function, backward, save)
+
+        def call(*args: Any) -> Any:
+            if torch.compiler.is_compiling() or not _is_plain(args[0]):
+                return dispatched(*args)
+            return direct(*args)
+
+        return cast(Function, call)
+
+    return register
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_watched = any([watches() for watches in _watchers])  # noqa: C419
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (is_watched or tensor.is_meta)
+
+
+def _with_derivative(
+    name: str,
+    function: Callable[..., Any],
+    backward: Callable[..., Any],
+    save: Callable[..., None] | None,
+) -> Callable[..., Any]:
+    """Register the backward pass of the operator, and return the same for direct calls."""
+
+    def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.set_materialize_grads(False)
+        ctx.shape, ctx.dtype = list(inputs[0].shape), inputs[0].dtype
+        if save is not None:
+            save(ctx, inputs, output)
+
+    def run_backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        is_unused = all(gradient is None for gradient in gradients)
+        rest = [
+            [None] * len(each) if isinstance(each, list) else None for each in ctx.needs_input_grad
+        ]
+        return None if is_unused else backward(ctx, *gradients), *rest[1:]
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = function(*inputs)
+        setup(ctx, inputs, output)
+        return output
+
+    torch.library.register_autograd(name, run_backward, setup_context=setup)
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(run_backward)}
+    derived: Any = type(name.replace("::", "_"), (torch.autograd.Function,), methods)
+    return lambda *args: derived.apply(*args) if torch.is_grad_enabled() else function(*args)
+
+
+@operator(lambda gradient, shape, dtype, what: gradient.new_empty(shape, dtype=dtype))
+def _refuse(
+    gradient: torch.Tensor, shape: list[int], dtype: torch.dtype, what: str
+) -> torch.Tensor:
+    raise NotImplementedError(f"lattice has no {what}")
+
+
+def refusal(what: str) -> Callable[..., Any]:
+    """Return a backward pass that raises when it runs, rather than when it is traced."""
+    return lambda ctx, gradient: _refuse(gradient.detach(), ctx.shape, ctx.dtype, what)

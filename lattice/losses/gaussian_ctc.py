@@ -1,0 +1,134 @@
+"""CTC whose labels carry real values, such as a glyph's colour."""
+
+import math
+
+import torch
+from torch.nn.functional import pad
+
+from lattice.engine import sweeps
+from lattice.engine.arguments import Integers, class_index, companion, number, scores_tensor
+from lattice.engine.backends import result_for, to_working_device, widened
+from lattice.engine.packing import pack
+from lattice.errors import InputError
+from lattice.graphs import topologies
+from lattice.losses.module import LossModule
+from lattice.losses.reduction import read_reduction, reduce
+from lattice.losses.transcripts import Names, read_transcripts
+
+_NAMES = Names("log_probs", "input_lengths")
+
+
+def gaussian_ctc_loss(
+    log_probs: torch.Tensor,
+    targets: Integers,
+    values: torch.Tensor,
+    target_values: torch.Tensor,
+    input_lengths: Integers,
+    target_lengths: Integers,
+    sigma: float = 1.0,
+    blank: int = 0,
+    valueless_label: int | None = None,
+    reduction: str | int = "mean",
+    zero_infinity: bool = False,
+    *,
+    validate: bool = True,
+) -> torch.Tensor:
+    """Return the CTC loss, where a frame of target u also scores a Gaussian log density.
+
+    The density is that of `target_values[u]`, with mean `values[t]` and deviation `sigma`,
+    constants included. Blanks, and targets equal to `valueless_label`, have none. The other
+    arguments are those of `ctc_loss`, but the batch comes first.
+
+    Args:
+        log_probs: [B, T, C].
+        targets: [B, U], with any padding.
+        values: [B, T, R].
+        target_values: [B, U or more, R].
+
+    >>> log_probs, values = torch.zeros(1, 1, 2).log_softmax(2), torch.zeros(1, 1, 1)
+    >>> gaussian_ctc_loss(log_probs, [[1]], values, values, [1], [1])  # ln 2 + ln(2 pi) / 2
+    tensor(1.6121)
+    """
+    scores = to_working_device(scores_tensor(log_probs, "log_probs", "B, T, C"))
+    size, steps, classes = scores.shape
+    reduction, blank = read_reduction(reduction), class_index(blank, "blank", classes, "log_probs")
+    if number(sigma, "sigma") <= 0:
+        raise InputError(f"sigma is {sigma}, but must be more than 0")
+    lengths, targets, target_lengths = read_transcripts(
+        scores, input_lengths, targets, target_lengths, blank, _NAMES, validate
+    )
+    width = targets.shape[1]
+    means = companion(values, "values", "B, T, R", log_probs).to(scores.device).double()
+    wanted = companion(target_values, "target_values", "B, U, R", log_probs).to(scores.device)
+    if means.shape[:2] != (size, steps):
+        raise InputError(
+            f"values must have shape [{size}, {steps}, R], but has {list(means.shape)}"
+        )
+    if wanted.shape[0] != size or wanted.shape[1] < width or wanted.shape[2] != means.shape[2]:
+        raise InputError(
+            f"target_values must have shape [{size}, {width} or more, {means.shape[2]}], "
+            f"but has {list(wanted.shape)}"
+        )
+
+    place = torch.arange(width, device=scores.device)
+    has_value = place < target_lengths[:, None]
+    if valueless_label is not None:
+        valueless = class_index(valueless_label, "valueless_label", classes, "log_probs")
+        has_value = has_value & (targets != valueless)
+    is_real = torch.arange(steps, device=scores.device) < lengths[:, None]
+    counts = is_real[:, :, None] & has_value[:, None]  # [B, T, U]
+    errors = torch.where(counts[..., None], means[:, :, None] - wanted[:, None, :width], 0.0)
+    constant = means.shape[2] * math.log(sigma * math.sqrt(2 * math.pi))
+    density = torch.where(counts, errors.square().sum(3) / (-2 * sigma**2) - constant, 0.0)
+
+    # Column 0 is the blank, and column u + 1 is target u.
+    labels = pad(targets, (1, 0), value=blank)[:, None]
+    columns = labels.clamp(0, classes - 1)
+    picked = widened(scores).gather(2, columns.expand(-1, steps, -1)).double() + pad(
+        density, (1, 0)
+    )
+    graphs = topologies.ctc(0).expand(targets, target_lengths, units=place[None] + 1)
+    picked = picked.masked_fill(labels != columns, -math.inf)
+    totals = sweeps.totals(picked, pack(graphs, "targets", size), lengths, like=scores)
+    loss = reduce(totals, reduction, zero_infinity, target_lengths)
+    return result_for(log_probs, loss)
+
+
+class GaussianCTCLoss(LossModule):
+    """`gaussian_ctc_loss` as a module.
+
+    >>> log_probs, values = torch.zeros(1, 1, 2).log_softmax(2), torch.zeros(1, 1, 1)
+    >>> GaussianCTCLoss(sigma=2.0)(log_probs, [[1]], values, values, [1], [1])
+    tensor(2.3052)
+    """
+
+    def __init__(
+        self,
+        sigma: float = 1.0,
+        blank: int = 0,
+        valueless_label: int | None = None,
+        reduction: str | int = "mean",
+        zero_infinity: bool = False,
+        *,
+        validate: bool = True,
+    ) -> None:
+        super().__init__(
+            sigma=sigma,
+            blank=blank,
+            valueless_label=valueless_label,
+            reduction=read_reduction(reduction),
+            zero_infinity=zero_infinity,
+            validate=validate,
+        )
+
+    def forward(
+        self,
+        log_probs: torch.Tensor,
+        targets: Integers,
+        values: torch.Tensor,
+        target_values: torch.Tensor,
+        input_lengths: Integers,
+        target_lengths: Integers,
+    ) -> torch.Tensor:
+        tensors = log_probs, targets, values, target_values, input_lengths, target_lengths
+        return self._call(gaussian_ctc_loss, *tensors)

@@ -1,0 +1,164 @@
+"""Lattice-free maximum mutual information."""
+
+import torch
+
+from lattice.engine import sweeps
+from lattice.engine.arguments import Integers, companion, length_vector, number, scores_tensor
+from lattice.engine.backends import result_for, to_working_device, widened
+from lattice.engine.packing import Graphs, pack
+from lattice.errors import InputError
+from lattice.graphs.graph import Graph, require_graph
+from lattice.losses.lfmmi_guards import LIMIT, apply_failure_policy, clamp_finite
+from lattice.losses.module import LossModule
+from lattice.losses.reduction import read_reduction
+
+
+def lfmmi_loss(
+    scores: torch.Tensor,
+    lengths: Integers,
+    num_graphs: Graphs,
+    den_graph: Graph,
+    leaky_coefficient: float = 1e-5,
+    reduction: str | int = "mean",
+    *,
+    l2: float = 0.0,
+    xent: float = 0.0,
+    out_of_range: float = 0.0,
+    failure_loss: float | None = 10.0,
+    xent_scores: torch.Tensor | None = None,
+    validate: bool = True,
+) -> torch.Tensor:
+    """Return the denominator's total, in `Leaky`, minus the numerator's, in `Log`.
+
+    Finite scores are clamped to +-30, and the gradient passes through the clamp unchanged.
+
+    Args:
+        scores: [B, T, D], a network's output for each pdf. They need no normalising.
+        lengths: [B] frames of each sequence.
+        num_graphs: the numerator of each sequence, as a list or a `GraphBatch`.
+        den_graph: the denominator.
+        leaky_coefficient: the denominator's leak. 0 means `Log`.
+        reduction: "none", "sum", or "mean": the sum divided by all frames.
+        l2: adds `0.5 * l2 * sum(scores^2)`.
+        xent: adds `-xent * sum(numerator posteriors * xent_scores)`. The posteriors are detached.
+        out_of_range: adds `0.5 * out_of_range * sum(max(|scores| - 30, 0)^2)`.
+        failure_loss: what a frame counts if its sequence's numerator or denominator total is not
+            finite. That sequence gets gradient 0, and a warning names it. `None` lets `inf` or
+            NaN through.
+        xent_scores: [B, T, D], the log-softmax of a second head. Needed if `xent` is not 0.
+        validate: whether to check lengths and labels and to warn, which on a GPU means waiting.
+
+    >>> anything = Graph.from_arcs([(0, 0, 0), (0, 0, 1)], final=0)
+    >>> zero_one = Graph.from_arcs([(0, 1, 0), (1, 2, 1)], final=2)
+    >>> lfmmi_loss(torch.zeros(1, 2, 2), [2], [zero_one], anything)  # ln 2 for each frame
+    tensor(0.6932)
+    """
+    require_graph(den_graph, "den_graph")
+    leaks = 0.0, number(leaky_coefficient, "leaky_coefficient", least=0)
+    options = read_reduction(reduction), failure_loss, validate
+    return mmi_loss(
+        scores, lengths, num_graphs, den_graph, leaks, *options, l2, out_of_range, xent, xent_scores
+    )
+
+
+def mmi_loss(
+    scores: torch.Tensor,
+    lengths: Integers,
+    num_graphs: Graphs,
+    den_graph: Graph,
+    leaks: tuple[float, float],
+    reduction: str,
+    failure_loss: float | None = 10.0,
+    validate: bool = True,
+    l2: float = 0.0,
+    out_of_range: float = 0.0,
+    xent: float = 0.0,
+    xent_scores: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`lfmmi_loss`, with a leak for the numerator and one for the denominator."""
+    x = widened(to_working_device(scores_tensor(scores, "scores", "B, T, D")))
+    size, steps, _ = x.shape
+    lengths = length_vector(lengths, "lengths", size).to(x.device, non_blocking=x.is_cuda)
+    numerators, denominator = (
+        pack(num_graphs, "num_graphs", size),
+        pack(den_graph, "den_graph", size),
+    )
+    l2, out_of_range = number(l2, "l2", least=0), number(out_of_range, "out_of_range", least=0)
+    xent = number(xent, "xent", least=0)
+    if xent != 0 and companion(xent_scores, "xent_scores", "B, T, D", scores).shape != x.shape:
+        assert xent_scores is not None
+        raise InputError(
+            f"xent_scores must have the shape of scores, {list(x.shape)}, "
+            f"but has {list(xent_scores.shape)}"
+        )
+
+    clamped = clamp_finite(x)
+    den_totals = sweeps.totals(clamped, denominator, lengths, leaks[1])
+    if xent == 0:
+        num_totals = sweeps.totals(clamped, numerators, lengths, leaks[0])
+    else:
+        num_totals, posteriors = sweeps.totals_and_posteriors(
+            clamped, numerators, lengths, leaks[0]
+        )
+    losses, is_sound = apply_failure_policy(
+        x, lengths, (numerators, num_totals), (denominator, den_totals), failure_loss, validate
+    )
+
+    if l2 != 0 or out_of_range != 0:
+        is_real = (torch.arange(steps, device=x.device) < lengths[:, None]) & is_sound[:, None]
+        real = torch.where(is_real[:, :, None] & x.isfinite(), x, 0.0).double()
+        if l2 != 0:
+            losses = losses + 0.5 * l2 * real.square().sum((1, 2))
+        if out_of_range != 0:
+            excess = (real.abs() - LIMIT).clamp(min=0)
+            losses = losses + 0.5 * out_of_range * excess.square().sum((1, 2))
+    if xent != 0 and xent_scores is not None:
+        shares = torch.where(is_sound[:, None, None], posteriors.detach(), 0.0)
+        head = torch.where(shares > 0, xent_scores.to(x.device), 0.0)
+        losses = losses - xent * (shares * head).sum((1, 2), dtype=torch.float64)
+    if reduction == "mean":
+        return result_for(scores, losses.sum() / lengths.sum().clamp(min=1))
+    return result_for(scores, losses if reduction == "none" else losses.sum())
+
+
+class LFMMILoss(LossModule):
+    """`lfmmi_loss` as a module. The denominator follows the scores to any device by itself.
+
+    >>> anything = Graph.from_arcs([(0, 0, 0), (0, 0, 1)], final=0)
+    >>> zero_one = Graph.from_arcs([(0, 1, 0), (1, 2, 1)], final=2)
+    >>> LFMMILoss(anything)(torch.zeros(1, 2, 2), [2], [zero_one])
+    tensor(0.6932)
+    """
+
+    def __init__(
+        self,
+        den_graph: Graph,
+        leaky_coefficient: float = 1e-5,
+        reduction: str | int = "mean",
+        *,
+        l2: float = 0.0,
+        xent: float = 0.0,
+        out_of_range: float = 0.0,
+        failure_loss: float | None = 10.0,
+        validate: bool = True,
+    ) -> None:
+        require_graph(den_graph, "den_graph")
+        super().__init__(
+            den_graph=den_graph,
+            leaky_coefficient=leaky_coefficient,
+            reduction=read_reduction(reduction),
+            l2=l2,
+            xent=xent,
+            out_of_range=out_of_range,
+            failure_loss=failure_loss,
+            validate=validate,
+        )
+
+    def forward(
+        self,
+        scores: torch.Tensor,
+        lengths: Integers,
+        num_graphs: Graphs,
+        xent_scores: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        return self._call(lfmmi_loss, scores, lengths, num_graphs, xent_scores=xent_scores)

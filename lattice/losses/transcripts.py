@@ -1,0 +1,126 @@
+"""Reading the targets and lengths that CTC and the transducers share."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from lattice.engine.arguments import Integers, flag, integers, length_vector
+from lattice.engine.library import operator
+from lattice.engine.validation import Array, on_host, require_lengths, same_lengths
+from lattice.errors import InputError
+
+
+class Names(NamedTuple):
+    """What a loss calls its arguments, for error messages."""
+
+    scores: str
+    lengths: str
+    targets: str = "targets"
+    target_lengths: str = "target_lengths"
+
+
+class Transcripts(NamedTuple):
+    """int64 tensors on the scores' device."""
+
+    lengths: torch.Tensor  # [B]
+    targets: torch.Tensor  # [B, U], with any padding
+    target_lengths: torch.Tensor  # [B]
+
+
+def read_transcripts(
+    scores: torch.Tensor,
+    lengths: Integers,
+    targets: Integers,
+    target_lengths: Integers,
+    blank: int,
+    names: Names,
+    validate: bool,
+    *,
+    concatenated: bool = False,
+) -> Transcripts:
+    """Check the transcripts of `scores`, [B, T, C] or a transducer's [B, T, U + 1, C].
+
+    With `concatenated`, the targets may also be one vector. A negative `blank` allows any label.
+    """
+    size, steps, classes = scores.shape[0], scores.shape[1], scores.shape[-1]
+    lengths = length_vector(lengths, names.lengths, size)
+    target_lengths = length_vector(target_lengths, names.target_lengths, size)
+    targets = integers(targets, names.targets, floats=True)
+    if targets.dim() == 1 and targets.shape[0] == 0 and not concatenated:
+        targets = targets.reshape(size, 0)
+    if not (targets.dim() == 2 and targets.shape[0] == size) and not (
+        concatenated and targets.dim() == 1
+    ):
+        raise InputError(
+            f"{names.targets} must have shape [{size}, U], a row for each sequence"
+            f"{', or be one vector' * concatenated}, but has {list(targets.shape)}"
+        )
+    rows = scores.shape[2] if scores.dim() == 4 else None
+    if flag(validate, "validate"):
+        limits = steps, rows, classes, blank
+        lengths = _check_transcripts(lengths, targets, target_lengths, *limits, " ".join(names))
+
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.long().to(scores.device, non_blocking=scores.is_cuda)
+
+    if targets.dim() == 1:
+        # No path fits more targets than steps, so cutting them off changes no result.
+        width = torch.sym_min(targets.shape[0], steps if rows is None else rows - 1)
+        if target_lengths.is_cpu and size > 0 and not torch.compiler.is_compiling():
+            width = min(width, max(int(target_lengths.max()), 0))
+        target_lengths = moved(target_lengths)
+        begin = target_lengths.cumsum(0) - target_lengths
+        place = begin[:, None] + torch.arange(width, device=scores.device)
+        targets = moved(targets)[place.clamp(0, targets.shape[0] - 1)]
+    return Transcripts(moved(lengths), moved(targets), moved(target_lengths))
+
+
+@operator(same_lengths)
+def _check_transcripts(
+    lengths: torch.Tensor,
+    targets: torch.Tensor,
+    target_lengths: torch.Tensor,
+    steps: int,
+    rows: int | None,
+    classes: int,
+    blank: int,
+    names: str,
+) -> torch.Tensor:
+    name = Names(*names.split())
+    frames, labels, counts = on_host(lengths, targets, target_lengths)
+    require_lengths(frames, name.lengths, steps, f"{name.scores} has {steps} frames")
+    width = labels.shape[-1]
+    require_lengths(counts, name.target_lengths, width, f"{name.targets} has room for {width}")
+    if rows is not None:
+        room = f"{name.scores} has {rows} rows for each frame, enough for {rows - 1} targets"
+        require_lengths(counts, name.target_lengths, rows - 1, room)
+    if labels.ndim == 1 and counts.sum() != width:
+        raise InputError(
+            f"{name.target_lengths} add up to {counts.sum()}, "
+            f"but the concatenated {name.targets} has {width}"
+        )
+    bad = ~((labels >= 0) & (labels < classes))
+    if blank >= 0:
+        bad |= labels == blank
+    if labels.dtype.kind == "f":
+        bad |= labels != np.floor(labels)
+    if labels.ndim == 2:
+        bad &= np.arange(width) < counts[:, None]
+    if bad.any():
+        raise InputError(_describe(labels, bad, counts, classes, blank, name))
+    return lengths.clone()
+
+
+def _describe(
+    labels: Array, bad: Array, counts: Array, classes: int, blank: int, name: Names
+) -> str:
+    at = tuple(int(index) for index in np.argwhere(bad)[0])
+    label, where = labels[at], f"{name.targets}{list(at)}"
+    if labels.ndim == 1:
+        where += f", in sequence {np.searchsorted(counts.cumsum(), at[0], side='right')},"
+    if label != np.floor(label):
+        return f"{where} is {label}, but a label must be a whole number"
+    if label == blank >= 0:
+        return f"{where} is {blank}, but that is the blank, which cannot be a target"
+    return f"{where} is {label}, but {name.scores} has {classes} classes (0 to {classes - 1})"

@@ -1,0 +1,148 @@
+import math
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+
+import lattice
+from lattice import Graph, InputError, Leaky, Log, total_score
+from lattice.graphs import for_chunks, leak_distribution, read_fst, transducer_grid
+from tests.support.backends import assert_accurate, is_interpreted, value_and_gradient
+from tests.support.random_graphs import random_batch
+
+LOOP = Graph.from_arcs([(0, 0, 0), (0, 0, 1)], final=0)
+
+
+def wsj_case(data, case):
+    graph = read_fst(data / f"wsj/{case[:3]}_fsm_wsj.fst")
+    semiring = {"den_leaky": Leaky(1e-5), "den_chunk": Leaky(0.1)}.get(case, Log())
+    return for_chunks(graph) if case == "den_chunk" else graph, semiring
+
+
+@pytest.mark.parametrize("case", ["den_leaky", "den_chunk", "den_log", "num_log"])
+@pytest.mark.parametrize("copies", [1, 2])
+def test_matches_pychain(backend, data, case, copies):
+    """Two copies fill enough lanes for the CPU to put sequences in them."""
+    if is_interpreted(backend):
+        pytest.skip("too long for the interpreter, which runs a few frames in its own tests")
+    golden = {k: torch.tensor(v) for k, v in np.load(data / "golden/pychain_wsj.npz").items()}
+    graph, semiring = wsj_case(data, case)
+    scores, lengths = golden["scores"].repeat(copies, 1, 1), golden["lengths"].repeat(copies)
+    total, gradient = value_and_gradient(
+        backend, total_score, scores, graph, lengths, semiring=semiring
+    )
+    # pychain is float32, and its own gradients are off by up to these.
+    tolerance = 1e-4 if semiring == Log() else 3e-6
+    torch.testing.assert_close(total[-2:].double(), golden[f"{case}/total"], rtol=0, atol=3e-4)
+    torch.testing.assert_close(gradient[-2:], golden[f"{case}/grad"], rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("case", ["den_chunk", "den_log", "num_log"])
+@pytest.mark.parametrize("backend", ["cpu", "triton"])
+def test_a_few_peaked_frames_of_the_wsj_graphs(backend, data, case):
+    graph, semiring = wsj_case(data, case)
+    graph = graph.replace(final=torch.zeros(graph.num_states))
+    scores = torch.randn((1, 3, 84) if is_interpreted(backend) else (4, 30, 84)) * 20
+    expected = value_and_gradient(
+        "reference", total_score, scores.double(), graph, semiring=semiring
+    )
+    assert_accurate(
+        value_and_gradient(backend, total_score, scores, graph, semiring=semiring), expected
+    )
+
+
+def test_the_wsj_leak_distribution(data):
+    expected = torch.tensor(np.load(data / "golden/pychain_wsj.npz")["leak_distribution"])
+    found = leak_distribution(read_fst(data / "wsj/den_fsm_wsj.txt"))
+    torch.testing.assert_close(found, expected, rtol=1e-10, atol=0)
+
+
+def test_a_long_chain_whose_leak_reaches_only_its_first_states(backend):
+    if is_interpreted(backend):
+        pytest.skip("too long for the interpreter")
+    half = math.log(0.5)
+    arcs = [(s, s + move, 0, half) for s in range(1499) for move in (0, 1)] + [(1499, 1499, 0)]
+    graph, scores = Graph.from_arcs(arcs, final=1499), torch.zeros(1, 2000, 1)
+    total, gradient = value_and_gradient(backend, total_score, scores, graph, semiring=Leaky(1e-3))
+    assert total == pytest.approx(-212.15, abs=0.005)
+    torch.testing.assert_close(gradient, torch.ones_like(scores))
+
+
+@pytest.mark.parametrize("leak", [0.0, 1e-5])
+def test_a_stochastic_graph_does_not_drift(backend, leak):
+    """Its total is known and near 0, while constant scores round alike at every step."""
+    steps = (60 if leak else 500) if is_interpreted(backend) else 4000
+    shares = [math.log(share) for share in (0.7, 0.2, 0.1)]
+    size = 7 if leak else 3
+    arcs = [(s, (s + move) % size, 0, shares[move]) for s in range(size) for move in range(3)]
+    arcs += [(0, 0, 0, -200.0)] * (9 if leak else 0)  # Too many slots for a band.
+    scores = torch.full((1 if is_interpreted(backend) else 3, steps, 1), 1e-4)
+    graph = Graph.from_arcs(arcs, final=range(size))
+    total = value_and_gradient(backend, total_score, scores, graph, semiring=Leaky(leak))[0]
+    assert total[0] == pytest.approx(
+        scores[0].double().sum().item() + (steps + 1) * math.log1p(leak), abs=1e-6
+    )
+
+
+@pytest.mark.parametrize("query", [lattice.posteriors, lattice.forward_scores])
+def test_a_derivative_that_does_not_exist_raises(query):
+    result = query(torch.zeros(1, 2, 2, requires_grad=True), LOOP)
+    with pytest.raises(NotImplementedError, match=f"derivative of {query.__name__}"):
+        result.sum().backward()
+
+
+def test_the_gradient_has_the_layout_of_time_major_scores():
+    scores = torch.randn(5, 3, 2, requires_grad=True)
+    assert torch.autograd.grad(total_score(scores.transpose(0, 1), LOOP).sum(), scores)[
+        0
+    ].is_contiguous()
+
+
+def peak_bytes(function):
+    """The CPU back end takes its scratch from NumPy, which tracemalloc sees."""
+    function()
+    tracemalloc.start()
+    function()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def test_stored_alpha_is_bounded():
+    graph = random_batch("shared band", 1, 1000, 2, by_state=True)[0]
+    scores = torch.randn(1, 2500, 2)
+    all_rows = peak_bytes(lambda: lattice.posteriors(scores, graph))
+    assert all_rows > 2500 * 1000 * 8
+    assert peak_bytes(lambda: total_score(scores, graph)) < all_rows / 100
+    with lattice.memory_budget(all_rows / 10):
+        assert peak_bytes(lambda: lattice.posteriors(scores, graph)) < all_rows / 10
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (
+            lambda x: total_score(x[0], LOOP),
+            r"scores must have shape \[B, T, C\], but has \[3, 2\]",
+        ),
+        (lambda x: total_score(x, [LOOP]), "graphs has 1 graphs, but the batch has 2 sequences"),
+        (lambda x: total_score(x, LOOP, [3, 4]), r"lengths\[1\] is 4, but scores has 3 steps"),
+        (lambda x: total_score(x[..., :1], LOOP), r"graphs has label 1, but scores has 1 columns"),
+        (
+            lambda x: total_score(x, transducer_grid(torch.tensor([0, 1]), 1)),
+            r"graphs\[1\] has label 2",
+        ),
+        (lambda x: total_score(x, LOOP, semiring=Log), "semiring is .*, but must be Log"),
+        (lambda x: Leaky(-0.1), "coefficient is -0.1, but must be a finite number, 0 or more"),
+        (lambda x: lattice.memory_budget(-1).__enter__(), "bytes is -1"),
+        (
+            lambda x: transducer_grid(torch.ones(2), 1),
+            "target_lengths must be a vector of integers",
+        ),
+        (lambda x: transducer_grid(torch.ones(2).long(), -1), "width is -1"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(InputError, match=message):
+        call(torch.zeros(2, 3, 2))

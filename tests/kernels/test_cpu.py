@@ -1,0 +1,92 @@
+"""What is particular to the CPU back end."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from lattice import Leaky, posteriors, total_score
+from tests.support.backends import assert_accurate, value_and_gradient
+from tests.support.random_graphs import random_batch
+
+
+@pytest.fixture
+def formats(monkeypatch):
+    """Lists each run's number format and sequences."""
+    from lattice.kernels.cpu import launch
+
+    runs, run = [], launch._run
+
+    def listed(job, numbers, members, *rest):
+        runs.append((numbers.__name__.rpartition(".")[2], sorted(members.tolist())))
+        return run(job, numbers, members, *rest)
+
+    monkeypatch.setattr(launch, "_run", listed)
+    return runs
+
+
+@pytest.mark.parametrize("by_state", [True, False])
+@pytest.mark.parametrize("size", [2, 20])
+def test_only_the_sequences_that_float32_cannot_hold_are_repeated(formats, by_state, size):
+    graph = random_batch("shared", 1, 30, 5, by_state=by_state)[0]
+    scores, options = torch.randn(size, 40, 5), {"semiring": Leaky(1e-5)}
+    scores[1, 7, 0] = 120  # Beside this the other columns underflow, and so do its weights.
+    graph = graph.replace(weight=graph.weight - 120 * (graph.label == 0))
+    graph = graph.replace(leak=torch.full((30,), 1 / 30))
+    found = total_score(scores, graph, **options), posteriors(scores, graph, **options)
+    expected = value_and_gradient("reference", total_score, scores.double(), graph, **options)
+    assert_accurate(found, expected)
+    assert formats[-2:] == [("scaled", list(range(size))), ("split", [1])]
+
+
+@pytest.mark.parametrize("size", [1, 5])
+@pytest.mark.parametrize("leak", [1e-12, 1e-5, 0.1, 5.0])
+@pytest.mark.parametrize("spread", [10.0, 100.0])
+@pytest.mark.parametrize("weights", [1.0, 40.0])
+def test_leaky_is_accurate_however_peaked(size, leak, spread, weights):
+    graph = random_batch("shared", 1, 40, 25, by_state=False, degree=0.5)[0]
+    graph = graph.replace(weight=-graph.weight.abs() * weights, leak=graph.leak)
+    scores, options = torch.randn(size, 60, 25) * spread, {"semiring": Leaky(leak)}
+    expected = value_and_gradient("reference", total_score, scores.double(), graph, **options)
+    assert_accurate(value_and_gradient("cpu", total_score, scores, graph, **options), expected)
+
+
+def python(*arguments, **environment):
+    result = subprocess.run(
+        [sys.executable, *arguments],
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stdout
+
+
+def test_garbage_with_numbas_bounds_checking_on():
+    files = "tests/losses/test_contract.py", "tests/engine/test_contract.py", __file__
+    chosen = "cpu and (garbage_without or empty or without_arcs or (larger and float32) or overrun)"
+    assert " passed" in python("-m", "pytest", "-q", *files, "-k", chosen, NUMBA_BOUNDSCHECK="1")
+
+
+@pytest.mark.skipif(not os.environ.get("NUMBA_BOUNDSCHECK"), reason="runs inside the test above")
+def test_bounds_checking_sees_an_overrun_by_a_vector():
+    import numpy as np
+
+    from lattice.kernels.cpu import launch, split
+
+    with pytest.raises(IndexError):
+        launch._variant(split, "band").encode(np.zeros(9), (np.zeros(9), np.zeros(9)))
+
+
+def test_kernels_work_where_nothing_can_be_cached():
+    program = """
+from numba.core import caching
+caching.CacheImpl._locator_classes = []
+import numpy
+from lattice.kernels.cpu import picks
+print(picks._ticket(numpy.full(1, 7)))
+"""
+    assert python("-c", program).strip() == "7"

@@ -1,0 +1,124 @@
+"""The wheel, the demo and the benchmarks."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import measure, workloads
+from tests.support.backends import HAS_TRITON
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments, cwd=ROOT, path=ROOT, fails=False, **environment):
+    environment = {**os.environ, "PYTHONPATH": str(path), **environment}
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(
+        command, cwd=cwd, env=environment, capture_output=True, text=True, check=False
+    )
+    assert bool(result.returncode) == fails, result.stdout + result.stderr
+    return result.stderr if fails else result.stdout
+
+
+WITHOUT_TRITON = """
+import sys
+sys.modules["triton"] = None
+import torch, lattice
+from lattice.losses import ctc_loss, lfmmi_loss, rnnt_loss
+x = torch.zeros(1, 2, 2, 3, requires_grad=True)
+graph = lattice.Graph.from_arcs([(0, 0, 1)], final=0)
+loss = ctc_loss(x[0], [[1], [1]], [2, 2], [1, 1]) + rnnt_loss(x, [[1]], [2], [1]) + lfmmi_loss(x[0], [2, 2], graph, graph)
+loss.backward()
+print(lattice.kernels.cpu.__file__, f"{loss.item():.3f}")
+try:
+    with lattice.use_backend("triton"):
+        lattice.total_score(x[0], graph)
+except RuntimeError as error:
+    print(error)
+"""
+
+
+def test_the_wheel_is_the_tree_as_one_package_and_runs_without_triton(tmp_path):
+    pytest.importorskip("build")
+    source, site = tmp_path / "source", tmp_path / "site"
+    skipped = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+    shutil.copytree(ROOT, source, symlinks=True, ignore=skipped)
+    python("-m", "build", "--no-isolation", "--outdir", tmp_path, source, cwd=tmp_path, path="")
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
+        wheel.extractall(site)
+    files = (
+        path.relative_to(source)
+        for top in ("lattice", "graphs", "kernels")
+        for path in (source / top).rglob("*.py")
+    )
+    expected = {"lattice/" + path.as_posix().removeprefix("lattice/") for path in files}
+    assert packed == expected | {"lattice/py.typed"}
+    printed = python("-c", WITHOUT_TRITON, cwd=tmp_path, path=site)
+    assert printed.startswith(f"{site / 'lattice/kernels/cpu/__init__.py'} 1.504")
+    assert "needs Triton" in printed
+
+
+def fitted(printed):
+    return {
+        name: (float(a), float(b))
+        for name, a, b in re.findall(r"(\S+) +loss +(\S+) -> +(\S+)", printed)
+    }
+
+
+def test_the_demo_fits_each_loss():
+    losses = fitted(python("examples/demo.py"))
+    assert list(losses) == ["CTC", "RNN-T", "LF-MMI"]
+    assert all(0 <= last < first / 4 for first, last in losses.values()), losses
+
+
+def test_the_demo_takes_fst_files(data, tmp_path):
+    den, num = data / "wsj/den_fsm_wsj.fst", data / "wsj/num_fsm_wsj.txt"
+    first, last = fitted(python("examples/demo.py", den, num))["LF-MMI"]
+    assert last < first / 2
+    assert "absent.fst" in python("examples/demo.py", den, tmp_path / "absent.fst", fails=True)
+
+
+def test_the_workloads_run_and_a_wrong_result_fails_their_check():
+    graph = workloads.left_to_right(4)
+    works = (
+        workloads.ctc(9, 2, 5, 3),
+        workloads.rnnt(2, 3, 2, 5),
+        workloads.on_graph("", graph, 2, 6, 0.1),
+    )
+    for work in works:
+        work.check()
+        assert all(time > 0 for time in measure.best_times([work.run, *work.peers.values()], 1, 0))
+        wrong = work._replace(
+            loss=lambda x, which, loss=work.loss: (
+                loss(x, which) * (1 + torch.finfo(x.dtype).eps * 1e3)
+            )
+        )
+        with pytest.raises(AssertionError):
+            wrong.check()
+
+
+needs_compiler = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
+
+
+@needs_compiler
+def test_the_gpu_check_rehearses_on_a_cpu(tmp_path):
+    python("-m", "benchmarks.gpu_check", "--rehearse", "--out", tmp_path / "table.md")
+    table = (tmp_path / "table.md").read_text()
+    assert table.startswith("The tests passed.")
+    assert table.count("| lattice |") == 3
+
+
+@needs_compiler
+def test_the_kernel_report_lists_every_sweep():
+    printed = python("-m", "benchmarks.kernel_report", TRITON_INTERPRET="0")
+    assert all(
+        name in printed for name in ("`small_band`", "`tiled_sweep`, backward", "`unpick_rows`")
+    )

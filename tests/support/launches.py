@@ -1,0 +1,42 @@
+"""Calls of the public API that reach every Triton kernel, for a driver that only compiles."""
+
+import torch
+
+import lattice
+from lattice.graphs import topologies, transducer_grid
+from lattice.losses import ctc_loss, rnnt_loss
+from tests.support.random_graphs import random_batch
+
+SCORE_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+QUERIES = ("gradient", "total_score", "forward_scores")
+
+
+def sweep(layout, by_state, leak, dtype, states, query):
+    """`layout` is one of the random ones, or "ctc" or "grid" for bands built on the device."""
+    if layout == "ctc":
+        graphs = topologies.ctc().expand(
+            torch.ones(2, (states - 1) // 2).long(), torch.ones(2).long()
+        )
+    elif layout == "grid":
+        graphs = transducer_grid(torch.ones(2).long(), states - 1)
+    else:
+        graphs = random_batch(
+            layout, 2, states, 5, by_state=by_state, degree=9 if states > 999 else 2
+        )
+    scores = torch.zeros(2, 3, 5, dtype=dtype, requires_grad=query == "gradient")
+    function = lattice.forward_scores if query == "forward_scores" else lattice.total_score
+    result = function(scores, graphs, semiring=lattice.Leaky(leak), validate=False)
+    if query == "gradient":
+        result.sum().backward()
+
+
+def ctc(steps, size, classes, width, dtype=torch.float32, **options):
+    log_probs = torch.zeros(steps, size, classes, dtype=dtype, requires_grad=True)
+    batch = torch.ones(size, width).long(), [steps] * size, [width] * size
+    ctc_loss(log_probs, *batch, **options).backward()
+
+
+def rnnt(size, steps, width, classes, dtype=torch.float32, dense=True, **options):
+    logits = torch.zeros(size, steps, width + 1, classes, 1 if dense else 2, dtype=dtype)[..., 0]
+    batch = torch.zeros(size, width).long(), [steps] * size, [width] * size
+    rnnt_loss(logits.requires_grad_(), *batch, **options).backward()
