@@ -1,7 +1,8 @@
 """Test the Triton kernels on a GPU, then time them beside the peers, and write one table.
 
-It needs no network and installs nothing. `--rehearse` runs a small part of everything on a CPU,
-under Triton's interpreter, to keep this script working; those times mean nothing.
+It needs torch, Triton, NumPy, SciPy, pytest and Hypothesis, but no network or installing.
+`--rehearse` runs a small part of everything on a CPU, under Triton's interpreter, to keep this
+script working; those times mean nothing.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import torch
 
 import lattice
 from benchmarks import workloads
-from benchmarks.measure import best_times, header, megabytes, milliseconds, peak_bytes, row
+from benchmarks.measure import Work, best_times, header, megabytes, milliseconds, peak_bytes, row
 from benchmarks.workloads import Workload, ctc, on_graph, rnnt
 
 
@@ -73,14 +74,15 @@ def timings(rehearse: bool) -> Iterator[str]:
     yield header("Work", "By", "ms", "Times lattice's", "Peak MB")
     with lattice.use_backend("triton"):
         for work in chosen(rehearse):
-            work.check()
-            works = {"lattice": work.run}
-            for name, peer in work.peers.items():
+            works: dict[str, Work] = {}
+            for name, run in {"lattice": work.run, **work.peers}.items():
                 try:
-                    peer()
-                    works[name] = peer  # type: ignore[assignment]
-                except RuntimeError as error:
+                    work.check() if name == "lattice" else run()
+                    works[name] = run
+                except (AssertionError, RuntimeError) as error:
                     yield row(work.name, name, f"failed: {str(error).splitlines()[0][:60]}", "", "")
+            if "lattice" not in works:
+                continue
             times = best_times(list(works.values()), 1 if rehearse else 3, 0.1)
             for (name, run), time in zip(works.items(), times, strict=True):
                 memory = megabytes(peak_bytes(run, device))
@@ -103,7 +105,8 @@ def main() -> None:
         for line in timings(options.rehearse):
             print(line, flush=True)
             print(line, file=file)
-    sys.exit(0 if passed else "Some tests failed: see above.")
+            passed &= "| lattice | failed" not in line
+    sys.exit(0 if passed else "Some checks failed: see above.")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from lattice.graphs.arcs import Arcs, rank_within
+from lattice.graphs.constants import constant, moved
 
 MOST_SLOTS = 8
 
@@ -27,12 +28,12 @@ class Band(NamedTuple):
         return self.label.shape[2] == 1
 
     def to(self, device: torch.device) -> "Band":
-        return Band(self.offsets, self.label.to(device), self.weight.to(device))
+        return Band(self.offsets, moved(self.label, device), moved(self.weight, device))
 
     def arc_list(self) -> tuple[torch.Tensor, ...]:
         """Return src, dst, label and weight, each [G, S * K]."""
         dst = torch.arange(self.weight.shape[1], device=self.weight.device)[None, :, None]
-        src = dst - torch.tensor(self.offsets, device=dst.device)
+        src = dst - constant(self.offsets, torch.int64, dst.device)
         parts = torch.broadcast_tensors(src, dst, self.label, self.weight)
         return tuple(part.flatten(1) for part in parts)
 

@@ -11,6 +11,7 @@ from lattice.errors import InputError
 from lattice.graphs.arcs import Integers
 from lattice.graphs.band import Band
 from lattice.graphs.compiler import Compiled, analysis, compile_graphs, distinct_labels
+from lattice.graphs.constants import moved
 from lattice.graphs.graph import FORMAT_VERSION, Graph, check_version, require_graph
 from lattice.graphs.handles import new_handle
 from lattice.graphs.sparse import stack
@@ -31,6 +32,8 @@ class GraphBatch:
     (2, Graph(2 states, 2 arcs))
     """
 
+    _memo: dict[Hashable, Any]
+
     def __init__(self, graphs: Iterable[Graph]) -> None:
         if not isinstance(graphs, Iterable):
             raise InputError(f"graphs must be a list of Graphs, but is {type(graphs).__name__}")
@@ -38,10 +41,11 @@ class GraphBatch:
         for at, graph in enumerate(listed):
             require_graph(graph, f"graphs[{at}]")
         if len(listed) > 1 and all(graph is listed[0] for graph in listed):
-            compiled = batch_of_one(listed[0])._compiled
+            single = batch_of_one(listed[0])
+            self._fill(len(listed), single._compiled, listed)
+            self._memo = single._memo
         else:
-            compiled = compile_graphs(listed)
-        self._fill(len(listed), compiled, listed)
+            self._fill(len(listed), compile_graphs(listed), listed)
 
     def _fill(self, size: int, compiled: Compiled, graphs: tuple[Graph, ...] | None) -> None:
         self._size = size
@@ -50,7 +54,7 @@ class GraphBatch:
         self._num_states = compiled.start.shape[1]
         if graphs is not None:
             self._num_states = max((graph.num_states for graph in graphs), default=0)
-        self._memo: dict[Hashable, Any] = {}
+        self._memo = {}
         self._handle = None if graphs is None else new_handle(self)
 
     def __len__(self) -> int:
@@ -76,9 +80,13 @@ class GraphBatch:
         target = device if device == self._device else torch.empty(0, device=device).device
         if target == self._device:
             return self
-        return self._remember(
-            target, lambda: from_compiled(self._size, self._compiled.to(target), self._graphs)
+        # Batches of one shared graph share their memo, whatever their size.
+        compiled, memo = self._remember(
+            target, lambda: (self._compiled.to(target), dict[Hashable, Any]())
         )
+        batch = from_compiled(self._size, compiled, self._graphs)
+        batch._memo = memo
+        return batch
 
     def __repr__(self) -> str:
         return f"GraphBatch({self._size} graphs, {self._layout} layout, on {self._device})"
@@ -138,7 +146,7 @@ class GraphBatch:
         def compute() -> torch.Tensor:
             leak = stack([graph._leak_array() for graph in self._distinct_graphs()], 0.0)
             spare = self._compiled.start.shape[1] - leak.shape[1]
-            return torch.nn.functional.pad(leak, (0, spare)).to(self._device)
+            return moved(torch.nn.functional.pad(leak, (0, spare)), self._device)
 
         return self._remember("leak", compute)
 
@@ -152,6 +160,9 @@ class GraphBatch:
         if self._graphs is None and isinstance(arcs, Band):
             return arcs.label.shape[1] * arcs.label.shape[2]
         return self._remember("most labels", lambda: max([1, *map(len, self._labels())]))
+
+
+torch.serialization.add_safe_globals([Graph, GraphBatch])
 
 
 def from_compiled(

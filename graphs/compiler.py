@@ -8,6 +8,7 @@ import torch
 
 from lattice.graphs.arcs import Arcs, Integers
 from lattice.graphs.band import Band, common_offsets, make_band, slots_needed
+from lattice.graphs.constants import moved
 from lattice.graphs.graph import Graph
 from lattice.graphs.sparse import Sparse, make_sparse, slice_arcs, stack
 
@@ -26,7 +27,7 @@ class Compiled(NamedTuple):
     arcs: Band | Sparse
 
     def to(self, device: torch.device) -> "Compiled":
-        ends = self.num_states.to(device), self.start.to(device), self.final.to(device)
+        ends = moved(self.num_states, device), moved(self.start, device), moved(self.final, device)
         return Compiled(*ends, self.arcs.to(device))
 
 

@@ -1,4 +1,4 @@
-"""Remembering small constants without getting in the way of `torch.compile`."""
+"""Getting small tensors onto a device cheaply, without getting in the way of tracing."""
 
 import functools
 from collections.abc import Callable
@@ -9,14 +9,25 @@ import torch
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+_has_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: True)
+
 
 def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Cache `function` for good, except while tracing, where it is folded into the program."""
-    cached: Any = functools.cache(function)
+    """Cache `function` for good, except while tracing, where its tensors have no values."""
+    results: dict[Any, Result] = {}
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        result: Result = (function if torch.compiler.is_compiling() else cached)(*args, **kwargs)
+        if torch.compiler.is_compiling() or (
+            _has_modes() and type(torch.empty(0)) is not torch.Tensor
+        ):
+            return function(*args, **kwargs)
+        key = args, *kwargs.items()
+        result = results.get(key)
+        if result is None:
+            result = function(*args, **kwargs)
+            if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+                results[key] = result
         return result
 
     return call
@@ -26,3 +37,8 @@ def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
 def constant(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Return nested tuples as a tensor. Only the first call copies to the device."""
     return torch.tensor(values, dtype=dtype, device=device)
+
+
+def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return `tensor` on `device`. A copy to a GPU does not wait for the work queued there."""
+    return tensor.to(device, non_blocking=device.type == "cuda")

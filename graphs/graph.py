@@ -16,6 +16,11 @@ from lattice.graphs.occupancy import mean_occupancy
 FORMAT_VERSION = 1
 """Of pickled graphs. Every earlier version must stay readable."""
 
+_STORED_AS = {
+    **dict.fromkeys(("src", "dst", "label", "output_labels"), "<i4"),
+    **dict.fromkeys(("weight", "start", "final", "leak"), "<f8"),
+}
+
 Result = TypeVar("Result")
 _KEEP: Any = object()
 
@@ -54,6 +59,7 @@ class Graph:
         start = values.weights(start, "start", None, "state")
         size = len(start)
         src = values.indices(src, "src", high=size - 1)
+        self._num_states = size
         self._arcs = Arcs(
             src=src,
             dst=values.indices(dst, "dst", len(src), high=size - 1),
@@ -130,7 +136,7 @@ class Graph:
 
     @property
     def num_states(self) -> int:
-        return len(self._arcs.start)
+        return self._num_states
 
     @property
     def num_arcs(self) -> int:
@@ -174,11 +180,21 @@ class Graph:
         return f"Graph({self.num_states} states, {self.num_arcs} arcs)"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": FORMAT_VERSION, **self._fields()}
+        # Bytes, because arrays are refused by `weights_only` loading, and each tensor would cost
+        # a DataLoader worker a file descriptor.
+        fields = {name: array for name, array in self._fields().items() if array is not None}
+        stored = {
+            name: bytearray(array.astype(_STORED_AS[name]).tobytes())
+            for name, array in fields.items()
+            if len(array)
+        }
+        return {"version": FORMAT_VERSION, "fields": list(fields), **stored}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        fields = dict(state)
-        check_version(fields.pop("version"))
+        check_version(state["version"])
+        fields = {
+            name: np.frombuffer(state.get(name, b""), _STORED_AS[name]) for name in state["fields"]
+        }
         Graph.__init__(self, **fields)
 
     def __deepcopy__(self, memo: object) -> "Graph":

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from lattice.graphs.arcs import Arcs, Integers, rank_within
+from lattice.graphs.constants import moved
 
 SLICE = 32
 """Rows in a slice."""
@@ -41,9 +42,9 @@ class Sparse(NamedTuple):
 
     def to(self, device: torch.device) -> "Sparse":
         return Sparse(
-            Slices(*(part.to(device) for part in self.incoming)),
-            Slices(*(part.to(device) for part in self.outgoing)),
-            None if self.state_label is None else self.state_label.to(device),
+            Slices(*(moved(part, device) for part in self.incoming)),
+            Slices(*(moved(part, device) for part in self.outgoing)),
+            None if self.state_label is None else moved(self.state_label, device),
         )
 
     def arc_list(self) -> tuple[torch.Tensor, ...]:

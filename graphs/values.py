@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from lattice.errors import InputError
-from lattice.graphs.arcs import LARGEST_INDEX, Floats, Integers
+from lattice.graphs.arcs import LARGEST_INDEX, Floats, Integers, rank_within
 
 States = int | Iterable[int] | Mapping[int, float]
 """A state, several states (each with weight 0), or {state: weight}."""
@@ -84,7 +84,10 @@ def weighted_states(states: Any, name: str, high: int = LARGEST_INDEX) -> tuple[
         listed = list(states)
     except TypeError:
         listed = [states]
+    if listed and _numbers(listed, name).dtype.kind == "f":
+        raise InputError(f"{name} must name states, but holds floats; for weights, pass a dict")
     state = indices(listed, name, high=high)
+    _refuse(rank_within(state) > 0, state, name, "a state that is not named before")
     return state, np.zeros(len(state))
 
 

@@ -13,8 +13,8 @@ from lattice.graphs.batch import GraphBatch
 NO_COLUMN = -1
 """A pick of this column is `-inf`."""
 
-ZERO_LOGIT = -2
-"""A pick of this column reads a logit of 0, so it is minus the row's normaliser."""
+TOP_LOGIT = -2
+"""A pick of this column reads the row's maximum, taken as a constant."""
 
 
 class Sweep(NamedTuple):

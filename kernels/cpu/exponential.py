@@ -1,4 +1,4 @@
-"""Exponentials of whole vectors. libm's are scalar, and ten times slower."""
+"""Exponentials and logs of whole vectors. libm's are scalar, and ten times slower."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from lattice.kernels.cpu.jit import inline
 from lattice.kernels.cpu.simd import larger, nearest, reinterpret, select, smaller
 
 LN2 = math.log(2)
-_LOG2E = 1 / LN2
+_LOG2E, _SQRT2 = 1 / LN2, math.sqrt(2)
 # ln 2 in two parts. The first is short, so that its product with a whole number is exact.
 _LN2_HIGH = round(LN2 * 2**28) / 2**28
 _LN2_LOW = 1.8206359985041462e-09
@@ -59,3 +59,18 @@ def exp_single(x: Any) -> Any:
     tail = ((((r * c[7] + c[6]) * r + c[5]) * r + c[4]) * r + c[3]) * r + c[2]
     scale = reinterpret(reinterpret(biased, np.int32) << 23, np.float32)
     return ((tail * r + 1.0) * r + 1.0) * scale
+
+
+@inline
+def log_double(x: Any) -> Any:
+    """Return float64 log(x) for a finite x >= 1. NaN stays NaN."""
+    bits = reinterpret(x * _SQRT2, np.int64)
+    exponent = reinterpret((bits >> 52) | (1075 << 52), np.float64) - (2.0**52 + 1023)
+    mantissa = x * power_of_two(0.0 - exponent)
+    # log(m) = 2 atanh(s), where s is at most 0.172.
+    s = (mantissa - 1.0) / (mantissa + 1.0)
+    square = s * s
+    series = square * (1 / 21) + 1 / 19
+    for odd in range(17, 0, -2):
+        series = series * square + 1 / odd
+    return 2.0 * s * series + exponent * LN2

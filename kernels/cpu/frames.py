@@ -29,15 +29,23 @@ def is_used(users: Array, at: int, low: int, high: int) -> bool:
 
 
 @inline
-def raw_scores(scores: Array, frames: Array, columns: Index, at: int) -> Any:
-    """Return a block of columns in float64. `frames` is where each member's frame begins."""
+def raw_scores(scores: Array, frames: Array, columns: Index, at: int, ahead: int) -> Any:
+    """Return a block of columns in float64, and start loading what lies `ahead` of it.
+
+    `frames` is where each member's frame begins.
+    """
     run = read(columns.run, at)
     if ACROSS:
         raw = memory.gather(scores, read(columns.lanes, at), frames, 0, LANES, 1)
     elif run >= 0:
         raw = memory.load(scores, read(frames, 0) + run, LANES)
+        memory.prefetch(scores, read(frames, 0) + run + ahead)
     else:
         raw = memory.gather(scores, read(frames, 0), columns.lanes, at * LANES, LANES, 1)
+        for lane in range(LANES):
+            memory.prefetch(
+                scores, read(frames, 0) + ahead + read(columns.lanes, at * LANES + lane)
+            )
     return simd.convert(raw, np.float64)
 
 
@@ -45,6 +53,7 @@ def raw_scores(scores: Array, frames: Array, columns: Index, at: int) -> Any:
 def read_frame(
     scores: Array,
     frames: Array,
+    ahead: int,
     columns: Index,
     graph: int,
     users: Array,
@@ -62,12 +71,12 @@ def read_frame(
         shift = simd.splat(-math.inf, LANES)
         for block in range(count):
             if is_used(users, block, low, high):
-                shift = simd.larger(raw_scores(scores, frames, columns, base + block), shift)
+                shift = simd.larger(raw_scores(scores, frames, columns, base + block, ahead), shift)
         shift = shift if ACROSS else simd.splat(simd.largest_lane(shift), LANES)
         memory.store(log_scale, 0, memory.load(log_scale, 0, LANES) + shift)
     for block in range(count):
         if is_used(users, block, low, high):
-            raw = raw_scores(scores, frames, columns, base + block) - shift
+            raw = raw_scores(scores, frames, columns, base + block, ahead) - shift
             numbers.store(table, (block + 1) * LANES, numbers.from_log(raw, precise))
 
 

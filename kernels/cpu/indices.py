@@ -23,7 +23,6 @@ class Columns(NamedTuple):
     """
 
     used: Array  # [G, W] rising, then -1 where spare; every column, if W is C
-    in_frame: Index  # by graph and block of columns, into a frame of scores
     in_table: Index  # by block of sites
     users: Array  # [2G, blocks of columns, 2] the range of blocks of rows that read each
     sink: Array  # [sites] where each posterior is added up
@@ -56,7 +55,6 @@ def make_columns(
     by_state: bool,
     classes: int,
     width: int,
-    stride: int,
     lanes: int,
     span: int,
 ) -> Columns:
@@ -95,11 +93,12 @@ def make_columns(
                             users[own, group, 0] = block
                         users[own, group, 1] = block + 1
     in_table = make_index(label, span, lanes, lanes // span)
-    return Columns(used, _in_frame(used, span, stride), in_table, users, sink, busiest)
+    return Columns(used, in_table, users, sink, busiest)
 
 
 @allocating_kernel
-def _in_frame(used: Array, span: int, stride: int) -> Index:
+def frame_index(used: Array, span: int, stride: int) -> Index:
+    """Return, by graph and block of `Columns.used`, where the columns lie within a frame."""
     blocks = -(-used.shape[1] // span)
     run, lanes = (
         np.empty(len(used) * blocks, np.int64),

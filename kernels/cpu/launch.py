@@ -11,6 +11,7 @@ import torch
 from lattice.graphs.batch import GraphBatch
 from lattice.kernels.cpu import frames, pull, rows, scaled, split, sweep, threads
 from lattice.kernels.cpu.arrays import Array, aligned, flat, packed, zeros
+from lattice.kernels.cpu.indices import frame_index
 from lattice.kernels.cpu.jit import specialise
 from lattice.kernels.cpu.plan import Plan, make_plan
 from lattice.kernels.interface import Posteriors, Sweep
@@ -146,7 +147,7 @@ def _run(
     layout = graphs._layout
     layout = "sparse" if layout == "shared" and len(members) < _FEWEST_ACROSS else layout
     variant = _variant(numbers, layout)
-    key = scores.shape[2], width, scores.stride(2), job.leak > 0
+    key = scores.shape[2], width, job.leak > 0
     plan = graphs._remember((numbers, layout, key), lambda: make_plan(graphs, *key, variant))
     items = members[:, None].copy()
     if variant.ACROSS:
@@ -157,6 +158,7 @@ def _run(
         scores=flat(scores),
         batch_stride=scores.stride(0),
         step_stride=scores.stride(1),
+        in_frame=frame_index(plan.columns.used, variant.SPAN, scores.stride(2)),
         lengths=lengths,
         members=items,
         start=packed(job.start),

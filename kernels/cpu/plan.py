@@ -41,12 +41,13 @@ class Arcs(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """Everything about G graphs that does not depend on the scores' values."""
+    """Everything about G graphs that depends on neither the scores nor their strides."""
 
     arcs: Arcs
     columns: Columns
     state: Array  # [rows]
     leak: Values  # [rows]
+    support: int  # the rows of any graph from which on its leak is zero
     twin: Index  # by graph and backward block: the same states in a forward row; empty for a band
     num_states: Array  # [G] not yet clipped
     blocks: int  # for each graph and direction
@@ -55,9 +56,9 @@ class Plan(NamedTuple):
 
 
 def make_plan(
-    graphs: GraphBatch, classes: int, width: int, stride: int, leaky: bool, sweep: SimpleNamespace
+    graphs: GraphBatch, classes: int, width: int, leaky: bool, sweep: SimpleNamespace
 ) -> Plan:
-    """Plan for `classes` columns that lie `stride` apart, and for a variant of `sweep.py`."""
+    """Plan for `classes` columns, and for a variant of `sweep.py`."""
     layout, lanes, span = graphs._compiled.arcs, sweep.LANES, sweep.SPAN
     num_states = packed(graphs._compiled.num_states)
     offsets = layout.offsets if isinstance(layout, Band) else (0,)
@@ -78,18 +79,21 @@ def make_plan(
         return values
 
     count, weight = len(num_states), encode(found.weight)
-    leak = weight  # Never read without a leak.
+    leak, support = weight, 0  # Never read without a leak.
     if leaky:
         state = found.state.reshape(2, count, -1)
         shares = np.take_along_axis(packed(graphs._leak())[None], state, 2)
+        shares = shares * (state >= 0)
+        support = int(shares.any((0, 1)).nonzero()[0].max(initial=-1)) + 1
         with np.errstate(divide="ignore"):
-            leak = encode(np.log(shares * (state >= 0)).ravel())
+            leak = encode(np.log(shares).ravel())
     neighbours = len(offsets) if offsets == tuple(range(len(offsets))) else 0
     return Plan(
         Arcs(found.first, source, np.array(offsets), weight, neighbours),
-        make_columns(found, count, layout.by_state, classes, width, stride, lanes, span),
+        make_columns(found, count, layout.by_state, classes, width, lanes, span),
         found.state,
         leak,
+        support,
         twin,
         num_states,
         (len(found.first) - 1) // (2 * count),

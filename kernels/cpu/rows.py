@@ -83,20 +83,28 @@ def leak(
     out: int,
     high: int,
     into: Values,
+    support: int,
     base: int,
     forward: bool,
     coefficient: float,
     log_scale: Array,
     least_mass: float,
 ) -> None:
-    """Write `row` to `out` with the leak added: from all states to `into`, or the reverse."""
-    mass = mass_of(rows, row, 0, high, into, base, not forward)
+    """Write `row` to `out` with the leak added: from all states to `into`, or the reverse.
+
+    `into` is zero from block `support` on.
+    """
+    support = min(support, high)
+    mass = mass_of(rows, row, 0, high if forward else support, into, base, not forward)
     leaked = numbers.times(mass, numbers.from_log(simd.splat(math.log(coefficient), LANES), True))
     leaked = numbers.rescale(leaked, mass)
     for block in range(high):
         value = numbers.rescale(numbers.load(rows, row + block * LANES), mass)
-        gain = numbers.times(leaked, constant(into, base + block)) if forward else leaked
-        numbers.store(rows, out + block * LANES, numbers.plus(value, gain))
+        if not forward:
+            value = numbers.plus(value, leaked)
+        elif block < support:
+            value = numbers.plus(value, numbers.times(leaked, constant(into, base + block)))
+        numbers.store(rows, out + block * LANES, value)
     for lane in range(LANES // SPAN):
         log_scale[lane] += numbers.log_scale(mass, lane, least_mass)
 

@@ -99,6 +99,18 @@ def select(typing: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
     return vector(mask, chosen, otherwise), emit
 
 
+@intrinsic
+def either(typing: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
+    """`select` for single float64 numbers, which stays free of a branch that could be missed."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        choice = builder.select(*args)
+        choice.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return choice
+
+    return types.float64(types.boolean, types.float64, types.float64), emit
+
+
 def _extreme(symbol: str) -> Callable[..., Any]:
     @intrinsic
     def extreme(typing: Any, a: Any, b: Any) -> Any:

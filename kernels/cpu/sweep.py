@@ -22,6 +22,7 @@ from lattice.kernels.cpu import memory, simd
 from lattice.kernels.cpu import split as numbers
 from lattice.kernels.cpu.arrays import Array
 from lattice.kernels.cpu.frames import read_frame, write_frame
+from lattice.kernels.cpu.indices import Index
 from lattice.kernels.cpu.jit import inline, kernel
 from lattice.kernels.cpu.plan import Plan, Values
 from lattice.kernels.cpu.pull import Shares, Step, pull, pull_by_arc, weigh_arcs, weigh_states
@@ -34,6 +35,8 @@ FIXED_ROWS = 4
 """Rows of storage before those of alpha: the final weights, a spare, and two for beta."""
 
 _TIDY_EVERY = 8
+_AHEAD = 2
+"""Steps by which scores are prefetched."""
 
 
 class Job(NamedTuple):
@@ -42,6 +45,7 @@ class Job(NamedTuple):
     scores: Array  # flat
     batch_stride: int
     step_stride: int
+    in_frame: Index
     lengths: Array  # [B]
     members: Array  # [items, LANES // SPAN] longest first; the last may be repeated
     start: Array  # [B or 1, S] logs
@@ -132,8 +136,10 @@ def forward(plan: Plan, job: Job, scratch: Scratch, members: Array) -> tuple[Any
     memory.store(log_scale, 0, shift)
     least, most = arcs.offsets[0], arcs.offsets[-1]
     ends = size, steps, start_low, start_high, final_low, final_high, least, most
-    if job.leak > 0 or job.alphas.size or not BAND:
+    if not BAND:
         ends = size, steps, 0, size, 0, size, 0, 0
+    elif job.leak > 0 or job.alphas.size:  # Every state that can be reached counts.
+        ends = size, steps, 0, max(start_high, plan.support), 0, size, min(least, 0), max(most, 0)
 
     low, high = window(ends, 0)
     total, keeps = numbers.zero(), len(job.posteriors) > 0
@@ -147,7 +153,10 @@ def forward(plan: Plan, job: Job, scratch: Scratch, members: Array) -> tuple[Any
         if job.leak > 0:
             # Posteriors by state need alpha as the arcs left it.
             out = spare if plan.by_state else row
-            leak(rows, row, out, high, plan.leak, base, True, job.leak, log_scale, job.least_mass)
+            leak(
+                rows, row, out, high, plan.leak, (plan.support + SPAN - 1) // SPAN, base, True,
+                job.leak, log_scale, job.least_mass,
+            )  # fmt: skip
             row = out
         if job.alphas.size:
             for lane in range(LANES // SPAN):
@@ -173,8 +182,8 @@ def forward(plan: Plan, job: Job, scratch: Scratch, members: Array) -> tuple[Any
         )
         point_at_frames(job, members, step, scratch.frames)
         read_frame(
-            job.scores, scratch.frames, columns.in_frame, graph, users, low, high, scratch.table,
-            log_scale, job.posteriors.itemsize > 4,
+            job.scores, scratch.frames, _AHEAD * job.step_stride, job.in_frame, graph, users,
+            low, high, scratch.table, log_scale, job.posteriors.itemsize > 4,
         )  # fmt: skip
         move = Step(origin, row, plan.margin, base, low, high, True)
         if plan.by_state:
@@ -213,15 +222,18 @@ def backward(
                 log_scale, 0, simd.select(waiting, shift, memory.load(log_scale, 0, LANES))
             )
         if job.leak > 0:
-            leak(rows, row, row, high, plan.leak, base, False, job.leak, log_scale, job.least_mass)
+            leak(
+                rows, row, row, high, plan.leak, (plan.support + SPAN - 1) // SPAN, base, False,
+                job.leak, log_scale, job.least_mass,
+            )  # fmt: skip
 
         # By state, this step's sites are the states that arcs enter; else, those that they leave.
-        next_low, next_high = sources(ends, step, low, high) if narrows else (low, high)
+        next_low, next_high = sources(ends, step, low, high) if narrows else window(ends, step - 1)
         site_low, site_high = (low, high) if plan.by_state else (next_low, next_high)
         point_at_frames(job, members, step - 1, scratch.frames)
         read_frame(
-            job.scores, scratch.frames, columns.in_frame, graph, users, site_low, site_high,
-            scratch.table, log_scale, job.posteriors.itemsize > 4,
+            job.scores, scratch.frames, -_AHEAD * job.step_stride, job.in_frame, graph, users,
+            site_low, site_high, scratch.table, log_scale, job.posteriors.itemsize > 4,
         )  # fmt: skip
         alpha = plan.margin + (FIXED_ROWS + step - (not plan.by_state)) * scratch.row_size
         shares = Shares(

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from lattice.kernels.interface import ZERO_LOGIT, Pick
+from lattice.kernels.interface import TOP_LOGIT, Pick
 
 
 class _Rows:
@@ -17,7 +17,7 @@ class _Rows:
         columns = pick.columns[:, None].expand(size, steps, -1, -1)  # [B, T, U, K]
         self.logits = torch.where(real, pick.logits.double(), 0.0)
         self.is_column = real & (columns >= 0) & (columns < classes)
-        self.is_picked = self.is_column | (real & (columns == ZERO_LOGIT))
+        self.is_picked = self.is_column | (real & (columns == TOP_LOGIT))
         self.columns = columns * self.is_column
         self.place = slice(None), t + u * pick.skew, k * rows + u
 
@@ -32,7 +32,7 @@ def pick(pick: Pick) -> tuple[torch.Tensor, torch.Tensor]:
         top = torch.where(top == -math.inf, 0.0, top)
         mass = (rows.logits - top).exp().sum(3, keepdim=True)
         mass = torch.where(mass == 0, 1.0, mass)  # A row that is all -inf stays so.
-    chosen = torch.where(rows.is_column, rows.logits.gather(3, rows.columns), 0.0)
+    chosen = torch.where(rows.is_column, rows.logits.gather(3, rows.columns), top)
     picked = rows.logits.new_full(pick.picked_shape(), -math.inf)
     picked[rows.place] = torch.where(rows.is_picked, chosen - top - mass.log(), -math.inf)
     return picked, torch.cat([top, mass], dim=3)

@@ -14,7 +14,8 @@ from lattice.errors import InputError
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
-_MOST_THREADS = 1024
+_REGISTERS = 65_536
+"""What an NVIDIA program's threads share."""
 
 
 def helper(function: Callable[..., Any]) -> Any:
@@ -41,9 +42,8 @@ def launch(function: Any, programs: int, threads: int, *args: Any, **constants: 
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         target = _driver(device).get_current_target()
         options = {"num_warps": max(threads // target.warp_size, 1), "enable_fp_fusion": True}
-        if target.backend == "cuda" and threads == _MOST_THREADS:
-            # Left alone, ptxas spills so that two such programs fit one processor.
-            options["maxnreg"] = 64
+        if target.backend == "cuda":  # Left alone, ptxas spills so that more programs fit.
+            options["maxnreg"] = min(_REGISTERS // threads, 255)
         function[(programs,)](*args, **constants, **options)
 
 

@@ -7,11 +7,11 @@ import torch
 
 import triton
 import triton.language as tl
-from lattice.kernels.interface import ZERO_LOGIT, Pick
+from lattice.kernels.interface import TOP_LOGIT, Pick
 from lattice.kernels.triton.jit import helper, kernel, launch, size_class
 from lattice.kernels.triton.numbers import INFINITY
 
-_ZERO_LOGIT = tl.constexpr(ZERO_LOGIT)
+_TOP_LOGIT = tl.constexpr(TOP_LOGIT)
 _SHAPES = {8: (32, 128), 32: (16, 128), 128: (4, 32), 512: (2, 32)}
 """A tile's rows and threads, by its classes. With one warp, a reduction needs no barrier."""
 
@@ -125,9 +125,9 @@ def pick_rows(
     for k in tl.static_range(K):
         column = tl.load(columns + (member * width + u) * K + k, is_real, other=-1)
         is_column = (column >= 0) & (column < classes)
-        logit = tl.where(is_column, _load(rows + column * class_stride, is_column), 0)
-        value = logit.to(tl.float64) - top - log_mass
-        tl.store(picked + first_pick + k * width, value, is_column | (column == _ZERO_LOGIT))
+        logit = _load(rows + column * class_stride, is_column).to(tl.float64)
+        value = tl.where(is_column, logit - top, 0) - log_mass
+        tl.store(picked + first_pick + k * width, value, is_column | (column == _TOP_LOGIT))
 
 
 @helper

@@ -11,9 +11,11 @@ import torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_WATCHERS = ("_len_torch_dispatch_stack", "_are_functorch_transforms_active", "_is_tracing")
 # These are private to torch. Where one is missing, every call takes the dispatcher.
-_watchers = [getattr(torch._C, name, lambda: True) for name in _WATCHERS]
+_has_modes, _is_tracing, _is_transformed = (
+    getattr(torch._C, name, lambda: True)
+    for name in ("_len_torch_dispatch_stack", "_is_tracing", "_are_functorch_transforms_active")
+)
 
 
 def operator(
@@ -34,12 +36,16 @@ def operator(
         torch.library.impl(name, "default", function)
         torch.library.register_fake(name, fake)
         dispatched = getattr(torch.ops.lattice, name.partition("::")[2]).default
-        direct = function if backward is None else _with_derivative(name, function, backward, save)
+        direct, transformable = function, dispatched
+        if backward is not None:
+            direct, transformable = _with_derivative(dispatched, function, backward, save)
 
         def call(*args: Any) -> Any:
-            if torch.compiler.is_compiling() or not _is_plain(args[0]):
+            if torch.compiler.is_compiling():
                 return dispatched(*args)
-            return direct(*args)
+            if _is_transformed():
+                return transformable(*args)
+            return (direct if _is_plain(args[0]) else dispatched)(*args)
 
         return cast(Function, call)
 
@@ -47,17 +53,17 @@ def operator(
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    is_watched = any([watches() for watches in _watchers])  # noqa: C419
+    is_watched = _has_modes() or _is_tracing()
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (is_watched or tensor.is_meta)
 
 
 def _with_derivative(
-    name: str,
+    dispatched: Any,
     function: Callable[..., Any],
     backward: Callable[..., Any],
     save: Callable[..., None] | None,
-) -> Callable[..., Any]:
-    """Register the backward pass of the operator, and return the same for direct calls."""
+) -> tuple[Any, Any]:
+    """Register the operator's backward pass. Returns the same for direct calls and `torch.func`."""
 
     def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.set_materialize_grads(False)
@@ -77,10 +83,20 @@ def _with_derivative(
         setup(ctx, inputs, output)
         return output
 
-    torch.library.register_autograd(name, run_backward, setup_context=setup)
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(run_backward)}
-    derived: Any = type(name.replace("::", "_"), (torch.autograd.Function,), methods)
-    return lambda *args: derived.apply(*args) if torch.is_grad_enabled() else function(*args)
+    def apply_of(**methods: Callable[..., Any]) -> Any:
+        members = {
+            key: staticmethod(each) for key, each in {**methods, "backward": run_backward}.items()
+        }
+        derived: Any = type(f"lattice{function.__name__}", (torch.autograd.Function,), members)
+        return derived.apply
+
+    torch.library.register_autograd(dispatched, run_backward, setup_context=setup)
+    apply = apply_of(forward=forward)
+
+    def direct(*args: Any) -> Any:
+        return apply(*args) if torch.is_grad_enabled() else function(*args)
+
+    return direct, apply_of(forward=lambda *args: dispatched(*args), setup_context=setup)  # noqa: PLW0108
 
 
 @operator(lambda gradient, shape, dtype, what: gradient.new_empty(shape, dtype=dtype))

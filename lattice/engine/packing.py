@@ -42,7 +42,7 @@ def pack(graphs: Graphs, name: str, size: int) -> Packed:
         if torch.compiler.is_compiling():
             states = max([0] + [graph.num_states for graph in listed])
             return Packed([graph._handle for graph in listed], None, states, None, graphs)
-        graphs = _as_batch(listed)
+        graphs = batch_of_one(graphs) if isinstance(graphs, Graph) else GraphBatch(graphs)
     if graphs._handle is not None:
         most_labels = None if torch.compiler.is_compiling() else graphs._most_labels()
         return Packed([graphs._handle], None, graphs._num_states, most_labels, graphs)
@@ -59,9 +59,6 @@ def unpack(tensors: list[torch.Tensor], offsets: list[int] | None) -> GraphBatch
         band = Band(tuple(offsets), label, weight)
         return from_compiled(len(num_states), Compiled(num_states, start, final, band))
     owners = [owner_of(handle) for handle in tensors]
-    return owners[0] if owners and isinstance(owners[0], GraphBatch) else _as_batch(owners)
-
-
-def _as_batch(graphs: Sequence[Graph]) -> GraphBatch:
-    is_shared = len(graphs) > 0 and all(graph is graphs[0] for graph in graphs)
-    return batch_of_one(graphs[0]) if is_shared else GraphBatch(graphs)
+    if len(owners) != 1:
+        return GraphBatch(owners)
+    return owners[0] if isinstance(owners[0], GraphBatch) else batch_of_one(owners[0])

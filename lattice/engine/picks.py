@@ -12,13 +12,14 @@ from lattice.kernels.interface import Pick
 Tensor = torch.Tensor
 
 
-def pick_log_probs(job: Pick, clamp: float = -1.0) -> tuple[Tensor, Tensor]:
-    """Return the picks that `Pick` describes, differentiable, and [B] zeros: the gate.
+def pick_log_probs(job: Pick, clamp: float = -1.0) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the picks that `Pick` describes, [B] zeros (the gate), and each row's maximum.
 
     With `clamp > 0`, add the gate to each sequence's result. Its gradient is then that sequence's
     upstream gradient, and the gradient by the logits is clipped to `clamp` times that.
     """
-    return _pick(*job, clamp, backend_for(job.logits))[:2]
+    picked, gate, normalisers = _pick(*job, clamp, backend_for(job.logits))
+    return picked, gate, normalisers[..., 0]
 
 
 def _empty_picks(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:

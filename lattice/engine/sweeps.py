@@ -8,6 +8,7 @@ from lattice.engine.backends import backend_for, kernels, widened
 from lattice.engine.checkpoints import posteriors_within_budget
 from lattice.engine.library import operator, refusal
 from lattice.engine.packing import Packed, unpack
+from lattice.graphs.constants import moved
 from lattice.kernels.interface import Sweep, empty_gradient
 
 Tensor = torch.Tensor
@@ -44,7 +45,7 @@ def alphas(scores: Tensor, graphs: Packed, lengths: Tensor, leak: float = 0.0) -
 def _arguments(
     scores: Tensor, graphs: Packed, lengths: Tensor, leak: float, like: Tensor | None = None
 ) -> tuple[Tensor, Tensor, list[Tensor], list[int] | None, float, bool, str]:
-    lengths = lengths.to(scores.device, non_blocking=scores.is_cuda)
+    lengths = moved(lengths, scores.device)
     precise = (scores if like is None else like).dtype == torch.float64
     graph = graphs.tensors, graphs.offsets
     return widened(scores), lengths, *graph, leak, precise, backend_for(scores)

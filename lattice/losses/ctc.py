@@ -10,7 +10,7 @@ from lattice.engine.backends import result_for, to_working_device, widened
 from lattice.engine.packing import pack
 from lattice.engine.picks import pick_log_probs
 from lattice.graphs import topologies
-from lattice.kernels.interface import ZERO_LOGIT, Pick
+from lattice.kernels.interface import TOP_LOGIT, Pick
 from lattice.losses.module import LossModule
 from lattice.losses.reduction import read_reduction, reduce
 from lattice.losses.transcripts import Names, read_transcripts
@@ -63,25 +63,37 @@ def ctc_loss(
         scores, input_lengths, targets, target_lengths, blank, _NAMES, validate, concatenated=True
     )
 
+    shifts = None
+    if flag(fused_log_softmax, "fused_log_softmax"):
+        scores, shifts = _log_softmax_apart(scores, lengths)
+
     # A token that begins at frame t was pending for t frames, so the penalty is an arc weight.
     graphs = topologies.ctc(blank).expand(targets, target_lengths, pending_weight=-delay_penalty)
     totals = sweeps.totals(scores, pack(graphs, "targets", scores.shape[0]), lengths)
     if delay_penalty != 0:
         totals = totals + delay_penalty * (target_lengths * (lengths // 2)).double()
-    if flag(fused_log_softmax, "fused_log_softmax"):
-        # Every path takes one class of each frame, so normalising moves all paths alike.
-        totals = totals + _log_softmax_shift(scores, lengths).masked_fill(totals == -math.inf, 0.0)
+    if shifts is not None:
+        totals = totals + shifts.masked_fill(totals == -math.inf, 0.0)
     loss = reduce(totals, reduction, zero_infinity, target_lengths)
     return result_for(log_probs, loss if log_probs.dim() == 3 else loss.reshape(()))
 
 
-def _log_softmax_shift(logits: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
-    """Return [B]: minus the sum of the real frames' log normalisers."""
+def _log_softmax_apart(
+    logits: torch.Tensor, lengths: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return scores, and [B] shifts that turn their totals into those of the log-softmax.
+
+    Every path takes one class of each frame, so normalising moves all paths alike.
+    """
     size, steps, _ = logits.shape
-    columns = lengths.new_full((size, steps, 1), ZERO_LOGIT)
+    columns = lengths.new_full((size, steps, 1), TOP_LOGIT)
     job = Pick(logits[:, None], columns, torch.ones_like(lengths), lengths - 1, False, True)
-    shifts = pick_log_probs(job)[0]
-    return shifts.masked_fill(shifts == -math.inf, 0.0).sum((1, 2))
+    likeliest, _, tops = pick_log_probs(job)  # Each [B, 1, T].
+    # A large maximum would swamp the total, so it leaves the scores. A small one stays, because
+    # subtracting it in float32 would round.
+    offsets = torch.where(tops.abs() > 64, tops, 0.0)
+    shifts = likeliest.masked_fill(likeliest == -math.inf, 0.0) + (offsets - tops)
+    return logits - offsets.transpose(1, 2).to(logits.dtype), shifts.sum((1, 2))
 
 
 class CTCLoss(LossModule):

@@ -78,8 +78,13 @@ def gaussian_ctc_loss(
     is_real = torch.arange(steps, device=scores.device) < lengths[:, None]
     counts = is_real[:, :, None] & has_value[:, None]  # [B, T, U]
     errors = torch.where(counts[..., None], means[:, :, None] - wanted[:, None, :width], 0.0)
+    # An error that is not finite counts in the value, but stays out of the arithmetic's gradient.
+    is_finite = errors.isfinite()
+    squares = torch.where(
+        is_finite, torch.where(is_finite, errors, 0.0).square(), errors.detach().abs()
+    )
     constant = means.shape[2] * math.log(sigma * math.sqrt(2 * math.pi))
-    density = torch.where(counts, errors.square().sum(3) / (-2 * sigma**2) - constant, 0.0)
+    density = torch.where(counts, squares.sum(3) / (-2 * sigma**2) - constant, 0.0)
 
     # Column 0 is the blank, and column u + 1 is target u.
     labels = pad(targets, (1, 0), value=blank)[:, None]

@@ -7,6 +7,7 @@ from lattice.engine.arguments import Integers, companion, length_vector, number,
 from lattice.engine.backends import result_for, to_working_device, widened
 from lattice.engine.packing import Graphs, pack
 from lattice.errors import InputError
+from lattice.graphs.constants import moved
 from lattice.graphs.graph import Graph, require_graph
 from lattice.losses.lfmmi_guards import LIMIT, apply_failure_policy, clamp_finite
 from lattice.losses.module import LossModule
@@ -55,9 +56,19 @@ def lfmmi_loss(
     """
     require_graph(den_graph, "den_graph")
     leaks = 0.0, number(leaky_coefficient, "leaky_coefficient", least=0)
-    options = read_reduction(reduction), failure_loss, validate
     return mmi_loss(
-        scores, lengths, num_graphs, den_graph, leaks, *options, l2, out_of_range, xent, xent_scores
+        scores,
+        lengths,
+        num_graphs,
+        den_graph,
+        leaks,
+        read_reduction(reduction),
+        l2=l2,
+        xent=xent,
+        out_of_range=out_of_range,
+        failure_loss=failure_loss,
+        xent_scores=xent_scores,
+        validate=validate,
     )
 
 
@@ -68,17 +79,18 @@ def mmi_loss(
     den_graph: Graph,
     leaks: tuple[float, float],
     reduction: str,
-    failure_loss: float | None = 10.0,
-    validate: bool = True,
+    *,
     l2: float = 0.0,
-    out_of_range: float = 0.0,
     xent: float = 0.0,
+    out_of_range: float = 0.0,
+    failure_loss: float | None = 10.0,
     xent_scores: torch.Tensor | None = None,
+    validate: bool = True,
 ) -> torch.Tensor:
     """`lfmmi_loss`, with a leak for the numerator and one for the denominator."""
     x = widened(to_working_device(scores_tensor(scores, "scores", "B, T, D")))
     size, steps, _ = x.shape
-    lengths = length_vector(lengths, "lengths", size).to(x.device, non_blocking=x.is_cuda)
+    lengths = moved(length_vector(lengths, "lengths", size), x.device)
     numerators, denominator = (
         pack(num_graphs, "num_graphs", size),
         pack(den_graph, "den_graph", size),

@@ -1,5 +1,6 @@
 """What keeps LF-MMI training through wild scores and transcripts that do not fit."""
 
+import inspect
 import math
 import warnings
 
@@ -82,9 +83,17 @@ def _check_lfmmi(
         warnings.warn(
             f"LF-MMI counts {failure_loss:g} a frame, with gradient 0, for {causes}",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=_users_level(),
         )
     return lengths.clone()
+
+
+def _users_level() -> int:
+    """Return the `stacklevel` of the nearest caller outside lattice and torch."""
+    frame, level = inspect.currentframe(), 0
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("lattice", "torch"):
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 def _cause(num: float, den: float) -> str:

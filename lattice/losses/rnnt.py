@@ -103,7 +103,7 @@ def transducer_totals(
     labels = pad(targets[:, :rows].clamp(min=NO_COLUMN), (0, rows), value=NO_COLUMN)[:, :rows]
     columns = torch.stack([torch.full_like(labels, blank), labels], dim=2)
     job = Pick(logits, columns, lengths, target_lengths, skew, normalise)
-    scores, gate = pick_log_probs(job, clamp)
+    scores, gate, _ = pick_log_probs(job, clamp)
 
     if fastemit != 0 or delay_penalty != 0 or variant == "constrained":
         blanks, emits = scores[:, :, :rows], scores[:, :, rows:]

@@ -9,6 +9,7 @@ from lattice.engine.arguments import Integers, flag, integers, length_vector
 from lattice.engine.library import operator
 from lattice.engine.validation import Array, on_host, require_lengths, same_lengths
 from lattice.errors import InputError
+from lattice.graphs.constants import moved
 
 
 class Names(NamedTuple):
@@ -61,19 +62,17 @@ def read_transcripts(
         limits = steps, rows, classes, blank
         lengths = _check_transcripts(lengths, targets, target_lengths, *limits, " ".join(names))
 
-    def moved(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.long().to(scores.device, non_blocking=scores.is_cuda)
-
+    targets = moved(targets.long(), scores.device)
     if targets.dim() == 1:
         # No path fits more targets than steps, so cutting them off changes no result.
         width = torch.sym_min(targets.shape[0], steps if rows is None else rows - 1)
         if target_lengths.is_cpu and size > 0 and not torch.compiler.is_compiling():
             width = min(width, max(int(target_lengths.max()), 0))
-        target_lengths = moved(target_lengths)
+        target_lengths = moved(target_lengths, scores.device)
         begin = target_lengths.cumsum(0) - target_lengths
         place = begin[:, None] + torch.arange(width, device=scores.device)
-        targets = moved(targets)[place.clamp(0, targets.shape[0] - 1)]
-    return Transcripts(moved(lengths), moved(targets), moved(target_lengths))
+        targets = targets[place.clamp(0, targets.shape[0] - 1)]
+    return Transcripts(moved(lengths, scores.device), targets, moved(target_lengths, scores.device))
 
 
 @operator(same_lengths)

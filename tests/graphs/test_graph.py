@@ -1,6 +1,7 @@
 import copy
 import math
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -104,6 +105,8 @@ def test_replace():
             "requires a gradient",
         ),
         (lambda: GraphBatch([example(), None]), r"graphs\[1\] must be a Graph"),
+        (lambda: example().replace(final=[0, 0, 0, 0]), r"final\[1\] is 0, .* not named before"),
+        (lambda: Graph.from_arcs([], final=torch.zeros(2)), "final must name states"),
         (lambda: GraphBatch(example()), "graphs must be a list of Graphs"),
         (lambda: for_chunks("den.fst"), "graph must be a Graph, but is str"),
     ],
@@ -122,6 +125,20 @@ def test_pickles_hold_arcs_and_no_cache():
         torch.testing.assert_close(fields(twin), fields(graph))
     with pytest.raises(InputError, match="saved in format 99"):
         Graph.__new__(Graph).__setstate__({**graph.__getstate__(), "version": 99})
+
+
+def test_graphs_load_with_weights_only(tmp_path):
+    graphs = [example(), Graph.from_arcs([], final=0, output_labels=[])]
+    torch.save({"one": graphs[0], "batch": GraphBatch(graphs)}, tmp_path / "saved.pt")
+    loaded = torch.load(tmp_path / "saved.pt", weights_only=True)
+    found = [fields(graph) for graph in (loaded["one"], *loaded["batch"])]
+    torch.testing.assert_close(found, [fields(graph) for graph in (graphs[0], *graphs)])
+
+
+def test_format_1_stays_readable():
+    """The file holds `GraphBatch([example()])`. Never write it again."""
+    (graph,) = pickle.loads((Path(__file__).parent / "format_1.pickle").read_bytes())
+    torch.testing.assert_close(fields(graph), fields(example()))
 
 
 def test_batches_index_and_pickle():

@@ -53,6 +53,17 @@ def test_leaky_is_accurate_however_peaked(size, leak, spread, weights):
     assert_accurate(value_and_gradient("cpu", total_score, scores, graph, **options), expected)
 
 
+def test_a_graph_keeps_nothing_for_each_length_or_as_one_of_a_list():
+    graph = random_batch("sparse", 2, 9, 4, by_state=True)[0]
+    total_score(torch.randn(1, 5, 4), [graph])
+    assert "batch" not in graph._memo
+    kept = set()
+    for steps in range(3, 9):
+        total_score(torch.randn(steps, 4, steps).transpose(1, 2), [graph] * steps)
+        kept.add(len(graph._memo["batch"]._memo))
+    assert len(kept) == 1
+
+
 def python(*arguments, **environment):
     result = subprocess.run(
         [sys.executable, *arguments],

@@ -101,6 +101,20 @@ def test_a_nearly_solved_sample_keeps_its_loss_and_gradient(backend, margin, fus
     torch.testing.assert_close(gradient.double(), true_gradient, rtol=1e-5, atol=1.2e-7)
 
 
+@pytest.mark.parametrize("offset", [1e6, -2e7, -1e9, -1e30, torch.finfo(torch.float32).min])
+def test_a_frames_offset_does_not_reach_the_fused_loss(backend, offset):
+    logits, batch = torch.randn(20, 1, 5), (torch.tensor([[1, 2, 3]]), [20], [3])
+    logits[3:] += offset
+    expected = value_and_gradient(
+        "reference",
+        lambda x: F.ctc_loss(x.log_softmax(2), *batch, reduction="none"),
+        logits.double(),
+    )
+    assert_accurate(
+        summed(backend, logits, *batch, reduction="none", fused_log_softmax=True), expected
+    )
+
+
 def test_matches_float64_torch_at_the_logits(backend):
     size = 2 if is_interpreted(backend) else 64
     logits = torch.randn(128, size, 32)

@@ -59,6 +59,17 @@ def test_values_that_do_not_count_are_never_read():
     torch.testing.assert_close(run(), expected, rtol=0, atol=0)
 
 
+def test_an_infinite_value_rules_out_its_frame_and_a_nan_shows():
+    log_probs, values = torch.randn(2, 4, 3).log_softmax(2), torch.randn(2, 4, 1)
+    values[0, 1], values[1, 1] = math.inf, math.nan
+    batch = [[1], [1]], values.requires_grad_(), torch.zeros(2, 1, 1), [4, 4], [1, 1]
+    losses = gaussian_ctc_loss(log_probs, *batch, reduction="none")
+    losses[0].backward()
+    assert losses[0].isfinite()
+    assert losses[1].isnan()
+    assert (values.grad[:, :, 0] != 0).tolist() == [[True, False, True, True], [False] * 4]
+
+
 def test_without_values_it_is_ctc():
     log_probs, batch = torch.randn(2, 6, 4).log_softmax(2), ([6, 3], [3, 1])
     targets, values = torch.tensor([[1, 1, 2], [2, 0, 0]]), torch.zeros(2, 6, 0)

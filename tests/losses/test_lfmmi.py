@@ -67,6 +67,7 @@ def test_a_failed_sequence_is_counted_named_and_left_out(backend, cause):
     ) as caught:
         losses, gradient = run(backend, scores, graphs=graphs, **options)
     assert len(caught) == 1
+    assert "tests" in caught[0].filename
     assert losses[1] == 20
     assert not gradient[1].any()
     assert torch.equal(losses[::2], good[0][::2])

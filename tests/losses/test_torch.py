@@ -180,6 +180,26 @@ def test_what_inference_mode_cached_serves_training():
     assert_same(run(ctc_loss, scores[0], [1], 4, 1, blank=8)[0], values[1])
 
 
+@every_loss
+def test_torch_func_grad(loss):
+    scores, *batch = problem(loss)
+    batch = [each.tolist() for each in batch]
+    found = torch.func.grad(lambda x: loss(x, *batch, reduction="sum"))(scores)
+    assert_same(found, run(loss, scores, *batch, reduction="sum")[1])
+
+
+def test_fake_tensors_and_real_ones_share_no_constants():
+    from torch._subclasses import FakeTensorMode
+
+    def loss():
+        return ctc_loss(torch.zeros(1, 1, 78), [[1]], [1], [1], blank=77)
+
+    for _ in range(2):
+        with FakeTensorMode():
+            assert loss().shape == ()
+        assert loss() == 0
+
+
 def test_shapes_on_the_meta_device():
     scores = torch.zeros(5, 2, 4, device="meta")
     assert ctc_loss(scores, [[1], [2]], [5, 4], [1, 1], reduction="none").shape == (2,)

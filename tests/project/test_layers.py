@@ -33,5 +33,6 @@ def test_no_kernel_names_a_loss():
 
 def test_importing_loads_no_compiler():
     heavy = "{'numba', 'triton', 'torch._dynamo'}"
-    program = f"import sys, torch; old = set(sys.modules); import lattice; print({heavy} & set(sys.modules) - old)"
+    program = "import sys, torch; old = set(sys.modules); import lattice; "
+    program += f"print({heavy} & set(sys.modules) - old)"
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT).strip() == b"set()"

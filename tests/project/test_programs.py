@@ -34,7 +34,8 @@ import torch, lattice
 from lattice.losses import ctc_loss, lfmmi_loss, rnnt_loss
 x = torch.zeros(1, 2, 2, 3, requires_grad=True)
 graph = lattice.Graph.from_arcs([(0, 0, 1)], final=0)
-loss = ctc_loss(x[0], [[1], [1]], [2, 2], [1, 1]) + rnnt_loss(x, [[1]], [2], [1]) + lfmmi_loss(x[0], [2, 2], graph, graph)
+loss = ctc_loss(x[0], [[1], [1]], [2, 2], [1, 1]) + rnnt_loss(x, [[1]], [2], [1])
+loss = loss + lfmmi_loss(x[0], [2, 2], graph, graph)
 loss.backward()
 print(lattice.kernels.cpu.__file__, f"{loss.item():.3f}")
 try:

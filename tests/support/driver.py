@@ -4,6 +4,7 @@ Triton must not be in interpreter mode, so this needs a process of its own.
 """
 
 import contextlib
+import functools
 import re
 import subprocess
 import tempfile
@@ -69,10 +70,14 @@ class StandIn:
         return object(), object(), 0, 0, 1024
 
 
+_stand_in = functools.cache(StandIn)  # A compiled kernel keeps the launcher of its first driver.
+
+
 @contextlib.contextmanager
 def compiling_for(target):
-    """Send launches to a stand-in for `target`, and yield it."""
-    driver = StandIn(target)
+    """Send launches to a stand-in for `target`, and yield it. It lists only new variants."""
+    driver = _stand_in(target)
+    driver.variants, driver.launches = [], []
     triton.runtime.driver.set_active(driver)
     try:
         yield driver
