@@ -111,6 +111,8 @@ def write_frame(
                 for member in range(LANES):
                     if read(frames, member) >= 0:
                         out[read(frames, member) + block] = simd.lane(posterior, member)
+            elif (block + 1) * LANES <= width:
+                memory.store(out, read(frames, 0) + block * LANES, posterior)
             else:
-                used = min(LANES, width - block * LANES)
+                used = width - block * LANES
                 memory.store_part(out, read(frames, 0) + block * LANES, used, posterior)

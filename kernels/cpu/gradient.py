@@ -25,7 +25,7 @@ def spread(
     scales = packed(upstream).astype(np.float64 if dtype == torch.float64 else np.float32)
     arrays = packed(values), packed(columns), scales, flat(gradient)
     # Items are runs of frames in the gradient's own order, so each thread touches its own pages.
-    frames = max(1, 2**19 // max(classes, 1))
+    frames = max(1, min(max(gradient.numel() // 8, 2**19), 2**22) // max(classes, 1))
     threads.run(
         lambda counter: _spread(*arrays, classes, time_major, frames, counter),
         -(-size * steps // frames),

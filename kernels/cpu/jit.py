@@ -4,7 +4,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
@@ -39,8 +39,8 @@ def _cached(function: Function, **options: bool) -> Function:
         return cast(Function, numba.njit(nogil=True, **_OPTIONS, **options)(function))
 
 
-def specialise(modules: Sequence[ModuleType], name: str, **constants: Any) -> SimpleNamespace:
-    """Return copies of the compiled functions of `modules`, which see `constants` as globals.
+def specialise(modules: Sequence[ModuleType], name: str, **constants: Any) -> ModuleType:
+    """Return a copy of the last of `modules`, in which all their functions see `constants`.
 
     Closures would be simpler, but Numba cannot cache them reliably.
     """
@@ -54,7 +54,9 @@ def specialise(modules: Sequence[ModuleType], name: str, **constants: Any) -> Si
                 copy.__qualname__ = f"{key}_{name}"
                 mark = kernel if value.targetoptions.get("nogil") else inline
                 namespace[key] = copies[key] = mark(copy)
-    return SimpleNamespace(**copies, **constants)
+    variant = ModuleType(name)
+    vars(variant).update({key: value for key, value in namespace.items() if key[:2] != "__"})
+    return variant
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,9 @@ _FEWEST_ACROSS = 3
 
 _SCALED_DRIFT = 3e-8
 """The error a step, if float32 rounds the same way at every step, as with constant scores."""
+
+_NARROW = specialise([scaled], "scaled8", LANES=8)
+"""`scaled`, for a batch that would leave half its lanes empty."""
 
 _NO_ALPHAS, _NO_EDGE = np.zeros((0, 0, 0)), np.zeros((0, 0))
 
@@ -120,7 +123,7 @@ def _least_leak(graphs: GraphBatch) -> float:
 
 
 @functools.cache
-def _variant(numbers: ModuleType, layout: str) -> SimpleNamespace:
+def _variant(numbers: ModuleType, layout: str) -> ModuleType:
     return specialise(
         [pull, rows, frames, sweep],
         f"{numbers.__name__.rpartition('.')[2]}_{layout}",
@@ -146,6 +149,8 @@ def _run(
     scores, graphs = job.scores, job.graphs
     layout = graphs._layout
     layout = "sparse" if layout == "shared" and len(members) < _FEWEST_ACROSS else layout
+    if numbers is scaled and layout == "shared" and len(members) <= _NARROW.LANES:
+        numbers = _NARROW
     variant = _variant(numbers, layout)
     key = scores.shape[2], width, job.leak > 0
     plan = graphs._remember((numbers, layout, key), lambda: make_plan(graphs, *key, variant))
@@ -184,7 +189,7 @@ def _run(
     return plan.columns.used
 
 
-def _scratch(plan: Plan, variant: SimpleNamespace, kept: int) -> sweep.Scratch:
+def _scratch(plan: Plan, variant: ModuleType, kept: int) -> sweep.Scratch:
     """What a sweep gathers from is stored as one array, with each number's parts together."""
     lanes, parts, dtype = variant.LANES, variant.numbers.PARTS, variant.numbers.DTYPE
     row_size = plan.blocks * lanes + 2 * plan.margin

@@ -14,8 +14,8 @@ from lattice.kernels.cpu.jit import inline, kernel
 from lattice.kernels.cpu.memory import read, write
 from lattice.kernels.interface import TOP_LOGIT, Pick
 
-_TILE = 2**19
-"""Logits in an item of work."""
+_TILE = 2**18
+"""The fewest logits in an item of work."""
 
 
 class _Tile(NamedTuple):
@@ -82,8 +82,10 @@ def _for_tiles(logits: torch.Tensor, work: Callable[[_Tile], None]) -> None:
     """Half types and strided rows are copied a tile at a time; other logits are read in place."""
     size, steps, rows, classes = logits.shape
     logits = logits.detach()
-    frames = max(1, _TILE // max(rows * classes, 1))
     in_place = logits.dtype.itemsize > 2 and logits.stride(3) == 1
+    # Threads wait for each other where their items share a huge page, so large items are better.
+    share = min(logits.numel() // (4 * torch.get_num_threads()), 16 * _TILE) if in_place else 0
+    frames = max(1, max(share, _TILE) // max(rows * classes, 1))
     run = size * steps if in_place else steps
     ranges = [
         (begin, min(begin + frames, first + run))

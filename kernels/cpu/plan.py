@@ -12,7 +12,7 @@ list of slots that say which vector to fetch from the previous step.
 A stored row of alpha has a margin on both sides, so that a run may begin or end outside it.
 """
 
-from types import SimpleNamespace
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -55,9 +55,7 @@ class Plan(NamedTuple):
     by_state: bool
 
 
-def make_plan(
-    graphs: GraphBatch, classes: int, width: int, leaky: bool, sweep: SimpleNamespace
-) -> Plan:
+def make_plan(graphs: GraphBatch, classes: int, width: int, leaky: bool, sweep: ModuleType) -> Plan:
     """Plan for `classes` columns, and for a variant of `sweep.py`."""
     layout, lanes, span = graphs._compiled.arcs, sweep.LANES, sweep.SPAN
     num_states = packed(graphs._compiled.num_states)

@@ -17,6 +17,8 @@ from lattice.kernels.cpu.plan import Arcs, Values
 BAND = ACROSS = False
 LANES = 8
 
+_BLOCKS_AHEAD = 24
+
 
 class Step(NamedTuple):
     """Where a step reads and writes."""
@@ -54,6 +56,7 @@ def fetch(values: Values, origin: int, index: Index, at: int) -> Any:
 @inline
 def constant(values: Values, at: int) -> Any:
     """Return a vector of the graph's own numbers, which are the same for every sequence."""
+    simd.keep_rolled()
     return numbers.broadcast(values, at) if ACROSS else numbers.load(values, at * LANES)
 
 
@@ -138,6 +141,10 @@ def alpha_of(rows: Values, shares: Shares, margin: int, block: int) -> Any:
     """Return alpha for the states of a backward block."""
     if BAND:
         return numbers.load(rows, shares.alpha + block * LANES)
+    if ACROSS:  # The row has left the cache by now, and is read out of order.
+        later = read(shares.twin.run, min(block + _BLOCKS_AHEAD, len(shares.twin.run) - 1))
+        memory.prefetch(rows[0], shares.alpha - margin + later)
+        memory.prefetch(rows[-1], shares.alpha - margin + later)
     return fetch(rows, shares.alpha - margin, shares.twin, shares.twin_base + block)
 
 

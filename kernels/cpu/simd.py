@@ -197,6 +197,17 @@ def reinterpret(typing: Any, vector: Any, dtype: Any) -> Any:
 
 
 @intrinsic
+def keep_rolled(typing: Any) -> Any:
+    """Stop LLVM from unrolling the enclosing loop, which only slows one of a few turns."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
+        builder.call(nothing, [], attrs=("convergent", "nounwind"))
+
+    return types.void(), emit
+
+
+@intrinsic
 def set_float_mode(typing: Any, mode: Any) -> Any:
     """Set this thread's floating-point mode, and return the old one.
 

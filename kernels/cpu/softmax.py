@@ -99,7 +99,6 @@ def scaled_exponentials(
     `out` holds zeros, and a row whose factor is 0 is left so.
     """
     logits, begin, stride, _, classes, normalisers, scratch = rows
-    whole = classes // LANES * LANES
     if classes <= SHORT:
         _short_exponentials(rows, low, high)
     for u in range(low, high):
@@ -112,7 +111,10 @@ def scaled_exponentials(
                 out, place, classes, memory.load(scratch, u * classes, SHORT) * factor
             )
             continue
-        for at in range(0, whole, LANES):
+        if classes < LANES:
+            part = memory.load_part(logits, row, classes, -math.inf, LANES)
+            memory.store_part(out, place, classes, _exp(part - top) * factor)
+            continue
+        for block in range(0, classes, LANES):
+            at = min(block, classes - LANES)  # An overlap is cheaper than a masked store.
             memory.store(out, place + at, _exp(memory.load(logits, row + at, LANES) - top) * factor)
-        tail = memory.load_part(logits, row + whole, classes - whole, -math.inf, LANES)
-        memory.store_part(out, place + whole, classes - whole, _exp(tail - top) * factor)

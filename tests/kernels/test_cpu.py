@@ -28,7 +28,7 @@ def formats(monkeypatch):
 
 
 @pytest.mark.parametrize("by_state", [True, False])
-@pytest.mark.parametrize("size", [2, 20])
+@pytest.mark.parametrize("size", [2, 5, 20])
 def test_only_the_sequences_that_float32_cannot_hold_are_repeated(formats, by_state, size):
     graph = random_batch("shared", 1, 30, 5, by_state=by_state)[0]
     scores, options = torch.randn(size, 40, 5), {"semiring": Leaky(1e-5)}

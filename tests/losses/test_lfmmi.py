@@ -118,7 +118,7 @@ def test_the_wsj_graphs_take_the_tuned_path(data):
         for key in den._memo["batch"]._memo
         if isinstance(key, tuple)
     }
-    assert formats == {"scaled"}
+    assert formats == {"scaled8"}
     assert_accurate(found, value_and_gradient("reference", module, scores.double(), *batch))
 
 
