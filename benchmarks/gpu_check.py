@@ -23,15 +23,8 @@ from benchmarks.workloads import Workload, ctc, on_graph, rnnt
 
 def run_tests(rehearse: bool) -> bool:
     """Most of the time goes into compiling, so the tests are shared out among processes."""
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "--ignore",
-        "tests/kernels/compiled",
-    ]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short"]
+    command += ["--ignore=tests/kernels/compiled", "--ignore=tests/project"]
     command += (
         ["tests/losses/test_ctc.py", "-k", "triton and masked"] if rehearse else ["-k", "triton"]
     )

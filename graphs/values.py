@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from lattice.errors import InputError
-from lattice.graphs.arcs import LARGEST_INDEX, Floats, Integers, rank_within
+from lattice.graphs.arcs import LARGEST_INDEX, Floats, Integers
 
 States = int | Iterable[int] | Mapping[int, float]
 """A state, several states (each with weight 0), or {state: weight}."""
@@ -87,7 +87,6 @@ def weighted_states(states: Any, name: str, high: int = LARGEST_INDEX) -> tuple[
     if listed and _numbers(listed, name).dtype.kind == "f":
         raise InputError(f"{name} must name states, but holds floats; for weights, pass a dict")
     state = indices(listed, name, high=high)
-    _refuse(rank_within(state) > 0, state, name, "a state that is not named before")
     return state, np.zeros(len(state))
 
 
@@ -108,4 +107,7 @@ def state_weights(values: Any, name: str, size: int) -> Floats:
         is_vector = False
     if is_vector:
         return weights(values, name, size, "state")
-    return dense(*weighted_states(values, name, size - 1), size)
+    state, weight = weighted_states(values, name, size - 1)
+    if len(state) == size > len(np.unique(state)):
+        raise InputError(f"{name} has an integer for each state: if they are weights, pass floats")
+    return dense(state, weight, size)

@@ -86,8 +86,15 @@ def length_vector(value: object, name: str, size: int) -> torch.Tensor:
     return lengths.reshape(size)
 
 
+def _scalar(value: Any) -> Any:
+    """Unwrap a constant that came as a tensor or an array."""
+    is_wrapped = isinstance(value, (torch.Tensor, np.ndarray)) and value.ndim == 0
+    return value.item() if is_wrapped and not getattr(value, "requires_grad", False) else value
+
+
 def number(value: Any, name: str, *, least: float = -math.inf, finite: bool = True) -> float:
     """Return an option as a float."""
+    value = _scalar(value)
     is_number = isinstance(value, (int, float, np.number, torch.SymFloat))
     if not is_number or not value >= least or (finite and not -math.inf < value < math.inf):
         bound = "" if least == -math.inf else f", {least} or more"
@@ -97,8 +104,7 @@ def number(value: Any, name: str, *, least: float = -math.inf, finite: bool = Tr
 
 def class_index(value: Any, name: str, classes: int, of: str, *, from_end: bool = False) -> int:
     """Return an option that names one of the `classes` of the tensor called `of`."""
-    if isinstance(value, torch.Tensor) and value.numel() == 1:
-        value = value.item()
+    value = _scalar(value)
     if isinstance(value, bool) or not isinstance(value, (int, np.integer, torch.SymInt)):
         raise InputError(f"{name} is {value!r}, but must be an integer")
     low = -classes if from_end else 0

@@ -52,7 +52,8 @@ def gaussian_ctc_loss(
     scores = to_working_device(scores_tensor(log_probs, "log_probs", "B, T, C"))
     size, steps, classes = scores.shape
     reduction, blank = read_reduction(reduction), class_index(blank, "blank", classes, "log_probs")
-    if number(sigma, "sigma") <= 0:
+    sigma = number(sigma, "sigma")
+    if sigma <= 0:
         raise InputError(f"sigma is {sigma}, but must be more than 0")
     lengths, targets, target_lengths = read_transcripts(
         scores, input_lengths, targets, target_lengths, blank, _NAMES, validate

@@ -105,7 +105,7 @@ def test_replace():
             "requires a gradient",
         ),
         (lambda: GraphBatch([example(), None]), r"graphs\[1\] must be a Graph"),
-        (lambda: example().replace(final=[0, 0, 0, 0]), r"final\[1\] is 0, .* not named before"),
+        (lambda: example().replace(final=[0, 0, 0, 0]), "if they are weights, pass floats"),
         (lambda: Graph.from_arcs([], final=torch.zeros(2)), "final must name states"),
         (lambda: GraphBatch(example()), "graphs must be a list of Graphs"),
         (lambda: for_chunks("den.fst"), "graph must be a Graph, but is str"),

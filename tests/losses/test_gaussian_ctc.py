@@ -12,7 +12,7 @@ from tests.support.backends import on, running_on
 def test_matches_the_ocr_loss(backend, data):
     golden = {k: torch.tensor(v) for k, v in np.load(data / "golden/gaussian_ctc.npz").items()}
     logits, values = golden["logits"].requires_grad_(), golden["values"].requires_grad_()
-    module = GaussianCTCLoss(golden["sigma"].item(), 0, golden["valueless_label"].item(), "none")
+    module = GaussianCTCLoss(golden["sigma"], 0, golden["valueless_label"], "none")
     rest = [golden[key] for key in ("target_values", "input_lengths", "target_lengths")]
     with running_on(backend):
         loss = on(backend, module)(logits.log_softmax(2), golden["targets"], values, *rest)
@@ -94,7 +94,8 @@ def test_without_values_it_is_ctc():
         ),
         ({"target_values": torch.zeros(1, 1, 3)}, r"target_values must have shape .* \[1, 1, 3\]"),
         ({"target_values": torch.zeros(1, 1, 2).long()}, "target_values must be a dense float32"),
-        ({"sigma": 0}, "sigma is 0, but must be more than 0"),
+        ({"sigma": 0}, "sigma is 0.0, but must be more than 0"),
+        ({"sigma": torch.ones((), requires_grad=True)}, "sigma is tensor"),
         ({"valueless_label": 9}, "valueless_label is 9, but log_probs has 4 classes"),
     ],
 )
