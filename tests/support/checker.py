@@ -103,6 +103,9 @@ def _spoiled(allocate):
 @contextlib.contextmanager
 def checked():
     """Check every interpreted launch, and fill what `new_empty` returns with NaN."""
+    if interpreter._patch_lang.__module__ == __name__:  # Already inside.
+        yield
+        return
     launch, builder = _Launch(), interpreter.InterpreterBuilder
 
     def before(owner, name, hook):
@@ -114,7 +117,16 @@ def checked():
 
         return mock.patch.object(owner, name, patched)
 
+    # The interpreter patches the language anew at each call of a helper, which is most of its time.
+    patch_language, scopes = interpreter._patch_lang, {}
+
+    def patch_language_once(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch_language(function)
+        return scopes[function.__module__]
+
     def begin(executor, *args):
+        scopes.clear()
         named = zip(executor.arg_names, args, strict=False)
         launch.begin([(name, arg) for name, arg in named if torch.is_tensor(arg)])
 
@@ -135,6 +147,7 @@ def checked():
             raise KernelFault("out of bounds: a gather index lies outside its source")
 
     patches = [
+        mock.patch.object(interpreter, "_patch_lang", patch_language_once),
         before(interpreter.GridExecutor, "__call__", begin),
         before(builder, "set_grid_idx", next_program),
         before(builder, "create_barrier", barrier),
