@@ -58,7 +58,7 @@ class Pick(NamedTuple):
 
     def picked_shape(self) -> tuple[int, int, int]:
         size, steps, rows, _ = self.logits.shape
-        return size, steps + (rows - 1) * self.skew, self.columns.shape[2] * rows
+        return size, steps + rows - 1 if self.skew else steps, self.columns.shape[2] * rows
 
 
 def empty_gradient(

@@ -65,7 +65,7 @@ def read_transcripts(
     targets = moved(targets.long(), scores.device)
     if targets.dim() == 1:
         # No path fits more targets than steps, so cutting them off changes no result.
-        width = torch.sym_min(targets.shape[0], steps if rows is None else rows - 1)
+        width = min(targets.shape[0], steps if rows is None else rows - 1)
         if target_lengths.is_cpu and size > 0 and not torch.compiler.is_compiling():
             width = min(width, max(int(target_lengths.max()), 0))
         target_lengths = moved(target_lengths, scores.device)
