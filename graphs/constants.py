@@ -9,7 +9,7 @@ import torch
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_has_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: True)
+has_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: True)
 
 
 def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -19,7 +19,7 @@ def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if torch.compiler.is_compiling() or (
-            _has_modes() and type(torch.empty(0)) is not torch.Tensor
+            has_modes() and type(torch.empty(0)) is not torch.Tensor
         ):
             return function(*args, **kwargs)
         key = args, *kwargs.items()

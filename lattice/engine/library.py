@@ -9,12 +9,14 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from lattice.graphs.constants import has_modes
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # These are private to torch. Where one is missing, every call takes the dispatcher.
-_has_modes, _is_tracing, _is_transformed = (
+_is_tracing, _is_transformed = (
     getattr(torch._C, name, lambda: True)
-    for name in ("_len_torch_dispatch_stack", "_is_tracing", "_are_functorch_transforms_active")
+    for name in ("_is_tracing", "_are_functorch_transforms_active")
 )
 
 
@@ -53,7 +55,7 @@ def operator(
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    is_watched = _has_modes() or _is_tracing()
+    is_watched = has_modes() or _is_tracing()
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (is_watched or tensor.is_meta)
 
 
