@@ -1,0 +1,125 @@
+"""Strings of 1 to 7 digits, joined from one speaker's recordings of single digits.
+
+A program in another folder first puts this one on `sys.path`.
+"""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from audio import RATE, Samples, read_audio
+from corpus import Corpus, Utterance
+from synthetic import speak
+
+from lattice import InputError
+
+PRONUNCIATIONS = {
+    "zero": "Z IH R OW",
+    "one": "W AH N",
+    "two": "T UW",
+    "three": "TH R IY",
+    "four": "F AO R",
+    "five": "F AY V",
+    "six": "S IH K S",
+    "seven": "S EH V AH N",
+    "eight": "EY T",
+    "nine": "N AY N",
+}
+WORDS = list(PRONUNCIATIONS)
+HELD_OUT = 5  # takes
+TEST_ROUNDS = 5  # Each held-out recording is tested in this many strings.
+
+
+class Recording(NamedTuple):
+    speaker: str
+    word: str
+    take: int
+    samples: Samples
+
+
+def synthetic_digits(speakers: int = 4, takes: int = 20) -> Corpus:
+    """Return a corpus in made-up voices. It needs no files."""
+    random = np.random.default_rng(0)
+    recordings = [
+        Recording(f"voice{speaker}", word, take, speak(phones.split(), size, random))
+        for speaker, size in enumerate(np.linspace(0.85, 1.15, speakers))
+        for word, phones in PRONUNCIATIONS.items()
+        for take in range(takes)
+    ]
+    return _corpus("synthetic digits, not real speech", recordings, HELD_OUT, [])
+
+
+def read_fsdd(folder: Path, *, validation: bool = False) -> Corpus:
+    """Return the Free Spoken Digit Dataset, with takes 0 to 4 as the test.
+
+    With `validation`, for tuning, those takes are not even read, and takes 5 to 9 are the test.
+    """
+    first = HELD_OUT if validation else 0
+    folder = folder / "recordings" if (folder / "recordings").is_dir() else folder
+    recordings, skipped = [], []
+    for path in sorted(folder.glob("*.[wW][aA][vV]")):
+        name = re.fullmatch(r"([0-9])_(.+)_([0-9]+)", path.stem)
+        try:
+            if not name:
+                raise InputError(f"{path}: not named DIGIT_SPEAKER_TAKE.wav")
+            if int(name[3]) >= first:
+                word = WORDS[int(name[1])]
+                recordings.append(Recording(name[2], word, int(name[3]), read_audio(path)))
+        except InputError as error:
+            skipped.append(str(error))
+    held_out = f"takes {first} to {first + HELD_OUT - 1}"
+    tested = sum(recording.take < first + HELD_OUT for recording in recordings)
+    if not 0 < tested < len(recordings):
+        raise InputError(
+            f"{folder}: expected readable files named DIGIT_SPEAKER_TAKE.wav, both of {held_out} "
+            f"(found {tested}) and of later takes (found {len(recordings) - tested})"
+            + "".join(f"\n  {cause}" for cause in skipped[:5])
+        )
+    return _corpus(f"spoken digits, tested on {held_out}", recordings, first + HELD_OUT, skipped)
+
+
+def _corpus(description: str, recordings: list[Recording], cut: int, skipped: list[str]) -> Corpus:
+    """Test on the takes before `cut`, and train on the others."""
+    fixed = np.random.default_rng(0)
+    held_out = [recording for recording in recordings if recording.take < cut]
+    test = _join(_strings(held_out * TEST_ROUNDS, fixed), "test", fixed)
+    strings = _strings([recording for recording in recordings if recording.take >= cut], fixed)
+    return Corpus(description, lambda random: _join(strings, "train", random), test, skipped)
+
+
+def _strings(recordings: list[Recording], random: np.random.Generator) -> list[list[Recording]]:
+    """Deal all the recordings into strings of one speaker."""
+    strings = []
+    for speaker in sorted({recording.speaker for recording in recordings}):
+        own = [recording for recording in recordings if recording.speaker == speaker]
+        random.shuffle(own)
+        while own:
+            size = random.integers(1, 8)
+            strings.append(own[:size])
+            del own[:size]
+    return strings
+
+
+def _join(
+    strings: list[list[Recording]], prefix: str, random: np.random.Generator
+) -> list[Utterance]:
+    """Say the strings with their takes dealt anew, and with pauses of up to 0.2 s or none."""
+    takes = defaultdict(list)
+    for string in strings:
+        for recording in string:
+            takes[recording.speaker, recording.word].append(recording.samples)
+    for pile in takes.values():
+        random.shuffle(pile)
+
+    def pause() -> Samples:
+        return np.zeros(max(0, int(RATE * random.uniform(-0.1, 0.2))), np.float32)
+
+    utterances = []
+    for number, string in enumerate(strings):
+        speaker, words = string[0].speaker, tuple(recording.word for recording in string)
+        parts = [part for word in words for part in (pause(), takes[speaker, word].pop())]
+        name = f"{prefix}-{speaker}-{number:04}"
+        utterances.append(Utterance(name, np.concatenate([*parts, pause()]), words))
+    return utterances
