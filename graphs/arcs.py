@@ -50,3 +50,13 @@ def rank_within(group: Integers) -> Integers:
     rank = np.empty_like(order)
     rank[order] = np.arange(len(group)) - np.searchsorted(ordered, ordered)
     return rank
+
+
+def join(left: Integers, right: Integers) -> tuple[Integers, Integers]:
+    """Return every (i, j) with left[i] == right[j], sorted by i and then by j."""
+    order = np.argsort(right, kind="stable")
+    ordered = right[order]
+    begin = np.searchsorted(ordered, left, side="left")
+    count = np.searchsorted(ordered, left, side="right") - begin
+    i = np.repeat(np.arange(len(left)), count)
+    return i, order[np.arange(len(i)) + (begin - np.cumsum(count) + count)[i]]

@@ -1,82 +1,168 @@
-"""Folding epsilon arcs away without losing probability mass."""
+"""Folding epsilon arcs away: adding up their routes, or keeping the best one.
 
-from typing import NamedTuple
+Every run of epsilons joins the arc or the final weight that follows it, so states keep their
+numbers. A route is a path of epsilons, and all those between two states become one.
+"""
+
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lattice.errors import InputError
-from lattice.graphs.arcs import EPSILON, Arcs, Floats, Integers, log_sum_by
+from lattice.graphs.arcs import EPSILON, Arcs, Floats, Integers, join, log_sum_by
 
 _DOUBLINGS = 40
 """A cycle that still matters after 2^40 turns counts as divergent."""
 
+Notes = NDArray[Any]
+"""What a way of folding keeps about each route, besides its weight."""
 
-class _Paths(NamedTuple):
-    """A sparse matrix of log weights: the summed epsilon paths from `src` to `dst`."""
 
+class Folding(Protocol):
+    """How routes combine."""
+
+    nothing: float  # the note on taking no epsilon
+    divergent: str
+
+    def single(self, arc: Integers) -> Notes:
+        """Return the notes on routes of one arc."""
+
+    def times(self, first: Notes, second: Notes) -> Notes:
+        """Return the notes on one route followed by another."""
+
+    def plus(
+        self, group: Integers, weight: Floats, notes: Notes, size: int
+    ) -> tuple[Floats, Notes]:
+        """Make one route of each of `size` groups, none of which is empty."""
+
+
+class Sum:
+    """Keeps all probability mass. A note is the entropy of the choice among the routes."""
+
+    nothing = 0.0
+    divergent = "have a total probability of 1 or more, so the sum over paths diverges"
+
+    def single(self, arc: Integers) -> Notes:
+        return np.zeros(len(arc))
+
+    def times(self, first: Notes, second: Notes) -> Notes:
+        both: Notes = first + second
+        return both
+
+    def plus(
+        self, group: Integers, weight: Floats, notes: Notes, size: int
+    ) -> tuple[Floats, Notes]:
+        total = log_sum_by(group, weight, size)
+        possible = weight > -np.inf
+        share = weight[possible] - total[group[possible]]
+        return total, np.bincount(group[possible], np.exp(share) * (notes[possible] - share), size)
+
+
+class Best:
+    """Keeps the best route, or the first of equals. A note names it, for `arcs_of`."""
+
+    nothing = -1
+    divergent = "have a probability above 1, so there is no best path"
+
+    def __init__(self, num_arcs: int) -> None:
+        self._num_arcs = num_arcs
+        self._halves = np.zeros((0, 2), np.int64)  # of the routes from `num_arcs` on
+
+    def single(self, arc: Integers) -> Notes:
+        return arc
+
+    def times(self, first: Notes, second: Notes) -> Notes:
+        begin = self._num_arcs + len(self._halves)
+        self._halves = np.concatenate([self._halves, np.stack([first, second], 1)])
+        return begin + np.arange(len(first))
+
+    def plus(
+        self, group: Integers, weight: Floats, notes: Notes, size: int
+    ) -> tuple[Floats, Notes]:
+        order = np.lexsort((-weight, group))
+        best = order[np.searchsorted(group[order], np.arange(size))]
+        return weight[best], notes[best]
+
+    def arcs_of(self, note: int) -> list[int]:
+        """Return the epsilon arcs of a route, in order."""
+        if note < self._num_arcs:
+            return [note] if note >= 0 else []
+        first, second = self._halves[note - self._num_arcs].tolist()
+        return self.arcs_of(first) + self.arcs_of(second)
+
+
+class Folded(NamedTuple):
+    """A graph without epsilons and impossible arcs, and where its parts came from."""
+
+    arcs: Arcs
+    origin: Integers  # [A] rising: the arc that consumes the step
+    before_arc: Notes  # [A] on the route that leads to it
+    before_final: Notes  # [S]
+
+
+class _Routes(NamedTuple):
     src: Integers
     dst: Integers
     weight: Floats
+    notes: Notes
 
 
 def fold_epsilons(arcs: Arcs) -> Arcs:
-    """Return an equivalent graph on the same states, with no epsilons and no impossible arcs.
+    """Return a graph on the same states and with the same totals, but no epsilons."""
+    if (arcs.label == EPSILON).any():
+        return fold(arcs, Sum()).arcs
+    possible = arcs.weight > -np.inf
+    return arcs if possible.all() else arcs.select(possible)
 
-    Every run of epsilons joins the arc or the final weight that follows it.
-    """
-    arcs = arcs.select(arcs.weight > -np.inf)
-    is_epsilon = arcs.label == EPSILON
-    if not is_epsilon.any():
-        return arcs
-    size = len(arcs.start)
-    epsilons, real = arcs.select(is_epsilon), arcs.select(~is_epsilon)
-    paths = _closure(_merge(size, _Paths(epsilons.src, epsilons.dst, epsilons.weight)), size)
-    path, arc = _join(paths.dst, real.src)
-    by_epsilons = log_sum_by(paths.src, paths.weight + arcs.final[paths.dst], size)
-    return Arcs(
-        src=np.concatenate([real.src, paths.src[path]]),
-        dst=np.concatenate([real.dst, real.dst[arc]]),
-        label=np.concatenate([real.label, real.label[arc]]),
-        weight=np.concatenate([real.weight, paths.weight[path] + real.weight[arc]]),
-        start=arcs.start,
-        final=np.logaddexp(arcs.final, by_epsilons),
+
+def fold(arcs: Arcs, how: Folding) -> Folded:
+    """Fold the epsilons of `arcs`."""
+    size, possible = len(arcs.start), arcs.weight > -np.inf
+    real = np.flatnonzero(possible & (arcs.label != EPSILON))
+    epsilon = np.flatnonzero(possible & (arcs.label == EPSILON))
+    step = _Routes(arcs.src[epsilon], arcs.dst[epsilon], arcs.weight[epsilon], how.single(epsilon))
+    states = np.arange(size)
+    stay = _Routes(states, states, np.zeros(size), np.full(size, how.nothing))
+    routes = _concatenate(stay, _closure(_merge(how, size, step), how, size))
+    arc, route = join(arcs.src[real], routes.dst)
+    origin = real[arc]
+    ending = routes.weight + arcs.final[routes.dst]
+    final, before_final = how.plus(routes.src, ending, routes.notes, size)
+    weight = routes.weight[route] + arcs.weight[origin]
+    folded = Arcs(
+        routes.src[route], arcs.dst[origin], arcs.label[origin], weight, arcs.start, final
     )
+    return Folded(folded, origin, routes.notes[route], before_final)
 
 
-def _closure(step: _Paths, size: int) -> _Paths:
-    """Sum the paths of one step or more. Each round doubles the longest length covered."""
+def _closure(step: _Routes, how: Folding, size: int) -> _Routes:
+    """Combine the routes of one arc or more. Each round doubles the longest length covered."""
     total = power = step
     for _ in range(_DOUBLINGS):
-        longer = _product(power, total, size)
-        before, total = total, _merge(size, total, longer)
+        longer = _product(power, total, how, size)
+        before, total = total, _merge(how, size, _concatenate(total, longer))
         if len(total.src) == len(before.src) and np.array_equal(total.weight, before.weight):
             return total
-        power = _product(power, power, size)
+        power = _product(power, power, how, size)
     loops = np.flatnonzero(total.src == total.dst)
     state = total.src[loops[np.argmax(total.weight[loops])]]
-    raise InputError(
-        f"the epsilon cycles through state {state} have a total probability of 1 or more, "
-        "so the sum over paths diverges"
-    )
+    raise InputError(f"the epsilon cycles through state {state} {how.divergent}")
 
 
-def _product(first: _Paths, second: _Paths, size: int) -> _Paths:
-    left, right = _join(first.dst, second.src)
+def _product(first: _Routes, second: _Routes, how: Folding, size: int) -> _Routes:
+    left, right = join(first.dst, second.src)
     weight = first.weight[left] + second.weight[right]
-    return _merge(size, _Paths(first.src[left], second.dst[right], weight))
+    notes = how.times(first.notes[left], second.notes[right])
+    return _merge(how, size, _Routes(first.src[left], second.dst[right], weight, notes))
 
 
-def _merge(size: int, *terms: _Paths) -> _Paths:
-    """Add matrices, leaving one entry for each pair of states, in sorted order."""
-    src, dst, weight = (np.concatenate(part) for part in zip(*terms, strict=True))
-    pairs, pair = np.unique(src * size + dst, return_inverse=True)
-    return _Paths(pairs // size, pairs % size, log_sum_by(pair, weight, len(pairs)))
+def _concatenate(first: _Routes, second: _Routes) -> _Routes:
+    return _Routes(*(np.concatenate(part) for part in zip(first, second, strict=True)))
 
 
-def _join(left: Integers, right: Integers) -> tuple[Integers, Integers]:
-    """Return every (i, j) with left[i] == right[j]."""
-    order = np.argsort(right, kind="stable")
-    begin = np.searchsorted(right[order], left, side="left")
-    count = np.searchsorted(right[order], left, side="right") - begin
-    i = np.repeat(np.arange(len(left)), count)
-    return i, order[np.arange(len(i)) + (begin - np.cumsum(count) + count)[i]]
+def _merge(how: Folding, size: int, routes: _Routes) -> _Routes:
+    """Leave one route for each pair of states, in sorted order."""
+    pairs, pair = np.unique(routes.src * size + routes.dst, return_inverse=True)
+    merged = how.plus(pair, routes.weight, routes.notes, len(pairs))
+    return _Routes(pairs // size, pairs % size, *merged)

@@ -1,7 +1,8 @@
 """One weighted graph, as users build and read it."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+import copy
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,21 +12,24 @@ from lattice.graphs import values
 from lattice.graphs.arcs import EPSILON, Arcs, Floats
 from lattice.graphs.epsilon import fold_epsilons
 from lattice.graphs.handles import new_handle
+from lattice.graphs.learned import Learned
+from lattice.graphs.memo import Remembers, Result
 from lattice.graphs.occupancy import mean_occupancy
+from lattice.graphs.symbols import SymbolTable, as_table
 
-FORMAT_VERSION = 1
-"""Of pickled graphs. Every earlier version must stay readable."""
+FORMAT_VERSION = 2
+"""Of pickled graphs. Every earlier version must stay readable. 1 had no symbols or learning."""
 
 _STORED_AS = {
     **dict.fromkeys(("src", "dst", "label", "output_labels"), "<i4"),
     **dict.fromkeys(("weight", "start", "final", "leak"), "<f8"),
 }
 
-Result = TypeVar("Result")
+Symbols = Iterable[str] | Mapping[str, int] | None
 _KEEP: Any = object()
 
 
-class Graph:
+class Graph(Remembers):
     """An immutable weighted graph.
 
     States are numbered from 0. An arc `(src, dst, label, weight)` consumes one step and scores
@@ -35,7 +39,11 @@ class Graph:
 
     The constructor takes vectors: `src`, `dst`, `label`, `weight` and `output_labels` have a value
     for each arc; `start`, `final` and `leak` have one for each state. `from_arcs` is the easy way.
-    The attributes of the same names return copies, as int64 and float64 tensors.
+    The attributes of the same names return copies, as int64 and float64 tensors. `symbols` and
+    `output_symbols` name the labels, in files and pictures.
+
+    Weights that require gradients are learned: the graph keeps those tensors, and reads them afresh
+    at each use. Such a graph can have no epsilons.
 
     >>> graph = Graph.from_arcs([(0, 0, 0), (0, 1, 1, -0.5), (1, 1, 1)], final=1)
     >>> graph
@@ -55,35 +63,65 @@ class Graph:
         final: Any,
         output_labels: Any = None,
         leak: Any = None,
+        symbols: Symbols = None,
+        output_symbols: Symbols = None,
     ) -> None:
-        start = values.weights(start, "start", None, "state")
-        size = len(start)
+        self._num_states = size = len(values.weights(start, "start", None, "state")[0])
         src = values.indices(src, "src", high=size - 1)
-        self._num_states = size
-        self._arcs = Arcs(
-            src=src,
-            dst=values.indices(dst, "dst", len(src), high=size - 1),
-            label=values.indices(label, "label", len(src), low=EPSILON),
-            weight=values.weights(weight, "weight", len(src), "arc"),
-            start=start,
-            final=values.weights(final, "final", size, "state"),
-        )
+        dst = values.indices(dst, "dst", len(src), high=size - 1)
+        label = values.indices(label, "label", len(src), low=EPSILON)
+        self._given = Arcs(src, dst, label, *[np.zeros(0)] * 3)  # Learned weights are 0 here.
         if output_labels is not None:
             output_labels = values.indices(output_labels, "output_labels", len(src), low=EPSILON)
         self._output_labels = output_labels
-        self._leak = None if leak is None else values.probabilities(leak, "leak", size)
+        self._has_epsilons = bool((label == EPSILON).any())
+        self._learned: dict[str, Learned] = {}
+        self._of_structure: dict[Hashable, Any] = {}  # A memo that outlives `replace`.
         self._device = torch.device("cpu")
-        self._memo: dict[Hashable, Any] = {}
+        self._set(
+            weight=weight,
+            start=start,
+            final=final,
+            leak=leak,
+            symbols=symbols,
+            output_symbols=output_symbols,
+        )
+
+    def _set(self, **fields: Any) -> None:
+        """Check and take the fields that `replace` can change."""
+        self._learned = {name: each for name, each in self._learned.items() if name not in fields}
+        for name in [name for name in ("weight", "start", "final") if name in fields]:
+            each = (self.num_arcs, "arc") if name == "weight" else (self.num_states, "state")
+            array, learned = values.weights(fields[name], name, *each)
+            self._given = self._given._replace(**dict[str, Any]({name: array}))
+            if learned is not None and self._has_epsilons:
+                raise InputError(
+                    f"{name} requires a gradient, but arc {(self._given.label < 0).argmax()} is "
+                    "an epsilon: learn the weights of `remove_epsilon(graph)` instead"
+                )
+            if learned is not None:
+                self._learned[name] = learned
+        if "leak" in fields:
+            leak = fields["leak"]
+            size = self.num_states
+            self._leak = None if leak is None else values.probabilities(leak, "leak", size)
+        if "symbols" in fields:
+            self._symbols = as_table(fields["symbols"])
+        if "output_symbols" in fields:
+            self._output_symbols = as_table(fields["output_symbols"])
+        self._memo = {}
         self._handle = new_handle(self)
 
     @classmethod
     def from_arcs(
         cls,
-        arcs: Iterable[Sequence[float]],
+        arcs: Iterable[Sequence[float | torch.Tensor]],
         *,
         start: values.States = 0,
         final: values.States,
         output_labels: Iterable[int] | None = None,
+        symbols: Symbols = None,
+        output_symbols: Symbols = None,
     ) -> "Graph":
         """Build a graph from `(src, dst, label)` or `(src, dst, label, weight)` tuples.
 
@@ -106,23 +144,34 @@ class Graph:
             start=values.dense(*starts, size),
             final=values.dense(*finals, size),
             output_labels=output_labels,
+            symbols=symbols,
+            output_symbols=output_symbols,
         )
 
     def replace(
-        self, *, weight: Any = _KEEP, start: Any = _KEEP, final: Any = _KEEP, leak: Any = _KEEP
+        self,
+        *,
+        weight: Any = _KEEP,
+        start: Any = _KEEP,
+        final: Any = _KEEP,
+        leak: Any = _KEEP,
+        symbols: Symbols = _KEEP,
+        output_symbols: Symbols = _KEEP,
     ) -> "Graph":
-        """Return a graph with the same arcs and other weights.
+        """Return a graph with the same arcs and other weights or symbols.
 
         `weight` has a value for each arc. `start` and `final` have a floating-point value for each
         state, or name states as in `from_arcs`. `leak` is the distribution that `Leaky` leaks
         into, a probability for each state; `None` restores the default, `leak_distribution`.
         """
         changes = {"weight": weight, "start": start, "final": final, "leak": leak}
+        changes.update(symbols=symbols, output_symbols=output_symbols)
         changes = {name: value for name, value in changes.items() if value is not _KEEP}
         for name in changes.keys() & {"start", "final"}:
             changes[name] = values.state_weights(changes[name], name, self.num_states)
-        graph = Graph(**{**self._fields(), **changes})
-        graph._device = self._device
+        graph = object.__new__(Graph)
+        vars(graph).update(vars(self))
+        graph._set(**changes)
         return graph
 
     def to(self, device: torch.device | str | int) -> "Graph":
@@ -140,31 +189,31 @@ class Graph:
 
     @property
     def num_arcs(self) -> int:
-        return len(self._arcs.src)
+        return len(self._given.src)
 
     @property
     def src(self) -> torch.Tensor:
-        return self._tensor(self._arcs.src)
+        return self._tensor(self._given.src)
 
     @property
     def dst(self) -> torch.Tensor:
-        return self._tensor(self._arcs.dst)
+        return self._tensor(self._given.dst)
 
     @property
     def label(self) -> torch.Tensor:
-        return self._tensor(self._arcs.label)
+        return self._tensor(self._given.label)
 
     @property
     def weight(self) -> torch.Tensor:
-        return self._tensor(self._arcs.weight)
+        return self._weights("weight")
 
     @property
     def start(self) -> torch.Tensor:
-        return self._tensor(self._arcs.start)
+        return self._weights("start")
 
     @property
     def final(self) -> torch.Tensor:
-        return self._tensor(self._arcs.final)
+        return self._weights("final")
 
     @property
     def output_labels(self) -> torch.Tensor | None:
@@ -176,41 +225,94 @@ class Graph:
         """The distribution that `Leaky` leaks into."""
         return self._tensor(self._leak_array())
 
+    @property
+    def symbols(self) -> SymbolTable | None:
+        return self._symbols
+
+    @property
+    def output_symbols(self) -> SymbolTable | None:
+        return self._output_symbols
+
+    def draw(self, *, symbols: Symbols = None, output_symbols: Symbols = None) -> Any:
+        """Return the graph as a `graphviz.Digraph`, by default with its own symbols."""
+        from lattice.graphs.drawing import draw
+
+        return draw(self, symbols=as_table(symbols), output_symbols=as_table(output_symbols))
+
+    def _repr_svg_(self) -> str | None:
+        from lattice.graphs.drawing import svg
+
+        return svg(self)
+
     def __repr__(self) -> str:
-        return f"Graph({self.num_states} states, {self.num_arcs} arcs)"
+        facts = [f"{self.num_states} states", f"{self.num_arcs} arcs"]
+        if self._has_epsilons:
+            facts.append(f"{(self._given.label == EPSILON).sum()} of them epsilons")
+        if self._output_labels is not None:
+            facts.append("with output labels")
+        if self._learned:
+            facts.append(f"learned {' and '.join(self._learned)}")
+        return f"Graph({', '.join(facts)})"
 
     def __getstate__(self) -> dict[str, Any]:
         # Bytes, because arrays are refused by `weights_only` loading, and each tensor would cost
         # a DataLoader worker a file descriptor.
-        fields = {name: array for name, array in self._fields().items() if array is not None}
+        arrays = {**self._given._asdict(), "output_labels": self._output_labels, "leak": self._leak}
+        fields = {name: array for name, array in arrays.items() if array is not None}
         stored = {
             name: bytearray(array.astype(_STORED_AS[name]).tobytes())
             for name, array in fields.items()
             if len(array)
         }
-        return {"version": FORMAT_VERSION, "fields": list(fields), **stored}
+        return {
+            "version": FORMAT_VERSION,
+            "fields": list(fields),
+            **stored,
+            "symbols": self._symbols,
+            "output_symbols": self._output_symbols,
+            "learned": {name: list(each) for name, each in self._learned.items()},
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version(state["version"])
         fields = {
             name: np.frombuffer(state.get(name, b""), _STORED_AS[name]) for name in state["fields"]
         }
-        Graph.__init__(self, **fields)
+        tables = {name: state.get(name) for name in ("symbols", "output_symbols")}
+        Graph.__init__(self, **fields, **tables)
+        self._learned = {name: Learned(*each) for name, each in state.get("learned", {}).items()}
 
-    def __deepcopy__(self, memo: object) -> "Graph":
-        return self
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Graph":
+        if not self._learned:
+            return self
+        graph = self.replace()
+        graph._learned = copy.deepcopy(self._learned, memo)
+        return graph
 
-    def _fields(self) -> dict[str, Any]:
-        return {**self._arcs._asdict(), "output_labels": self._output_labels, "leak": self._leak}
+    @property
+    def _is_learned(self) -> bool:
+        return bool(self._learned)
+
+    @property
+    def _arcs(self) -> Arcs:
+        """The graph as it is now."""
+        now = {name: each.read().numpy(force=True).copy() for name, each in self._learned.items()}
+        return self._given._replace(**now) if now else self._given
+
+    def _learned_tensors(self) -> list[torch.Tensor]:
+        return [part for each in self._learned.values() for part in each.parts]
 
     def _tensor(self, array: Any) -> torch.Tensor:
         return torch.from_numpy(array.copy()).to(self._device)
 
+    def _weights(self, name: str) -> torch.Tensor:
+        if name in self._learned:
+            return self._learned[name].read().to(self._device, copy=True)
+        return self._tensor(getattr(self._given, name))
+
     def _remember(self, key: Hashable, compute: Callable[[], Result]) -> Result:
-        if key not in self._memo:
-            self._memo[key] = compute()
-        result: Result = self._memo[key]
-        return result
+        """Learned weights change, so nothing that may depend on them is remembered."""
+        return compute() if self._learned else super()._remember(key, compute)
 
     def _folded(self) -> Arcs:
         return self._remember("folded", lambda: fold_epsilons(self._arcs))

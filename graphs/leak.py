@@ -3,7 +3,6 @@
 import numpy as np
 import torch
 
-from lattice.graphs.arcs import EPSILON
 from lattice.graphs.graph import Graph, require_graph
 
 
@@ -32,7 +31,7 @@ def for_chunks(graph: Graph) -> Graph:
     """
     require_graph(graph, "graph")
     leak = graph._leak_array()
-    if (graph._arcs.label == EPSILON).any():
-        graph = Graph(**graph._folded()._asdict()).to(graph._device)
+    if graph._has_epsilons:
+        graph = Graph(**graph._folded()._asdict(), symbols=graph.symbols).to(graph._device)
     with np.errstate(divide="ignore"):
         return graph.replace(start=np.log(leak), final=np.zeros(len(leak)), leak=leak)

@@ -4,20 +4,24 @@ import math
 
 from lattice.graphs.constants import remembered
 from lattice.graphs.topology import Topology
+from lattice.graphs.unit import whole
+
+__all__ = ["chain", "ctc", "hmm"]
 
 _HALF = math.log(0.5)
 
 
 @remembered
 def ctc(blank: int = 0, *, self_loops: bool = True, blank_between_repeats: bool = True) -> Topology:
-    """A token lasts one frame or, with `self_loops`, several. Blanks fill the other frames."""
+    """A token lasts one frame or, with `self_loops`, several. Blanks fill the other frames.
+
+    Without `blank_between_repeats` this is compact CTC, without `self_loops` selfless CTC, and
+    without either minimal CTC.
+    """
     return Topology(
         labels=[0],
-        stride=1,
-        arcs={(0, 0): 0.0} if self_loops else {},
-        enter={0: 0.0},
-        leave={0: 0.0},
-        blank=blank,
+        arcs=[(0, 0)] if self_loops else [],
+        blank=whole(blank, "blank"),
         blank_between_repeats=blank_between_repeats,
     )
 
@@ -25,24 +29,21 @@ def ctc(blank: int = 0, *, self_loops: bool = True, blank_between_repeats: bool 
 @remembered
 def chain() -> Topology:
     """Kaldi's chain: phone y scores column 2y on its first frame, and 2y + 1 on later ones."""
-    return Topology(
-        labels=[0, 1],
-        stride=2,
-        arcs={(0, 1): _HALF, (1, 1): _HALF},
-        enter={0: 0.0},
-        leave={0: _HALF, 1: _HALF},
-    )
+    return Topology(labels=[0, 1], arcs=[(0, 1, _HALF), (1, 1, _HALF)], leave={0: _HALF, 1: _HALF})
 
 
 @remembered
-def hmm(states: int = 3) -> Topology:
-    """A left-to-right HMM with a column for each state, which stays or advances with equal odds."""
-    stay = {(i, i): _HALF for i in range(states)}
-    advance = {(i, i + 1): _HALF for i in range(states - 1)}
-    return Topology(
-        labels=range(states),
-        stride=states,
-        arcs={**stay, **advance},
-        enter={0: 0.0},
-        leave={states - 1: _HALF},
-    )
+def hmm(states: int = 3, *, skips: bool = False) -> Topology:
+    """A left-to-right HMM, in which state i of unit y scores column `y * states + i`.
+
+    A state stays or advances with equal odds. With `skips`, any state but the last may also jump
+    over the next, again with equal odds.
+    """
+    states = whole(states, "states", least=1)
+    arcs, leave = [], {}
+    for i in range(states):
+        ahead = range(i, min(i + (2 if skips else 1), states) + 1)
+        arcs += [(i, j, -math.log(len(ahead))) for j in ahead if j < states]
+        if states in ahead:
+            leave[i] = -math.log(len(ahead))
+    return Topology(labels=range(states), arcs=arcs, leave=leave)

@@ -1,130 +1,155 @@
-"""How a unit (a token, a phone) spends its frames, and whole batches of graphs made from that."""
+"""How a unit (a token, a phone) spends its frames."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any, overload
 
+import numpy as np
 import torch
-from torch.nn.functional import pad
 
-from lattice.graphs.band import Band
-from lattice.graphs.batch import GraphBatch, from_compiled
-from lattice.graphs.compiler import Compiled
-from lattice.graphs.constants import constant, remembered
-
-# A place holds one unit, except that place 0 holds only the start state. Its arcs and final weights
-# depend on its context: 2 * min(place, 2), plus 1 if it repeats the unit before, plus this if it
-# is the last.
-_LAST = 6
+from lattice.errors import InputError
+from lattice.graphs.batch import GraphBatch
+from lattice.graphs.constants import moved
+from lattice.graphs.expansion import expand_graph, unit_fault
+from lattice.graphs.graph import FORMAT_VERSION, Graph, check_version
+from lattice.graphs.periodic import Period
+from lattice.graphs.unit import Weight, read_unit
+from lattice.graphs.values import States
 
 
 class Topology:
     """The states and arcs that stand for one unit, and what may lie between units.
 
-    A unit has `len(labels)` states, and each frame is spent in one of them. State i of unit y
-    scores column `y * stride + labels[i]`. `arcs` maps (i, j) to the weight of moving from state i
-    to state j; `enter` and `leave` map a state to the weight of beginning or ending there.
+    Each frame of a unit is spent in one of its states. A weight is a natural log: a number, or a
+    tensor with one number or with one for each unit. Tensors are read afresh at each `expand`,
+    and may require gradients.
 
-    If `blank` is a column, any number of blank frames may stand before, between and after the
-    units, and `blank_between_repeats` demands at least one between equal neighbours.
+    Args:
+        labels: one for each state. State i of unit y scores column `y * stride + labels[i]`, or
+            the blank if `labels[i]` is "blank".
+        arcs: `(src, dst)` or `(src, dst, weight)`: the moves from one frame to the next.
+        enter: where a unit begins: a state, a list of states or `{state: weight}`.
+        leave: where it ends, likewise. By default, in its last state.
+        stride: the columns of each unit. By default, the highest label plus 1.
+        blank: a column. Any number of blank frames may stand before, between and after units.
+        blank_between_repeats: whether equal neighbours need a blank between them.
 
-    In an expanded graph, state 0 is the start (and the first blank). Each unit follows with its
-    own states and then its blank, if there is one. So the graph repeats with a fixed period, and
-    is a band whose weights are one look-up in a small table.
+    >>> ctc = Topology(labels=[0], arcs=[(0, 0)], blank=0, blank_between_repeats=True)
+    >>> ctc.expand([[3, 3]], [2])[0].label
+    tensor([0, 3, 3, 0, 0, 3, 3, 0, 0])
     """
 
     def __init__(
         self,
         *,
-        labels: Sequence[int],
-        stride: int,
-        arcs: Mapping[tuple[int, int], float],
-        enter: Mapping[int, float],
-        leave: Mapping[int, float],
+        labels: Sequence[int | str],
+        arcs: Iterable[Sequence[Weight]] = (),
+        enter: States = 0,
+        leave: States | None = None,
+        stride: int | None = None,
         blank: int | None = None,
         blank_between_repeats: bool = False,
     ) -> None:
-        size = len(labels)
-        blanks = () if blank is None else (blank,)
-        period = size + len(blanks)
-        # Each maps (src, dst) to a weight, counting from the unit's first state: -1 is the state
-        # just before it.
-        own = dict(arcs)
-        from_before = {(-1, j): weight for j, weight in enter.items()}
-        from_unit = {(i - period, j): leave[i] + enter[j] for i in leave for j in enter}
-        between = from_before if blanks else {}
-        blank_loop = {(size, size): 0.0} if blanks else {}
-        if blanks:
-            own.update({(i, size): weight for i, weight in leave.items()})
-            own.update(blank_loop)
-        first = {**own, **from_before}
-        other = {**own, **between, **from_unit}
-        repeated = {**own, **between} if blank_between_repeats else other
-        by_context = blank_loop, blank_loop, first, first, other, repeated
-        self._offsets = tuple(sorted({j - i for table in by_context for i, j in table}))
-        never = (-math.inf,) * period
-        last_unit = tuple(leave.get(i, -math.inf) for i in range(size)) + (0.0,) * len(blanks)
-        weights, finals = [], []
-        for is_last in (False, True):
-            for table in by_context:
-                ends = [(j - offset, j) for j in range(period) for offset in self._offsets]
-                weights.append(tuple(table.get(arc, -math.inf) for arc in ends))
-                only_start = table is blank_loop
-                finals.append(
-                    ((*never[1:], 0.0) if only_start else last_unit) if is_last else never
-                )
-        self._weights, self._finals, self._period = tuple(weights), tuple(finals), period
-        self._label_scale = (stride,) * size + (0,) * len(blanks)
-        self._label_shift = (*labels, *blanks)
+        self._unit = read_unit(labels, arcs, enter, leave, stride, blank, blank_between_repeats)
+        self._period = Period(self._unit)
 
+    @property
+    def blank(self) -> int | None:
+        return self._unit.blank
+
+    def num_columns(self, num_units: int) -> int:
+        """Return how many columns the scores need for the units 0 to `num_units` - 1."""
+        pairs = zip(self._unit.scale, self._unit.shift, strict=True)
+        return 1 + max([self.blank or 0] + [(num_units - 1) * a + b for a, b in pairs])
+
+    @overload
+    def expand(self, targets: Graph) -> Graph: ...
+
+    @overload
     def expand(
         self,
-        targets: torch.Tensor,
-        target_lengths: torch.Tensor,
+        targets: torch.Tensor | Sequence[Sequence[int]],
+        target_lengths: torch.Tensor | Sequence[int] | None = None,
         *,
-        units: torch.Tensor | None = None,
-        pending_weight: float = 0.0,
-    ) -> GraphBatch:
-        """Return the graph of each transcript, with tensor operations only.
+        validate: bool = True,
+    ) -> GraphBatch: ...
 
-        `targets` is [B, U] and `target_lengths` is [B], both int64. `units` [B or 1, U] replaces
-        the targets in choosing columns, but not in finding repeats. Every frame also scores
-        `pending_weight` for each unit that has not yet begun when it ends.
+    def expand(
+        self, targets: Any, target_lengths: Any = None, *, validate: bool = True
+    ) -> Graph | GraphBatch:
+        """Return the graph of each transcript, or the expansion of a graph of units.
+
+        For [B, U] `targets` with any padding and [B] `target_lengths` (U by default), the batch is
+        built on the targets' device. In each graph, state 0 is the start and the first blank, and
+        each unit follows with its own states and then its blank, if there is one. `validate`
+        checks the values, which on a GPU means waiting for it; `torch.compile` skips that.
+
+        For a `Graph` whose labels are units, the result is a `Graph` whose labels are columns. It
+        keeps the weights, and the output labels (an acceptor's are its units).
         """
-        size, width = targets.shape
-        device, period = targets.device, self._period
-        room = width + 1 if torch.compiler.is_compiling() else 2 ** width.bit_length()
-        place, context, start = _templates(room, period, device)
-        place, states = place[: width + 1], width * period + 1
+        if isinstance(targets, Graph):
+            if target_lengths is not None:
+                raise InputError("target_lengths must be None, as targets is a Graph")
+            return expand_graph(targets, self._unit)
+        units = _integers(targets, "targets", "[B, U]", 2)
+        size, width = units.shape
+        if target_lengths is None:
+            target_lengths = units.new_full((size,), width)
+        lengths = _integers(target_lengths, "target_lengths", "[B]", 1)
+        if len(lengths) != size:
+            raise InputError(f"target_lengths has {len(lengths)} values for {size} transcripts")
+        if validate and not torch.compiler.is_compiling():
+            self._check(units.numpy(force=True), lengths.numpy(force=True))
+        return self._period.expand(units, moved(lengths, units.device))
 
-        def look_up(table: tuple[tuple[float, ...], ...], *shape: int) -> torch.Tensor:
-            rows = constant(table, torch.float64, device).index_select(0, context)
-            return rows.view(size, (width + 1) * period, *shape)[:, period - 1 :]
+    def _check(self, targets: Any, lengths: Any) -> None:
+        width = targets.shape[1]
+        if (bad := (lengths < 0) | (lengths > width)).any():
+            at = bad.argmax()
+            raise InputError(f"target_lengths[{at}] is {lengths[at]}, but must be 0 to {width}")
+        if fault := unit_fault(targets, np.arange(width) < lengths[:, None], self._unit):
+            raise InputError(f"targets{fault[0]} is {fault[1]}")
 
-        nothing = constant((0,), torch.int64, device)
-        padded = torch.cat([nothing.expand(size, 2), targets], 1)
-        context = context[: width + 1] + (padded[:, 1:] == padded[:, :-1])
-        context = context.add(place == target_lengths[:, None], alpha=_LAST).view(-1)
-        weight = look_up(self._weights, len(self._offsets))
-        if pending_weight != 0:
-            begun = (torch.arange(states, device=device) + period - 1) // period
-            weight = (
-                weight + pending_weight * (target_lengths[:, None] - begun)[:, :, None].double()
-            )
-        label = torch.addcmul(
-            constant(self._label_shift, torch.int64, device),
-            padded[:, 1:, None] if units is None else pad(units, (1, 0))[:, :, None],
-            constant(self._label_scale, torch.int64, device),
+    def _learned_tensors(self) -> list[torch.Tensor]:
+        return self._unit.tensors()
+
+    def _description(self) -> dict[str, Any]:
+        scale, shift, arcs, enter, leave, weights, blank, repeats = self._unit
+        return {
+            "labels": [b if a else "blank" for a, b in zip(scale, shift, strict=True)],
+            "arcs": [(*ends, weights[place]) for ends, place in arcs.items()],
+            "enter": {state: weights[place] for state, place in enter.items()},
+            "leave": {state: weights[place] for state, place in leave.items()},
+            "stride": max(1, *scale),
+            "blank": blank,
+            "blank_between_repeats": repeats,
+        }
+
+    def __repr__(self) -> str:
+        return f"Topology({', '.join(f'{k}={v!r}' for k, v in self._description().items())})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, "description": self._description()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_version(state["version"])
+        Topology.__init__(self, **state["description"])
+
+
+torch.serialization.add_safe_globals([Topology])
+
+
+def _integers(value: Any, name: str, axes: str, dimensions: int) -> torch.Tensor:
+    try:
+        tensor = value if isinstance(value, torch.Tensor) else torch.tensor(value, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} must be a tensor or a rectangular list: {error}") from None
+    if tensor.numel() == 0 and tensor.dim() < dimensions:
+        tensor = tensor.reshape((0,) * dimensions)
+    is_integer = not (
+        tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool
+    )
+    if tensor.dim() != dimensions or not (is_integer or tensor.numel() == 0):
+        raise InputError(
+            f"{name} must be integers of shape {axes}, but is {tensor.dtype} {list(tensor.shape)}"
         )
-        band = Band(self._offsets, label.flatten(1)[:, period - 1 :, None], weight)
-        num_states = constant((1,), torch.int64, device).add(target_lengths, alpha=period)
-        return from_compiled(
-            size, Compiled(num_states, start[:, :states], look_up(self._finals), band)
-        )
-
-
-@remembered
-def _templates(places: int, period: int, device: torch.device) -> tuple[torch.Tensor, ...]:
-    """Return what every transcript shares: the places, their contexts and the start weights."""
-    place = torch.arange(places, device=device)
-    is_start = torch.arange(places * period, device=device)[None] == 0
-    return place, 2 * place.clamp(max=2), is_start.double().log()
+    return tensor.long()

@@ -9,19 +9,16 @@ from numpy.typing import NDArray
 
 from lattice.errors import InputError
 from lattice.graphs.arcs import LARGEST_INDEX, Floats, Integers
+from lattice.graphs.learned import Learned, find_learned, requires_grad
 
-States = int | Iterable[int] | Mapping[int, float]
+States = int | Iterable[int] | Mapping[int, float | torch.Tensor]
 """A state, several states (each with weight 0), or {state: weight}."""
 
 
 def _numbers(values: Any, name: str) -> NDArray[Any]:
     """Return a copy of `values` as a vector of integers or floats."""
-    parts = values if isinstance(values, (list, tuple)) else [values]
-    if any(isinstance(part, torch.Tensor) and part.requires_grad for part in parts):
-        raise InputError(
-            f"{name} requires a gradient, but a graph's weights are constants: "
-            "detach it, or put what is learned into the scores"
-        )
+    if any(map(requires_grad, values if isinstance(values, (list, tuple)) else [values])):
+        raise InputError(f"{name} requires a gradient, but only weights can be learned: detach it")
     if isinstance(values, torch.Tensor):
         values = values.cpu().to(torch.float64 if values.is_floating_point() else values.dtype)
         values = values.numpy()
@@ -61,11 +58,14 @@ def indices(
     return _sized(array.astype(np.int64, copy=False), name, size, "arc")
 
 
-def weights(values: Any, name: str, size: int | None, each: str) -> Floats:
-    """Return log weights, one for `each` arc or state."""
+def weights(values: Any, name: str, size: int | None, each: str) -> tuple[Floats, Learned | None]:
+    """Return log weights, one for `each` arc or state. Those that are learned are 0 there."""
+    learned, values = find_learned(values, name)
     array = _numbers(values, name).astype(np.float64, copy=False)
     _refuse(~(array < np.inf), array, name, "finite or -inf")
-    return _sized(array, name, size, each)
+    if learned is not None and learned.places is not None:
+        learned = learned._replace(constants=torch.from_numpy(array.copy()))
+    return _sized(array, name, size, each), learned
 
 
 def probabilities(values: Any, name: str, size: int) -> Floats:
@@ -75,11 +75,12 @@ def probabilities(values: Any, name: str, size: int) -> Floats:
     return _sized(array, name, size, "state")
 
 
-def weighted_states(states: Any, name: str, high: int = LARGEST_INDEX) -> tuple[Integers, Floats]:
+def weighted_states(states: Any, name: str, high: int = LARGEST_INDEX) -> tuple[Integers, Any]:
     """Return the states that a `States` names, and their weights."""
     if isinstance(states, Mapping):
         state = indices(list(states), f"the states of {name}", high=high)
-        return state, weights(list(states.values()), f"the weights of {name}", None, "state")
+        weight, learned = weights(list(states.values()), f"the weights of {name}", None, "state")
+        return state, weight if learned is None else list(states.values())
     try:
         listed = list(states)
     except TypeError:
@@ -90,23 +91,28 @@ def weighted_states(states: Any, name: str, high: int = LARGEST_INDEX) -> tuple[
     return state, np.zeros(len(state))
 
 
-def dense(state: Integers, weight: Floats, size: int) -> Floats:
+def dense(state: Integers, weight: Any, size: int) -> Any:
     """Return [size] weights, `-inf` for the states that are not named."""
+    if isinstance(weight, list):
+        named = dict(zip(state.tolist(), weight, strict=True))
+        return [named.get(each, -np.inf) for each in range(size)]
     result = np.full(size, -np.inf)
     result[state] = weight
     return result
 
 
-def state_weights(values: Any, name: str, size: int) -> Floats:
+def state_weights(values: Any, name: str, size: int) -> Any:
     """Return a weight for each state, given either that or a `States`."""
     if isinstance(values, torch.Tensor):
         is_vector = values.is_floating_point()
     elif isinstance(values, (list, tuple, np.ndarray)):
-        is_vector = len(values) > 0 and _numbers(values, name).dtype.kind == "f"
+        is_vector = (
+            len(values) > 0 and _numbers(find_learned(values, name)[1], name).dtype.kind == "f"
+        )
     else:
         is_vector = False
     if is_vector:
-        return weights(values, name, size, "state")
+        return values
     state, weight = weighted_states(values, name, size - 1)
     if len(state) == size > len(np.unique(state)):
         raise InputError(f"{name} has an integer for each state: if they are weights, pass floats")

@@ -4,15 +4,14 @@ import math
 
 import torch
 
-from lattice.engine import sweeps
 from lattice.engine.arguments import Integers, class_index, flag, integers, number, scores_tensor
 from lattice.engine.backends import result_for, to_working_device, widened
-from lattice.engine.packing import pack
 from lattice.engine.picks import pick_log_probs
 from lattice.graphs import topologies
 from lattice.kernels.interface import TOP_LOGIT, Pick
 from lattice.losses.module import LossModule
 from lattice.losses.reduction import read_reduction, reduce
+from lattice.losses.topology import topology_totals
 from lattice.losses.transcripts import Names, read_transcripts
 
 _NAMES = Names("log_probs", "input_lengths")
@@ -59,22 +58,17 @@ def ctc_loss(
     scores, reduction = widened(scores.transpose(0, 1)), read_reduction(reduction)
     blank = class_index(blank, "blank", scores.shape[2], "log_probs")
     delay_penalty = number(delay_penalty, "delay_penalty")
-    lengths, targets, target_lengths = read_transcripts(
+    batch = read_transcripts(
         scores, input_lengths, targets, target_lengths, blank, _NAMES, validate, concatenated=True
     )
 
     shifts = None
     if flag(fused_log_softmax, "fused_log_softmax"):
-        scores, shifts = _log_softmax_apart(scores, lengths)
-
-    # A token that begins at frame t was pending for t frames, so the penalty is an arc weight.
-    graphs = topologies.ctc(blank).expand(targets, target_lengths, pending_weight=-delay_penalty)
-    totals = sweeps.totals(scores, pack(graphs, "targets", scores.shape[0]), lengths)
-    if delay_penalty != 0:
-        totals = totals + delay_penalty * (target_lengths * (lengths // 2)).double()
+        scores, shifts = _log_softmax_apart(scores, batch.lengths)
+    totals = topology_totals(scores, batch, topologies.ctc(blank), delay_penalty)
     if shifts is not None:
         totals = totals + shifts.masked_fill(totals == -math.inf, 0.0)
-    loss = reduce(totals, reduction, zero_infinity, target_lengths)
+    loss = reduce(totals, reduction, zero_infinity, batch.target_lengths)
     return result_for(log_probs, loss if log_probs.dim() == 3 else loss.reshape(()))
 
 

@@ -93,7 +93,7 @@ def gaussian_ctc_loss(
     picked = widened(scores).gather(2, columns.expand(-1, steps, -1)).double() + pad(
         density, (1, 0)
     )
-    graphs = topologies.ctc(0).expand(targets, target_lengths, units=place[None] + 1)
+    graphs = topologies.ctc(0)._period.expand(targets, target_lengths, units=place[None] + 1)
     picked = picked.masked_fill(labels != columns, -math.inf)
     totals = sweeps.totals(picked, pack(graphs, "targets", size), lengths, like=scores)
     loss = reduce(totals, reduction, zero_infinity, target_lengths)

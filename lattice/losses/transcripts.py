@@ -10,6 +10,7 @@ from lattice.engine.library import operator
 from lattice.engine.validation import Array, on_host, require_lengths, same_lengths
 from lattice.errors import InputError
 from lattice.graphs.constants import moved
+from lattice.graphs.topology import Topology
 
 
 class Names(NamedTuple):
@@ -34,7 +35,7 @@ def read_transcripts(
     lengths: Integers,
     targets: Integers,
     target_lengths: Integers,
-    blank: int,
+    blank: int | Topology,
     names: Names,
     validate: bool,
     *,
@@ -43,6 +44,7 @@ def read_transcripts(
     """Check the transcripts of `scores`, [B, T, C] or a transducer's [B, T, U + 1, C].
 
     With `concatenated`, the targets may also be one vector. A negative `blank` allows any label.
+    With a topology in its place, the targets are that topology's units.
     """
     size, steps, classes = scores.shape[0], scores.shape[1], scores.shape[-1]
     lengths = length_vector(lengths, names.lengths, size)
@@ -59,7 +61,10 @@ def read_transcripts(
         )
     rows = scores.shape[2] if scores.dim() == 4 else None
     if flag(validate, "validate"):
-        limits = steps, rows, classes, blank
+        units, reserved = classes, [] if isinstance(blank, Topology) or blank < 0 else [blank]
+        if isinstance(blank, Topology):
+            units, reserved = blank._unit.most_units(classes), blank._unit.reserved()
+        limits = steps, rows, classes, units, reserved
         lengths = _check_transcripts(lengths, targets, target_lengths, *limits, " ".join(names))
 
     targets = moved(targets.long(), scores.device)
@@ -83,7 +88,8 @@ def _check_transcripts(
     steps: int,
     rows: int | None,
     classes: int,
-    blank: int,
+    units: int,
+    reserved: list[int],
     names: str,
 ) -> torch.Tensor:
     name = Names(*names.split())
@@ -99,20 +105,20 @@ def _check_transcripts(
             f"{name.target_lengths} add up to {counts.sum()}, "
             f"but the concatenated {name.targets} has {width}"
         )
-    bad = ~((labels >= 0) & (labels < classes))
-    if blank >= 0:
+    bad = ~((labels >= 0) & (labels < units))
+    for blank in reserved:
         bad |= labels == blank
     if labels.dtype.kind == "f":
         bad |= labels != np.floor(labels)
     if labels.ndim == 2:
         bad &= np.arange(width) < counts[:, None]
     if bad.any():
-        raise InputError(_describe(labels, bad, counts, classes, blank, name))
+        raise InputError(_describe(labels, bad, counts, classes, units, name))
     return lengths.clone()
 
 
 def _describe(
-    labels: Array, bad: Array, counts: Array, classes: int, blank: int, name: Names
+    labels: Array, bad: Array, counts: Array, classes: int, units: int, name: Names
 ) -> str:
     at = tuple(int(index) for index in np.argwhere(bad)[0])
     label, where = labels[at], f"{name.targets}{list(at)}"
@@ -120,6 +126,12 @@ def _describe(
         where += f", in sequence {np.searchsorted(counts.cumsum(), at[0], side='right')},"
     if label != np.floor(label):
         return f"{where} is {label}, but a label must be a whole number"
-    if label == blank >= 0:
-        return f"{where} is {blank}, but that is the blank, which cannot be a target"
+    if 0 <= label < units:
+        what = "is the blank" if units == classes else "unit has the blank among its columns"
+        return f"{where} is {int(label)}, but that {what}, which cannot be a target"
+    if units != classes:
+        return (
+            f"{where} is {label}, but the {classes} columns of {name.scores} and the topology's "
+            f"weights serve {units} units (0 to {units - 1})"
+        )
     return f"{where} is {label}, but {name.scores} has {classes} classes (0 to {classes - 1})"

@@ -101,8 +101,8 @@ def test_replace():
             r"leak\[0\] is -1.0, but must be a probab",
         ),
         (
-            lambda: example().replace(weight=torch.zeros(3, requires_grad=True)),
-            "requires a gradient",
+            lambda: example().replace(leak=torch.zeros(4, requires_grad=True)),
+            "leak requires a gradient, but only weights can be learned",
         ),
         (lambda: GraphBatch([example(), None]), r"graphs\[1\] must be a Graph"),
         (lambda: example().replace(final=[0, 0, 0, 0]), "if they are weights, pass floats"),

@@ -67,7 +67,7 @@ def swing_paths(targets, steps):
 SWING = Topology(
     labels=[0, 1],
     stride=2,
-    arcs={(1, 0): 0.0, (0, 1): -0.5},
+    arcs=[(1, 0), (0, 1, -0.5)],
     enter={1: -0.3},
     leave={0: 0.0, 1: -0.7},
 )

@@ -15,7 +15,7 @@ def sweep(layout, by_state, leak, dtype, states, query):
     """`layout` is one of the random ones, or "ctc" or "grid" for bands built on the device."""
     if layout == "ctc":
         graphs = topologies.ctc().expand(
-            torch.ones(2, (states - 1) // 2).long(), torch.ones(2).long()
+            torch.ones(2, (states - 1) // 2).long(), [min(1, (states - 1) // 2)] * 2
         )
     elif layout == "grid":
         graphs = transducer_grid(torch.ones(2).long(), states - 1)

@@ -7,7 +7,8 @@ import torch
 
 from lattice import Graph
 from lattice.compat import warp_rnnt
-from lattice.losses import ctc_loss, gaussian_ctc_loss, lfmmi_loss, rnnt_loss
+from lattice.graphs import Topology
+from lattice.losses import ctc_loss, gaussian_ctc_loss, lfmmi_loss, rnnt_loss, topology_loss
 from tests.support.paths import enumerated_total, enumerated_transducer, sum_paths
 
 CLASSES = 4
@@ -54,6 +55,15 @@ class FusedCTC(CTC):
 
     def oracle(self, scores, targets):
         return super().oracle(scores.log_softmax(1), targets)
+
+
+class TopologyCTC(CTC):
+    """CTC from scratch."""
+
+    topology = Topology(labels=[0], arcs=[(0, 0)], blank=0, blank_between_repeats=True)
+
+    def __call__(self, *args, **options):
+        return topology_loss(*args, self.topology, **options)
 
 
 class GaussianCTC(Loss):
@@ -125,4 +135,4 @@ class LFMMI(Loss):
         return -num if num == -math.inf else enumerated_total(scores, self.den, 0.01) - num
 
 
-LOSSES = (CTC(), FusedCTC(), GaussianCTC(), RNNT(), WarpRNNT(), LFMMI())
+LOSSES = (CTC(), FusedCTC(), TopologyCTC(), GaussianCTC(), RNNT(), WarpRNNT(), LFMMI())

@@ -1,0 +1,58 @@
+"""Reading files as people save them: gzipped or not, with a BOM, and with any line ends."""
+
+import codecs
+import contextlib
+import gzip
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from lattice.errors import InputError
+
+FilePath = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def naming(path: FilePath) -> Iterator[None]:
+    """Begin the message of every `InputError` with `path`."""
+    if not isinstance(path, (str, os.PathLike)):
+        raise InputError(f"path must be a file's path, but is {type(path).__name__}")
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{os.fspath(path)}: {error}") from None
+
+
+def read_bytes(path: FilePath) -> bytes:
+    """Return a file's content, unzipped if it is gzip."""
+    data = Path(path).read_bytes()
+    if not data.startswith(b"\x1f\x8b"):
+        return data
+    try:
+        return gzip.decompress(data)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"the gzip data is damaged: {error}") from None
+
+
+def decode(data: bytes, fallback: str | None = None) -> str:
+    """Return UTF-8, or UTF-16 with a BOM, as text. Anything else is read as `fallback`."""
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        if fallback is None or is_wide:
+            raise InputError(f"byte {error.start} is not text in UTF-8") from None
+        return data.decode(fallback)
+
+
+def numbered_fields(data: bytes, fallback: str | None = None) -> list[tuple[int, list[str]]]:
+    """Return the number and the fields of each line that is not blank.
+
+    Only spaces and tabs part fields, so a symbol may be any other kind of space.
+    """
+    text = decode(data, fallback)
+    split = str.split if text.isascii() else re.compile(r"[^ \t\f\v]+").findall
+    lines = enumerate(re.split(r"\r\n?|\n", text), start=1)
+    return [(number, fields) for number, line in lines if (fields := split(line))]

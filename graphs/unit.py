@@ -1,0 +1,127 @@
+"""A topology's description of one unit, checked."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import torch
+
+from lattice.errors import InputError
+from lattice.graphs.constants import constant, moved
+
+Weight = float | torch.Tensor
+"""A log weight: a number, or a tensor with one number or with one for each unit."""
+
+CERTAIN, NEVER = 0, 1
+"""The first two of every unit's `weights`."""
+
+
+class Unit(NamedTuple):
+    """`arcs`, `enter` and `leave` hold places in `weights`."""
+
+    scale: tuple[int, ...]  # state i of unit y scores column y * scale[i] + shift[i]
+    shift: tuple[int, ...]
+    arcs: dict[tuple[int, int], int]
+    enter: dict[int, int]
+    leave: dict[int, int]
+    weights: tuple[Weight, ...]
+    blank: int | None
+    blank_between_repeats: bool
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [each for each in self.weights if isinstance(each, torch.Tensor)]
+
+    def num_units(self) -> int | None:
+        """Return how many units have weights, or None if all share theirs."""
+        return next((len(each) for each in self.tensors() if each.numel() != 1), None)
+
+    def most_units(self, columns: int) -> int:
+        """Return how many units have both their columns, among `columns`, and their weights."""
+        pairs = zip(self.scale, self.shift, strict=True)
+        fit = [(columns - 1 - shift) // scale + 1 for scale, shift in pairs if scale]
+        return max(0, min([*fit, self.num_units() or columns]))
+
+    def weight_table(self, device: torch.device) -> torch.Tensor:
+        """Return [units or 1, len(weights)] float64: the weights as they are now."""
+        columns = [
+            moved(each, device).double().reshape(-1)
+            if isinstance(each, torch.Tensor)
+            else constant((each,), torch.float64, device)
+            for each in self.weights
+        ]
+        return torch.stack(torch.broadcast_tensors(*columns), 1)
+
+    def reserved(self) -> list[int]:
+        """Return the units that cannot occur, because one of their columns is the blank."""
+        if self.blank is None:
+            return []
+        gaps = [(self.blank - b, a) for a, b in zip(self.scale, self.shift, strict=True) if a]
+        return sorted({gap // scale for gap, scale in gaps if gap >= 0 and gap % scale == 0})
+
+
+def read_unit(
+    labels: Any, arcs: Any, enter: Any, leave: Any, stride: Any, blank: Any, repeats: Any
+) -> Unit:
+    """Check the arguments of `Topology`."""
+    if not isinstance(labels, Sequence) or isinstance(labels, str) or len(labels) == 0:
+        raise InputError(f"labels is {labels!r}, but must be a list with a label for each state")
+    blank = None if blank is None else whole(blank, "blank")
+    if blank is None and (repeats or "blank" in labels):
+        raise InputError("blank is None, but the topology uses it: pass the blank's column")
+    own = {at: whole(each, f"labels[{at}]") for at, each in enumerate(labels) if each != "blank"}
+    stride = max([0, *own.values()]) + 1 if stride is None else whole(stride, "stride", least=1)
+    size = len(labels)
+    weights: list[Weight] = [0.0, -math.inf]
+
+    def state(value: Any, name: str) -> int:
+        return whole(value, f"a state of {name}", most=size - 1)
+
+    def place(weight: Any, name: str) -> int:
+        weights.append(_weight(weight, name))
+        return len(weights) - 1
+
+    def weighted(states: Any, name: str) -> dict[int, int]:
+        if not isinstance(states, Mapping):
+            states = dict.fromkeys(states if isinstance(states, Iterable) else [states], 0.0)
+        return {state(at, name): place(weight, f"{name}[{at}]") for at, weight in states.items()}
+
+    if not isinstance(arcs, Iterable) or isinstance(arcs, Mapping):
+        raise InputError(f"arcs must be a list of tuples, but is {type(arcs).__name__}")
+    moves: dict[tuple[int, int], int] = {}
+    for at, arc in enumerate(arcs):
+        if not isinstance(arc, Sequence) or len(arc) not in (2, 3):
+            raise InputError(f"arcs[{at}] is {arc!r}, but must be (src, dst[, weight])")
+        ends = state(arc[0], f"arcs[{at}]"), state(arc[1], f"arcs[{at}]")
+        if ends in moves:
+            raise InputError(f"arcs[{at}] is a second arc from state {ends[0]} to state {ends[1]}")
+        moves[ends] = place(arc[2] if len(arc) == 3 else 0.0, f"the weight of arcs[{at}]")
+    ways = weighted(enter, "enter"), weighted(size - 1 if leave is None else leave, "leave")
+    counts = {each.numel() for each in weights if isinstance(each, torch.Tensor)} - {1}
+    if len(counts) > 1:
+        raise InputError(f"weights for each unit must be equally many, but are {sorted(counts)}")
+    scale = tuple(stride if at in own else 0 for at in range(size))
+    shift = tuple(own.get(at, blank or 0) for at in range(size))
+    return Unit(scale, shift, moves, *ways, tuple(weights), blank, bool(repeats))
+
+
+def whole(value: Any, name: str, least: int = 0, most: int | None = None) -> int:
+    """Return an argument that is an integer."""
+    is_integer = isinstance(value, (int, Integral)) and not isinstance(value, bool)
+    if not is_integer or value < least or (most is not None and value > most):
+        bounds = f"{least} or more" if most is None else f"from {least} to {most}"
+        raise InputError(f"{name} is {value!r}, but must be an integer, {bounds}")
+    return int(value)
+
+
+def _weight(value: Any, name: str) -> Weight:
+    if isinstance(value, torch.Tensor):
+        if value.dim() > 1 or value.numel() == 0 or not value.is_floating_point():
+            raise InputError(
+                f"{name} must hold one floating-point number, or one for each unit, "
+                f"but is {value.dtype} with shape {list(value.shape)}"
+            )
+        return value
+    if not isinstance(value, (float, Real)) or not value < math.inf:
+        raise InputError(f"{name} is {value!r}, but must be a tensor, a finite number or -inf")
+    return float(value)
