@@ -1,108 +1,133 @@
-"""OpenFst's text files, with numeric labels.
+"""OpenFst's text files, with numbers or symbols as labels.
 
 A line is an arc, `src dst input [output] [cost]`, or a final state, `state [cost]`. The first
 line's state is the start.
 """
 
-import codecs
-import math
-import re
+from collections.abc import Sequence
 
 import numpy as np
 
 from lattice.errors import InputError
-from lattice.graphs.arcs import LARGEST_INDEX
+from lattice.graphs.arcs import Integers
+from lattice.graphs.openfst import tables
+from lattice.graphs.openfst.fields import Line, as_cost, cost, index, is_index
 from lattice.graphs.openfst.fst import Fst
-
-_Line = tuple[int, list[str]]
-"""A line's number and its fields."""
+from lattice.graphs.symbols import SymbolTable
 
 _SPARE_STATES = 1_000_000
 """State numbers are kept, so a stray huge one would claim memory for all below it."""
 
 
-def parse(data: bytes, acceptor: bool | None) -> Fst:
+def parse(
+    lines: Sequence[Line],
+    acceptor: bool | None,
+    symbols: SymbolTable | None = None,
+    output_symbols: SymbolTable | None = None,
+) -> Fst:
     """Read an acceptor or a transducer. If `acceptor` is None, the lines say which."""
-    numbered = enumerate(re.split(r"\r\n?|\n", _decode(data)), start=1)
-    lines = [(number, fields) for number, line in numbered if (fields := line.split())]
-    if not lines:
-        raise InputError("the file is empty")
+    arcs = [line for line in lines if len(line[1]) > 2]
+    finals = [line for line in lines if len(line[1]) <= 2]
     if acceptor is None:
-        acceptor = _is_acceptor(lines)
+        acceptor = _is_acceptor(arcs, symbols if output_symbols is None else output_symbols)
     cost_at = 3 if acceptor else 4
-    arcs, costs, finals = [], [], {}
-    highest = (0, 0)
-    for number, fields in lines:
-        state = _index(fields[0], "state", number)
-        if len(fields) <= 2:
-            finals[state] = _cost(fields[1:], number)
-        elif cost_at <= len(fields) <= cost_at + 1:
-            dst, label = _index(fields[1], "state", number), _index(fields[2], "label", number)
-            arcs.append((state, dst, label, _index(fields[cost_at - 1], "label", number)))
-            costs.append(_cost(fields[cost_at:], number))
-            state = max(state, dst)
-        else:
+    for number, fields in arcs:
+        if not cost_at <= len(fields) <= cost_at + 1:
             raise InputError(
                 f"line {number} has {len(fields)} fields, but an arc of "
                 f"{'an acceptor' if acceptor else 'a transducer'} has {cost_at} or {cost_at + 1}"
             )
-        highest = max(highest, (state, number))
-    if highest[0] > _SPARE_STATES + 2 * len(lines):
-        raise InputError(
-            f"line {highest[1]} names state {highest[0]}, but the file has only {len(lines)} "
-            "lines: number the states from 0"
-        )
-    final_cost = np.full(highest[0] + 1, np.inf)
-    final_cost[list(finals)] = list(finals.values())
-    src, dsts, inputs, outputs = np.array(arcs, np.int64).reshape(-1, 4).T
-    return Fst(src, dsts, inputs, outputs, np.array(costs), int(lines[0][1][0]), final_cost)
+    src, dst = _states(arcs, 0, len(lines)), _states(arcs, 1, len(lines))
+    ends = _states(finals, 0, len(lines))
+    final_cost = np.full(np.concatenate([src, dst, ends]).max(initial=-1) + 1, np.inf)
+    final_cost[ends] = _costs(finals, 1)
+    inputs = _labels(arcs, 2, symbols, "symbols")
+    if output_symbols is None and all(fields[2] == fields[cost_at - 1] for _, fields in arcs):
+        outputs, output_symbols = inputs, symbols
+    else:
+        if output_symbols is None and _shares_table(arcs, symbols):
+            output_symbols = symbols
+        outputs = _labels(arcs, cost_at - 1, output_symbols, "output_symbols")
+    start = int(lines[0][1][0]) if lines else -1
+    costs = np.array(_costs(arcs, cost_at))
+    return Fst(src, dst, inputs, outputs, costs, start, final_cost, symbols, output_symbols)
 
 
-def _decode(data: bytes) -> str:
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"byte {error.start} is not text, and the file does not begin as a binary FST does"
-        ) from None
+def serialise(fst: Fst) -> bytes:
+    """Return numeric text. Every arc has all five fields, so no reader has to guess."""
+    size = len(fst.final_cost)
+    start = fst.start if fst.start >= 0 else size
+    final_cost = np.append(fst.final_cost, [np.inf] * (start == size))
+    columns = (part.tolist() for part in fst[:5])
+    lines = list(map("{}\t{}\t{}\t{}\t{!r}\n".format, *columns))
+    # A state without arcs gets a line even if it is not final, or it would be lost.
+    degree = np.bincount(fst.src, minlength=len(final_cost))
+    ends = np.flatnonzero((final_cost < np.inf) | (degree == 0))
+    lines += [f"{state}\t{float(final_cost[state])!r}\n" for state in ends.tolist()]
+    owner = np.append(fst.src, ends)
+    order = np.argsort(np.where(owner == start, -1, owner), kind="stable")
+    return "".join([lines[at] for at in order.tolist()]).replace("inf", "Infinity").encode()
 
 
-def _is_acceptor(lines: list[_Line]) -> bool:
-    widths = [len(fields) for _, fields in lines if len(fields) > 2]
-    settled = next((width for width in widths if width != 4), None)
-    if settled is not None:
-        return settled == 3
-    fours = [(number, fields) for number, fields in lines if len(fields) == 4]
-    for number, fields in fours:
-        _index(fields[2], "label", number)
-    if not fours or not all(_is_index(fields[3]) for _, fields in fours):
-        return True
+def _is_acceptor(arcs: Sequence[Line], output_symbols: SymbolTable | None) -> bool:
+    settled = next((len(fields) for _, fields in arcs if len(fields) != 4), None)
+    if settled is not None or not arcs:
+        return settled in (3, None)
+    last = {fields[3] for _, fields in arcs}
+    known = {} if output_symbols is None else tables.numbers(output_symbols)
+    if strange := [field for field in last if field not in known and not is_index(field)]:
+        # These are costs, or else symbols that lack a table. A cost may have a decimal comma.
+        return all(as_cost(field.replace(",", ".")) is not None for field in strange)
+    if any(as_cost(field) is None for field in last):
+        return False
+    what = "integers" if all(map(is_index, arcs[0][1])) else "fields"
     raise InputError(
-        f"line {fours[0][0]} has four integers, and no line says whether the last is an "
+        f"line {arcs[0][0]} has four {what}, and no line says whether the last is an "
         "acceptor's cost or a transducer's output label: pass acceptor=True or acceptor=False"
     )
 
 
-def _is_index(field: str) -> bool:
-    return field.isascii() and field.isdigit() and len(field) < 20
+def _shares_table(arcs: Sequence[Line], symbols: SymbolTable | None) -> bool:
+    """Whether the output labels, which have no table of their own, are symbols of the input's."""
+    if symbols is None:
+        return False
+    used = {fields[3] for _, fields in arcs}
+    return used <= tables.numbers(symbols).keys() and not all(map(is_index, used))
 
 
-def _index(field: str, what: str, line: int) -> int:
-    if not _is_index(field) or int(field) > LARGEST_INDEX:
-        hint = "; print symbolic labels as numbers, with `fstprint --numeric`" * (what == "label")
-        raise InputError(
-            f"line {line}: the {what} {field[:40]!r} must be a whole number "
-            f"from 0 to {LARGEST_INDEX}{hint}"
-        )
-    return int(field)
+def _column(lines: Sequence[Line], at: int) -> tuple[list[str], dict[str, int]]:
+    """Return a field of each line, and the first line of each value. Values repeat a lot."""
+    column = [fields[at] for _, fields in lines]
+    first_line: dict[str, int] = {}
+    for field, (number, _) in zip(column, lines, strict=True):
+        first_line.setdefault(field, number)
+    return column, first_line
 
 
-def _cost(fields: list[str], line: int) -> float:
-    try:
-        cost = float(fields[0]) if fields else 0.0
-    except ValueError:
-        cost = math.nan
-    if not cost > -math.inf:
-        raise InputError(f"line {line}: the cost {fields[0][:40]!r} must be a number or Infinity")
-    return cost
+def _states(lines: Sequence[Line], at: int, num_lines: int) -> Integers:
+    column, first_line = _column(lines, at)
+    states = {field: index(field, "state", line) for field, line in first_line.items()}
+    for field, state in states.items():
+        if state > _SPARE_STATES + 2 * num_lines:
+            raise InputError(
+                f"line {first_line[field]} names state {state}, but the file has only "
+                f"{num_lines} lines: number the states from 0"
+            )
+    return np.array([states[field] for field in column], np.int64)
+
+
+def _labels(arcs: Sequence[Line], at: int, table: SymbolTable | None, argument: str) -> Integers:
+    """A column holds symbols, or else numbers of which none is also a symbol."""
+    column, first_line = _column(arcs, at)
+    labels = {} if table is None else tables.numbers(table)
+    if table is None or all(is_index(field) and field not in labels for field in first_line):
+        hint = f"; if it is a symbol, pass its table as {argument}="
+        labels = {field: index(field, "label", line, hint) for field, line in first_line.items()}
+    for field, line in first_line.items():
+        if field not in labels:
+            raise InputError(f"line {line}: the label {field[:40]!r} is not in {argument}")
+    return np.array([labels[field] for field in column], np.int64)
+
+
+def _costs(lines: Sequence[Line], at: int) -> list[float]:
+    return [cost(fields[at], number) if len(fields) > at else 0.0 for number, fields in lines]

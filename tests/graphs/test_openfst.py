@@ -1,35 +1,15 @@
 import gzip
 import math
+import re
 import struct
 
-import numpy as np
 import pytest
 import torch
 
 from lattice import InputError, total_score
-from lattice.graphs import read_fst
-
-TEXT = "2 0 3 5 0.5\n0 0 1 0\n0 1 0 2 Infinity\n1 1.25\n0\n"
-ARCS = [[(1, 0, 0.0, 0), (0, 2, math.inf, 1)], [], [(3, 5, 0.5, 0)]]
-FINALS = [0.0, 1.25, math.inf]
-
-
-def binary(kind="vector", arc_type="standard", states=3):
-    """The FST of `TEXT`, as OpenFst lays it out."""
-    strings = b"".join(struct.pack("<i", len(word)) + word.encode() for word in (kind, arc_type))
-    header = struct.pack("<i", 2125659606) + strings + struct.pack("<iiQqqq", 2, 0, 0, 2, states, 3)
-    cost = "d" if arc_type == "log64" else "f"
-    spare = "4x" if (kind, cost) == ("const", "d") else ""
-    arcs = [b"".join(struct.pack(f"<ii{cost}i{spare}", *arc) for arc in own) for own in ARCS]
-    if kind == "const":
-        table = zip(FINALS, [0, 2, 2], map(len, ARCS), strict=True)
-        return header + b"".join(
-            [*(struct.pack(f"<{cost}IIII", *row, 0, 0) for row in table), *arcs]
-        )
-    rows = zip(FINALS, ARCS, arcs, strict=True)
-    return header + b"".join(
-        struct.pack(f"<{cost}q", final, len(own)) + data for final, own, data in rows
-    )
+from lattice.graphs.openfst import read_fst, read_symbols
+from lattice.graphs.symbols import SymbolTable
+from tests.support.fst_files import TEXT, arcs_of, binary, mutations
 
 
 @pytest.fixture
@@ -41,11 +21,6 @@ def read(tmp_path):
         return read_fst(tmp_path / "g.fst", **options)
 
     return read
-
-
-def arcs_of(graph):
-    parts = graph.src, graph.dst, graph.label, graph.output_labels, graph.weight
-    return sorted(zip(*(part.tolist() for part in parts), strict=True))
 
 
 FORMS = {
@@ -97,7 +72,7 @@ def test_label_map(read):
     ("content", "message"),
     [
         ("", "the file is empty"),
-        ("0 1 a a 0.5\n", "line 1: the label 'a'.*fstprint --numeric"),
+        ("0 1 a a 0.5\n", "line 1: the label 'a'.*pass its table as symbols="),
         ("0 1 1 1 0.5\n-1\n", "line 2: the state '-1'"),
         ("0 1 1 1 0,5\n", "line 1: the cost '0,5' must be a number"),
         ("0 1 1 1 nan\n", "line 1: the cost 'nan'"),
@@ -108,6 +83,10 @@ def test_label_map(read):
         (binary()[:-3], r"byte \d+: the arcs of state 2 should take 16 bytes, but 13 are left"),
         (binary() + b"x", "1 more bytes follow"),
         (binary("const", states=2**60), f"{2**60} states should take"),
+        (binary(states=2**40), f"the header's {2**40} states should take"),
+        (b"key " + binary(), "read it with read_ark"),
+        ("0 1 1 0,5\n", "line 1: the cost '0,5'"),
+        ("0 1 1 a\n", "line 1: the label 'a'.*output_symbols="),
         (binary("compact"), "the FST type is 'compact'"),
         (binary(arc_type="lattice4"), "the arc type is 'lattice4'"),
         (binary()[:-4] + struct.pack("<i", 9), "state 2 .* has an arc to state 9"),
@@ -119,19 +98,83 @@ def test_a_bad_file_is_named(read, content, message):
         read(content)
 
 
-@pytest.mark.parametrize("form", ["text", "gzip", "vector", "const log64"])
+LETTERS = SymbolTable(["a", "b", "c", "#0", "\u3000"])
+DIGITS = SymbolTable(["0", "1", "2"])
+
+
+@pytest.mark.parametrize(
+    ("line", "options", "expected"),
+    [
+        ("0 1 b", {}, (1, 1, 0)),
+        ("0 1 b 0.5", {}, (1, 1, -0.5)),
+        ("0 1 b Infinity", {}, (1, 1, -math.inf)),
+        ("0 1 b c", {}, (1, 2, 0)),
+        ("0 1 #0 <eps> 2", {}, (3, -1, -2)),
+        ("0 1 \u3000 a", {}, (4, 0, 0)),
+        ("0 1 b 7 2", {}, (1, 6, -2)),
+        ("0 1 b 2", {"acceptor": True}, (1, 1, -2)),
+        ("0 1 b 2", {"acceptor": False, "output_symbols": DIGITS}, (1, 2, 0)),
+        ("0 1 b b", {"output_symbols": ["b"]}, (1, 0, 0)),
+        ("0 1 2 2 0", {}, (1, 1, 0)),
+        ("0 1 2 2 0", {"symbols": DIGITS}, (2, 2, 0)),
+        ("0 1 b 0.5", {"label_map": {2: 9}}, (9, 1, -0.5)),
+    ],
+)
+def test_symbolic_text(read, line, options, expected):
+    assert arcs_of(read(line, **{"symbols": LETTERS, **options})) == [(0, 1, *expected)]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("0 1 a\n1 1 z", {}, "line 2: the label 'z' is not in symbols"),
+        ("0 1 a\n1 1 2", {}, "line 2: the label '2' is not in symbols"),
+        ("0 1 a yes", {}, "line 1: the label 'yes'.*output_symbols="),
+        ("0 1 a 7 0", {"output_symbols": DIGITS, "acceptor": True}, "line 1 has 5 fields"),
+        ("0 1 a 2", {}, "line 1 has four fields.*acceptor=True"),
+        ("0 1 a 2", {"output_symbols": DIGITS}, "line 1 has four fields.*acceptor=True"),
+        ("0 1 a", {"symbols": 3}, "symbols must be a SymbolTable or its file's path, but is int"),
+    ],
+)
+def test_symbols_are_never_guessed(read, content, options, message):
+    with pytest.raises(InputError, match=message):
+        read(content, **{"symbols": LETTERS, **options})
+
+
+def test_tables_land_on_the_graph(read):
+    stored = binary(tables=[[(b"-", 0), (b"x", 1), (b"same", 1)], [(b"\xe9", 2), (b"<eps>", 5)]])
+    graph = read(stored)
+    assert (graph.symbols, graph.symbols.epsilon) == ({"x": 0}, "-")
+    assert graph.output_symbols == {"\\xe9": 1, "<eps>": 4}
+    renamed = read(stored, symbols=LETTERS)
+    assert (renamed.symbols, renamed.output_symbols) == (LETTERS, graph.output_symbols)
+    assert arcs_of(renamed) == arcs_of(graph)
+    assert read("0 1 a b", symbols=LETTERS).output_symbols == LETTERS
+    assert read("0 1 a a", symbols=LETTERS).output_labels is None
+    mapped = read("0 1 a", symbols=LETTERS, label_map=[0, 5])
+    assert (mapped.symbols, mapped.output_symbols) == (None, LETTERS)
+
+
+MUTATED = {
+    **{form: FORMS[form] for form in ("text", "gzip", "vector", "vector of unknown size")},
+    "const": FORMS["const log64"],
+    "tables": binary(tables=[[(b"<eps>", 0), (b"x", 1)]] * 2),
+    "symbolic": "0 1 a b 0.5\n1 1 #0 <eps>\n1 2.5\n",
+}
+
+
+@pytest.mark.parametrize("form", MUTATED)
 def test_damage_gives_a_graph_or_an_input_error(read, form):
-    rng, clean = np.random.default_rng(0), FORMS[form]
-    clean = clean.encode() if isinstance(clean, str) else clean
-    refused = 0
-    for _ in range(400):
-        data = np.frombuffer(clean, np.uint8).copy()
-        data[rng.integers(len(data), size=2)] = rng.integers(256, size=2)
+    messages = []
+    for damaged in mutations(MUTATED[form]):
         try:
-            read(data[: rng.choice([len(data), rng.integers(len(data))])].tobytes())
-        except InputError:
-            refused += 1
-    assert refused > 200
+            read(damaged, symbols=LETTERS if form == "symbolic" else None)
+        except InputError as error:
+            messages.append(str(error))
+    assert len(messages) > 150
+    assert [
+        m for m in messages if not re.search(r"g\.fst: .*(line \d|byte \d|empty|gzip)", m)
+    ] == []
 
 
 def test_every_form_of_the_wsj_numerator_gives_one_total(data):
@@ -143,6 +186,11 @@ def test_every_form_of_the_wsj_numerator_gives_one_total(data):
         torch.testing.assert_close(
             total_score(scores, read_fst(data / path)), expected, rtol=0, atol=1e-5
         )
+    folder = data / "formats/openfst"
+    graph = read_fst(folder / "num_symbols.txt", symbols=folder / "pdfs.syms")
+    torch.testing.assert_close(total_score(scores, graph), expected, rtol=0, atol=1e-5)
+    assert graph.symbols == read_fst(folder / "num_symbols.fst").symbols
+    assert read_symbols(folder / "pdfs.syms") == {f"pdf{pdf}": pdf for pdf in range(84)}
 
 
 @pytest.mark.parametrize(("name", "sizes"), [("hcl", (215, 942)), ("g", (9, 23))])
