@@ -1,6 +1,15 @@
 """Building, combining, reading and writing graphs."""
 
 from lattice.graphs import topologies
+from lattice.graphs.algebra.composition import compose
+from lattice.graphs.algebra.matrices import from_matrix, to_matrix
+from lattice.graphs.algebra.rational import closure, concatenate, union
+from lattice.graphs.algebra.simplify import connect, remove_epsilon
+from lattice.graphs.language.arpa import read_arpa
+from lattice.graphs.language.lexicon import Lexicon
+from lattice.graphs.language.lexicon_file import read_lexicon
+from lattice.graphs.language.lfmmi import LFMMIGraphs
+from lattice.graphs.language.ngram import estimate_ngram
 from lattice.graphs.leak import for_chunks, leak_distribution
 from lattice.graphs.openfst import read_fst
 from lattice.graphs.symbols import SymbolTable
@@ -8,11 +17,24 @@ from lattice.graphs.topology import Topology
 from lattice.graphs.transducer import transducer_grid
 
 __all__ = [
+    "LFMMIGraphs",
+    "Lexicon",
     "SymbolTable",
     "Topology",
+    "closure",
+    "compose",
+    "concatenate",
+    "connect",
+    "estimate_ngram",
     "for_chunks",
+    "from_matrix",
     "leak_distribution",
+    "read_arpa",
     "read_fst",
+    "read_lexicon",
+    "remove_epsilon",
+    "to_matrix",
     "topologies",
     "transducer_grid",
+    "union",
 ]

@@ -1,0 +1,1 @@
+"""Free functions that take graphs and give graphs."""

@@ -1,0 +1,155 @@
+"""A graph under construction. Its weights are tensors, so that learned ones keep gradients."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import breadth_first_order, connected_components
+
+from lattice.errors import InputError
+from lattice.graphs.arcs import EPSILON, Integers, join
+from lattice.graphs.graph import Graph
+from lattice.graphs.symbols import SymbolTable
+
+
+class Draft(NamedTuple):
+    """A arcs over S states."""
+
+    src: Integers  # [A]
+    dst: Integers  # [A]
+    label: Integers  # [A]
+    output: Integers  # [A]; an acceptor's are its labels
+    weight: torch.Tensor  # [A]
+    start: torch.Tensor  # [S]
+    final: torch.Tensor  # [S]
+
+    def select(self, which: NDArray[Any]) -> "Draft":
+        """Keep all states, and the arcs that the mask or index `which` picks."""
+        src, dst, label, output = (field[which] for field in self[:4])
+        weight = self.weight[torch.from_numpy(which)]
+        return Draft(src, dst, label, output, weight, self.start, self.final)
+
+    def plus(self, *others: "Draft") -> "Draft":
+        """Keep all states, and add the arcs of `others`."""
+        parts = self, *others
+        src, dst, label, output = (np.concatenate([part[i] for part in parts]) for i in range(4))
+        weight = torch.cat([part.weight for part in parts])
+        return Draft(src, dst, label, output, weight, self.start, self.final)
+
+
+def outputs(graph: Graph) -> Integers:
+    """Return what each arc writes. An acceptor writes what it reads."""
+    return graph._arcs.label if graph._output_labels is None else graph._output_labels
+
+
+def pick(graph: Graph, name: str, index: Integers | slice = slice(None)) -> torch.Tensor:
+    """Return `graph.weight`, `start` or `final` at `index`, without copying a large constant."""
+    if not graph._is_learned:
+        return torch.from_numpy(np.array(getattr(graph._arcs, name)[index]))
+    learned: torch.Tensor = getattr(graph, name).cpu()
+    return learned[index if isinstance(index, slice) else torch.tensor(index)]
+
+
+def draft_of(graph: Graph) -> Draft:
+    src, dst, label = graph._arcs[:3]
+    weight, start, final = (pick(graph, name) for name in ("weight", "start", "final"))
+    return Draft(src, dst, label, outputs(graph), weight, start, final)
+
+
+def possible(weight: torch.Tensor) -> Integers:
+    """Return where `weight` is not `-inf`."""
+    return np.flatnonzero(weight.detach().numpy() > -np.inf)
+
+
+def ranges(begin: Integers, count: Integers) -> tuple[Integers, Integers]:
+    """Return every (i, j) with begin[i] <= j < begin[i] + count[i], in order."""
+    owner = np.arange(len(count)).repeat(count)
+    return owner, np.arange(len(owner)) + (begin + count - count.cumsum())[owner]
+
+
+def log_sum(group: Integers, weight: torch.Tensor, size: int) -> torch.Tensor:
+    """`log_sum_by`, with gradients."""
+    real = possible(weight)
+    index, weight = torch.from_numpy(group[real]), weight[real]
+    top = weight.new_full((size,), -np.inf).scatter_reduce(0, index, weight.detach(), "amax")
+    mass = (top == -np.inf).double().index_add(0, index, (weight - top[index]).exp())
+    return top + mass.log()
+
+
+def trimmed(draft: Draft) -> tuple[Draft, Integers]:
+    """Return the states and arcs that lie on a possible path, and those states' old numbers."""
+    size, real = len(draft.start), possible(draft.weight)
+    src, dst = draft.src[real], draft.dst[real]
+    is_used = _reached(src, dst, possible(draft.start), size)
+    is_used &= _reached(dst, src, possible(draft.final), size)
+    draft = draft.select(real[is_used[src] & is_used[dst]])
+    kept, number = np.flatnonzero(is_used), np.cumsum(is_used) - 1
+    draft = draft._replace(src=number[draft.src], dst=number[draft.dst])
+    return draft._replace(start=draft.start[kept], final=draft.final[kept]), kept
+
+
+def finish(
+    draft: Draft,
+    is_acceptor: bool,
+    symbols: SymbolTable | None,
+    output_symbols: SymbolTable | None,
+    leak: Any = None,
+) -> Graph:
+    """Return the `Graph`. A learned one may have no epsilons, so there they are folded."""
+    if any(part.requires_grad for part in (draft.weight, draft.start, draft.final)):
+        draft = _without_epsilons(draft)
+    return Graph(
+        src=draft.src,
+        dst=draft.dst,
+        label=draft.label,
+        weight=draft.weight,
+        start=draft.start,
+        final=draft.final,
+        output_labels=None if is_acceptor else draft.output,
+        symbols=symbols,
+        output_symbols=None if is_acceptor else output_symbols,
+        leak=leak,
+    )
+
+
+def _reached(src: Integers, dst: Integers, origins: Integers, size: int) -> NDArray[np.bool_]:
+    """Return [size]: whether arcs lead to a state from one of `origins`."""
+    src, dst = np.append(src, np.full(len(origins), size)), np.append(dst, origins)
+    is_reached = np.zeros(size + 1, bool)
+    order = breadth_first_order(_links(src, dst, size + 1), size, return_predecessors=False)
+    is_reached[order] = True
+    return is_reached[:size]
+
+
+def _links(src: Integers, dst: Integers, size: int) -> Any:
+    ends = src.astype(np.int32), dst.astype(np.int32)
+    return csr_array((np.ones(len(src)), ends), shape=(size, size))
+
+
+def _without_epsilons(draft: Draft) -> Draft:
+    """Join each epsilon to what follows it, differentiably: a round for each in a row."""
+    size, is_epsilon = len(draft.start), draft.label == EPSILON
+    if not is_epsilon.any():
+        return draft
+    runs = epsilons = draft.select(is_epsilon)
+    parts = connected_components(_links(runs.src, runs.dst, size), connection="strong")[0]
+    if parts < size or (runs.src == runs.dst).any() or (runs.output != EPSILON).any():
+        raise InputError(
+            "the result would have learned weights, and epsilon arcs that form a cycle or carry "
+            "output labels: detach the weights, or remove those arcs first"
+        )
+    result = real = draft.select(~is_epsilon)
+    while len(runs.src):
+        states = np.append(np.arange(size), runs.src)
+        final = torch.cat([result.final, runs.weight + draft.final[runs.dst]])
+        result = result.plus(_followed(runs, real))._replace(final=log_sum(states, final, size))
+        runs = _followed(runs, epsilons)
+    return result
+
+
+def _followed(epsilons: Draft, arcs: Draft) -> Draft:
+    before, after = join(epsilons.dst, arcs.src)
+    joined = arcs.select(after)
+    return joined._replace(src=epsilons.src[before], weight=epsilons.weight[before] + joined.weight)

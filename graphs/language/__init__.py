@@ -1,0 +1,1 @@
+"""Lexicons, n-grams, and the LF-MMI graphs that are made from them."""

@@ -1,0 +1,140 @@
+"""Back-off n-grams as graphs."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from lattice.errors import InputError
+from lattice.graphs.arcs import EPSILON, Arcs, Floats, Integers
+from lattice.graphs.graph import Graph
+from lattice.graphs.language.arpa_text import Entries, Ngram, parse
+from lattice.graphs.symbols import SymbolTable, as_table
+from lattice.graphs.textfiles import FilePath, naming, read_bytes
+
+_BEGIN, _END = "<s>", "</s>"
+_MOST_EXACT_ARCS = 2_000_000
+
+
+def read_arpa(
+    path: FilePath,
+    words: Iterable[str] | Mapping[str, int] | None = None,
+    *,
+    exact: bool | None = None,
+) -> Graph:
+    r"""Read an ARPA language model as an acceptor of words. `<s>` and `</s>` are its start and end.
+
+    Args:
+        words: the words' labels, such as `lexicon.words`. N-grams with other words are left out,
+            with a warning. By default the 1-grams are numbered in order: see `graph.symbols`.
+        exact: if true, every history has an arc for every word, and a sentence has one path, with
+            the model's score. If false, a history has its own n-grams and an epsilon to back off,
+            which a path may take even where the n-gram is listed: a sum then counts too much, and
+            a best path does wherever backing off scores higher. By default, true for up to two
+            million arcs, and else false with a warning.
+
+    >>> import pathlib, tempfile
+    >>> lines = ["\\data\\", "ngram 1=2", "\\1-grams:", "-0.3 yes", "-0.3 </s>", "\\end\\"]
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "yes.arpa")
+    ...     _ = path.write_text("\n".join(lines))
+    ...     list(read_arpa(path).symbols)
+    ['yes']
+    """
+    table = as_table(words)
+    with naming(path):
+        entries, order = parse(read_bytes(path))
+        if (_END,) not in entries:
+            raise InputError(f"{_END} is not among the 1-grams, so no sentence could end")
+        own = [ngram[0] for ngram in entries if len(ngram) == 1 and ngram[0] not in (_BEGIN, _END)]
+        table = SymbolTable(own) if table is None else table
+        others = [word for word in own if word not in table]
+        if own and len(others) == len(own):
+            raise InputError(f"words has none of the model's words, such as {own[0]!r}")
+    labels = {word: table[word] for word in own if word in table}
+    if others := [word for word in others if word.lower() != "<unk>"]:
+        warnings.warn(
+            f"{path}: left out {len(others)} words that are not in words, such as {others[0]!r}",
+            stacklevel=2,
+        )
+    arcs, lengths = _with_back_off(_usable(entries, labels), order, labels)
+    if exact is None:
+        exact = len(lengths) * len(labels) <= _MOST_EXACT_ARCS or order == 1
+        if not exact:
+            warnings.warn(
+                f"{path}: exact scores would take {len(lengths) * len(labels):,} arcs, so backing "
+                "off is an epsilon, and scores can be too high. Pass exact=False or True to choose",
+                stacklevel=2,
+            )
+    arcs = _spelled_out(arcs, lengths) if exact else arcs
+    arcs.final[np.isnan(arcs.final)] = -np.inf
+    return Graph(**arcs.select(arcs.weight > -np.inf)._asdict(), symbols=table)
+
+
+def _usable(entries: Entries, labels: dict[str, int]) -> Entries:
+    """Keep the n-grams that a sentence of these words can meet."""
+    inner, first, last = set(labels), {*labels, _BEGIN}, {*labels, _END}
+    return {
+        ngram: entry
+        for ngram, entry in entries.items()
+        if (ngram[0] in first and ngram[-1] in last and inner.issuperset(ngram[1:-1]))
+        or ngram in ((_BEGIN,), (_END,))
+    }
+
+
+def _with_back_off(entries: Entries, order: int, labels: dict[str, int]) -> tuple[Arcs, Integers]:
+    """Return the graph with back-off epsilons, and the length of each state's history.
+
+    Only a history that some n-gram continues gets a state: after any other, every word backs off.
+    A final weight is NaN where the end is not listed, as opposed to listed as impossible.
+    """
+    histories: dict[Ngram, None] = {(): None}
+    for ngram in entries:
+        history = ngram[:-1]
+        while history not in histories:
+            histories[history], history = None, history[:-1]
+    state = {history: at for at, history in enumerate(sorted(histories, key=len))}
+
+    def back_off(history: Ngram) -> float:
+        return entries[history][1] if len(history) < order and history in entries else 0.0
+
+    def arrive(history: Ngram, weight: float) -> tuple[int, float]:
+        while history not in state:
+            history, weight = history[1:], weight + back_off(history)
+        return state[history], weight
+
+    def score(ngram: Ngram) -> float:
+        return entries[ngram][0] if ngram in entries else back_off(ngram[:-1]) + score(ngram[1:])
+
+    start: Floats = np.full(len(state), -np.inf)
+    final = np.full(len(state), np.nan)
+    first, weight = arrive((_BEGIN,), 0.0)
+    start[first] = weight
+    rows = [(at, EPSILON, *arrive(h[1:], back_off(h))) for h, at in state.items() if h]
+    # Pruning can leave an n-gram whose history is not listed. That history needs an arc too.
+    for ngram in [*entries, *(history for history in state if history and history not in entries)]:
+        if ngram[-1] == _END:
+            final[state[ngram[:-1]]] = score(ngram)
+        elif ngram[-1] != _BEGIN:
+            rows.append((state[ngram[:-1]], labels[ngram[-1]], *arrive(ngram, score(ngram))))
+    columns = np.array(rows).reshape(-1, 4).T
+    src, label, dst = columns[:3].astype(np.int64)
+    return Arcs(src, dst, label, columns[3], start, final), np.array([len(h) for h in state])
+
+
+def _spelled_out(arcs: Arcs, lengths: Integers) -> Arcs:
+    """Replace each back-off epsilon by an arc for every word that its history does not list."""
+    listed, back = arcs.select(arcs.label != EPSILON), arcs.select(arcs.label == EPSILON)
+    labels, column = np.unique(listed.label, return_inverse=True)
+    size, final = len(lengths), arcs.final.copy()
+    weight, dst = np.zeros((size, len(labels))), np.zeros((size, len(labels)), np.int64)
+    for length in range(lengths.max() + 1):
+        step = back.select(lengths[back.src] == length)
+        weight[step.src], dst[step.src] = step.weight[:, None] + weight[step.dst], dst[step.dst]
+        step = step.select(np.isnan(final[step.src]))
+        final[step.src] = step.weight + final[step.dst]
+        own = lengths[listed.src] == length
+        place = listed.src[own], column[own]
+        weight[place], dst[place] = listed.weight[own], listed.dst[own]
+    src = np.arange(size).repeat(len(labels))
+    return Arcs(src, dst.ravel(), np.tile(labels, size), weight.ravel(), arcs.start, final)

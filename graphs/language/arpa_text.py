@@ -1,0 +1,96 @@
+"""The text of an ARPA file, checked."""
+
+import math
+import re
+from collections.abc import Iterator
+
+from lattice.errors import InputError
+from lattice.graphs.textfiles import numbered_fields
+
+Ngram = tuple[str, ...]
+Entries = dict[Ngram, tuple[float, float]]
+"""Each n-gram's weight and back-off weight, as natural logs."""
+
+_COUNT = re.compile(r"ngram([0-9]{1,9})=([0-9]{1,18})")
+_ROUNDING = 1e-3
+"""Toolkits round some log-probabilities of 0 upwards."""
+
+
+def parse(data: bytes) -> tuple[Entries, int]:
+    """Return the n-grams, shortest first, and the model's order."""
+    sections = _sections(numbered_fields(data, "latin-1"))
+    line, _, rows = next(sections)
+    counts = [_count(*row, order) for order, row in enumerate(rows, start=1)]
+    if not counts:
+        raise InputError(f"line {line}: \\data\\ must be followed by 'ngram 1=COUNT'")
+    entries: Entries = {}
+    for order, count in enumerate(counts, start=1):
+        line, title, rows = next(sections)
+        if title == "\\end\\" and not any(counts[order - 1 :]):
+            return entries, order - 1
+        _expect(line, title, f"\\{order}-grams:")
+        if len(rows) != count:
+            raise InputError(
+                f"line {line}: {len(rows)} {order}-grams follow, but the header says {count}"
+            )
+        _read_rows(rows, order, entries)
+    line, title, _ = next(sections)
+    _expect(line, title, "\\end\\")
+    return entries, len(counts)
+
+
+def _sections(
+    lines: list[tuple[int, list[str]]],
+) -> Iterator[tuple[int, str, list[tuple[int, list[str]]]]]:
+    """Yield the line, title and rows of each section. Anything may stand before the first."""
+    titles = [at for at, (_, fields) in enumerate(lines) if fields[0].startswith("\\")]
+    names = ["".join(lines[at][1]).lower() for at in titles]
+    if "\\data\\" not in names:
+        raise InputError("no line is \\data\\, so this is not an ARPA file")
+    first = names.index("\\data\\")
+    if "\\end\\" not in names[first:]:
+        raise InputError(f"the file ends at line {lines[-1][0]} without \\end\\: it is truncated")
+    ends = [*titles[1:], len(lines)]
+    for at, end, name in zip(titles[first:], ends[first:], names[first:], strict=True):
+        yield lines[at][0], name, lines[at + 1 : end]
+
+
+def _expect(line: int, title: str, expected: str) -> None:
+    if title != expected:
+        raise InputError(f"line {line} is {title}, but by the header it must be {expected}")
+
+
+def _count(line: int, fields: list[str], order: int) -> int:
+    match = _COUNT.fullmatch("".join(fields).lower())
+    if match is None or int(match[1]) != order:
+        raise InputError(f"line {line} is {' '.join(fields)!r}, but must be 'ngram {order}=COUNT'")
+    return int(match[2])
+
+
+def _read_rows(rows: list[tuple[int, list[str]]], order: int, entries: Entries) -> None:
+    known = {ngram[0] for ngram in entries if len(ngram) == 1} | {"<s>"}
+    for line, fields in rows:
+        if not order < len(fields) <= order + 2:
+            raise InputError(
+                f"line {line} has {len(fields)} fields, but needs a log-probability, {order} words "
+                "and perhaps a back-off weight"
+            )
+        ngram = tuple(fields[1 : order + 1])
+        if ngram in entries:
+            raise InputError(f"line {line}: {' '.join(ngram)!r} is listed twice")
+        if order > 1 and not known.issuperset(ngram):
+            raise InputError(f"line {line}: {min(set(ngram) - known)!r} is not among the 1-grams")
+        weight = _weight(fields[0], _ROUNDING, line, "a log-probability, 0 or less")
+        has_back_off = len(fields) == order + 2
+        back_off = _weight(fields[-1], 1e300, line, "a back-off weight") if has_back_off else 0.0
+        entries[ngram] = weight, back_off
+
+
+def _weight(field: str, most: float, line: int, expected: str) -> float:
+    try:
+        number = float(field)
+    except ValueError:
+        number = math.nan
+    if not number <= most:
+        raise InputError(f"line {line} has {field!r} where {expected} must be")
+    return number * math.log(10)

@@ -1,0 +1,148 @@
+"""Maximum-likelihood n-grams, counted over all transcripts at once."""
+
+from collections.abc import Iterable
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+
+from lattice.errors import InputError
+from lattice.graphs import values
+from lattice.graphs.algebra.draft import ranges
+from lattice.graphs.algebra.tables import common
+from lattice.graphs.arcs import Arcs, Floats, Integers, join, log_sum_by
+from lattice.graphs.graph import Graph
+
+_BEGIN, _END = -2, -1
+"""The labels that stand before and after a transcript."""
+
+
+def estimate_ngram(transcripts: Iterable[Iterable[int] | Graph], order: int) -> Graph:
+    """Return the unsmoothed n-gram of `transcripts`: a state for each history, and no back-off.
+
+    A transcript is a sequence of labels, or a graph without cycles. A graph counts once, shared
+    among its paths by their probabilities. The probabilities of all label sequences sum to 1, and
+    one with an n-gram that was never seen has none. State 0 is the start.
+
+    >>> bigram = estimate_ngram([[0, 1], [0, 0]], order=2)
+    >>> bigram.label, bigram.weight.exp()
+    (tensor([0, 0, 1]), tensor([1.0000, 0.3333, 0.3333], dtype=torch.float64))
+    """
+    if not isinstance(order, Integral) or int(order) < 1:
+        raise InputError(f"order is {order!r}, but must be a whole number, 1 or more")
+    if isinstance(transcripts, str) or not isinstance(transcripts, Iterable):
+        raise InputError(f"transcripts must be a list, but is {type(transcripts).__name__}")
+    parts, tables = [], []
+    for at, transcript in enumerate(transcripts):
+        parts.append(_arcs_of(transcript, f"transcripts[{at}]"))
+        tables.append(transcript.symbols if isinstance(transcript, Graph) else None)
+    if not parts:
+        raise InputError("transcripts is empty, but must hold at least one")
+    symbols = common(tables, "symbols", "transcripts")
+    ngrams, count = _count(*_as_walks(parts), int(order))
+    is_end = ngrams[:, -1] == _END
+    histories, state = _number_rows(np.concatenate([ngrams[:, :-1], ngrams[~is_end, 1:]]))
+    src, dst = state[: len(ngrams)], state[len(ngrams) :]
+    weight = count - log_sum_by(src, count, histories)[src]
+    return Graph(
+        src=src[~is_end],
+        dst=dst,
+        label=ngrams[~is_end, -1],
+        weight=weight[~is_end],
+        start=np.where(np.arange(histories) == 0, 0.0, -np.inf),
+        final=log_sum_by(src[is_end], weight[is_end], histories),
+        symbols=symbols,
+    )
+
+
+def _arcs_of(transcript: Any, name: str) -> Arcs:
+    if isinstance(transcript, Graph):
+        if transcript._is_learned and torch.is_grad_enabled():
+            raise InputError(f"{name} is learned, but counts have no gradient: use torch.no_grad()")
+        return transcript._folded()
+    label = values.indices(transcript, name)
+    state = np.arange(len(label) + 1)
+    start = np.where(state == 0, 0.0, -np.inf)
+    return Arcs(state[:-1], state[1:], label, np.zeros(len(label)), start, start[::-1])
+
+
+def _as_walks(parts: list[Arcs]) -> tuple[Arcs, Floats]:
+    """Return all transcripts as one random walk, and the log of each state's expected visits.
+
+    The arcs out of a state sum to 1, and so do a transcript's starts. Ending is an arc, labelled
+    `_END`, to one last state.
+    """
+    sizes = [len(part.start) for part in parts]
+    size, owner = sum(sizes), np.repeat(np.arange(len(parts)), sizes)
+    src, dst, label, weight, start, final = map(np.concatenate, zip(*parts, strict=True))
+    shift = np.repeat(np.cumsum(sizes) - sizes, [len(part.src) for part in parts])
+    src, dst = src + shift, dst + shift
+    levels = _levels(src, dst, owner)
+    beta = final.copy()
+    for arcs in reversed(levels):
+        np.logaddexp.at(beta, src[arcs], weight[arcs] + beta[dst[arcs]])
+    total = log_sum_by(owner, start + beta, len(parts))
+    if (total == -np.inf).any():
+        raise InputError(f"transcripts[{total.argmin()}] has no path")
+    start = start - total[owner]
+    alpha = start.copy()
+    for arcs in levels:
+        np.logaddexp.at(alpha, dst[arcs], alpha[src[arcs]] + weight[arcs])
+    ends = np.flatnonzero(final > -np.inf)
+    walk = Arcs(
+        src=np.append(src, ends),
+        dst=np.append(dst, np.full_like(ends, size)),
+        label=np.append(label, np.full_like(ends, _END)),
+        weight=np.append(weight + beta[dst], final[ends]),
+        start=start + beta,
+        final=final,
+    )
+    walk = walk.select(walk.weight > -np.inf)
+    return walk._replace(weight=walk.weight - beta[walk.src]), alpha + beta
+
+
+def _levels(src: Integers, dst: Integers, owner: Integers) -> list[Integers]:
+    """Return the arcs in groups, each arc in a later group than all that lead to it."""
+    order, count = np.argsort(src, kind="stable"), np.bincount(src, minlength=len(owner))
+    begin, waiting = count.cumsum() - count, np.bincount(dst, minlength=len(owner))
+    levels, states = [], np.flatnonzero(waiting == 0)
+    while len(states):
+        levels.append(order[ranges(begin[states], count[states])[1]])
+        states, arrived = np.unique(dst[levels[-1]], return_counts=True)
+        waiting[states] -= arrived
+        states = states[waiting[states] == 0]
+    if waiting.any():
+        raise InputError(f"transcripts[{owner[waiting.argmax()]}] has a cycle, but must have none")
+    return levels
+
+
+def _count(walk: Arcs, visits: Floats, order: int) -> tuple[Integers, Floats]:
+    """Return the [N, order] n-grams and the logs of their expected counts.
+
+    A window opens at every state, and grows by one arc in each round. Windows that open before a
+    transcript join later, at its start, filled with `_BEGIN`.
+    """
+    starts, base = np.flatnonzero(walk.start > -np.inf), int(walk.label.max()) + 2
+    state = np.flatnonzero(visits > -np.inf)
+    weight, window, windows = visits[state], np.zeros_like(state), np.zeros((1, 0), np.int64)
+    for length in range(order):
+        if length:
+            keys, which = np.unique(state * len(windows) + window, return_inverse=True)
+            state = np.append(keys // len(windows), starts)
+            window = np.append(keys % len(windows), np.full_like(starts, len(windows)))
+            weight = np.append(log_sum_by(which, weight, len(keys)), walk.start[starts])
+            windows = np.vstack([windows, np.full(length, _BEGIN)])
+        before, arc = join(state, walk.src)
+        keys, window = np.unique(window[before] * base + walk.label[arc] + 1, return_inverse=True)
+        windows = np.column_stack([windows[keys // base], keys % base - 1])
+        state, weight = walk.dst[arc], weight[before] + walk.weight[arc]
+    return windows, log_sum_by(window, weight, len(windows))
+
+
+def _number_rows(rows: Integers) -> tuple[int, Integers]:
+    """Return how many different rows there are, and each row's rank among them."""
+    number, base = np.zeros(len(rows), np.int64), int(rows.max(initial=0)) - _BEGIN + 1
+    for column in rows.T:
+        number = np.unique(number * base + column - _BEGIN, return_inverse=True)[1]
+    return int(number.max()) + 1, number

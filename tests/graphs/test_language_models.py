@@ -1,0 +1,215 @@
+import contextlib
+import itertools
+import math
+import warnings
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+from lattice import Graph, InputError
+from lattice.graphs import compose, estimate_ngram, read_arpa
+from tests.support.relations import (
+    arc_list,
+    as_users_save,
+    line,
+    mutations,
+    paths,
+    random_transducer,
+)
+
+
+def weights(graph, labels):
+    return [weight for _, _, weight in paths(compose(line(labels), graph))]
+
+
+def windows(labels, order):
+    padded = ("<s>",) * (order - 1) + (*labels, "</s>")
+    return [padded[at : at + order] for at in range(len(labels) + 1)]
+
+
+@pytest.mark.parametrize("order", [1, 2, 3, 5])
+def test_an_ngram_is_the_ratio_of_expected_counts(order):
+    rng = np.random.default_rng(order)
+    graphs = [random_transducer(rng, acceptor=True, arcs=6) for _ in range(4)]
+    graphs = [graph for graph in graphs if paths(graph)]
+    graphs[0] = graphs[0].replace(weight=graphs[0].weight - 900)
+    sequences = [[2, 0, 2], [], torch.tensor([1, 2]), np.array([2, 0, 2])]
+    counts, histories = Counter(), Counter()
+    for listed in [paths(graph) for graph in graphs + [line(list(x)) for x in sequences]]:
+        total = np.logaddexp.reduce([weight for *_, weight in listed])
+        for labels, _, weight in listed:
+            for window in windows(labels, order):
+                counts[window] += math.exp(weight - total)
+                histories[window[:-1]] += math.exp(weight - total)
+    found = paths(estimate_ngram(graphs + sequences, order), 4)
+    actual = {labels: math.exp(weight) for labels, _, weight in found}
+    assert len(actual) == len(found)
+    for labels in (x for n in range(5) for x in itertools.product(range(3), repeat=n)):
+        if all(histories[w[:-1]] or w not in counts for w in windows(labels, order)):
+            ratios = [counts[w] and counts[w] / histories[w[:-1]] for w in windows(labels, order)]
+            assert actual.get(labels, 0) == pytest.approx(math.prod(ratios))
+
+
+@pytest.mark.parametrize(
+    ("transcripts", "order", "message"),
+    [
+        ([], 2, "transcripts is empty"),
+        ([[0]], 0, "order is 0"),
+        ([[0], [1, -1]], 2, r"transcripts\[1\]\[1\] is -1"),
+        (["a b"], 2, r"transcripts\[0\] must hold numbers"),
+        ([[0], Graph.from_arcs([(0, 0, 0)], final=0)], 2, r"transcripts\[1\] has a cycle"),
+        ([[0], Graph.from_arcs([(0, 1, 0)], final=2)], 2, r"transcripts\[1\] has no path"),
+        ([line([0]).replace(weight=torch.zeros(1, requires_grad=True))], 2, "is learned"),
+    ],
+)
+def test_bad_transcripts_are_named(transcripts, order, message):
+    with pytest.raises(InputError, match=message):
+        estimate_ngram(transcripts, order)
+
+
+def back_off_score(text, words):
+    """The ARPA format's definition, straight from the text."""
+    table, order = {}, 0
+    for row in text.splitlines():
+        if row.endswith("-grams:"):
+            order += 1
+        elif order and len(fields := row.split()) > 1:
+            table[tuple(fields[1 : order + 1])] = float(fields[0]), float([*fields, 0][order + 1])
+
+    def score(ngram):
+        if ngram in table:
+            return table[ngram][0]
+        return table.get(ngram[:-1], (0, 0))[1] + score(ngram[1:])
+
+    padded = ("<s>", *words, "</s>")
+    return math.log(10) * sum(score(padded[:end][-order:]) for end in range(2, len(padded) + 1))
+
+
+def check_scores(path, sentences):
+    exact, compact, text = read_arpa(path), read_arpa(path, exact=False), path.read_text()
+    for words in sentences:
+        labels, expected = exact.symbols.encode(words), pytest.approx(back_off_score(text, words))
+        assert weights(exact, labels) == [expected]
+        assert expected in weights(compact, labels)
+
+
+def short_sentences(words, most):
+    return [x for length in range(most + 1) for x in itertools.product(words, repeat=length)]
+
+
+@pytest.mark.parametrize("name", ["input", "missing_backoffs", "unused_backoffs"])
+def test_small_arpa_files(data, name):
+    check_scores(data / f"formats/arpa/{name}.arpa", short_sentences("ab", 4))
+
+
+def test_a_real_arpa_file(data):
+    path, rng = data / "formats/arpa/test_lm.arpa", np.random.default_rng(0)
+    rows = [row.split()[1:] for row in path.read_text().split("3-grams:")[1].splitlines()]
+    rows = [[word for word in row if "s>" not in word] for row in rows]
+    check_scores(path, [rows[i] + rows[j] for i, j in rng.integers(len(rows), size=(30, 2))])
+
+
+def random_arpa(rng, order):
+    """A model pruned at random, so that histories and suffixes are missing."""
+    head, body = "\\data\\\n", ""
+    for n in range(1, order + 1):
+        every = itertools.product(["<s>", "a", "b", "</s>"], repeat=n)
+        kept = [ngram for ngram in every if n == 1 or rng.random() < 0.3]
+        head += f"ngram {n}={len(kept)}\n"
+        body += f"\n\\{n}-grams:\n"
+        for ngram in kept:
+            back_off = f"\t{rng.normal():.3f}" * (rng.random() < 0.8)
+            body += f"{-rng.random():.3f}\t{' '.join(ngram)}{back_off}\n"
+    return f"{head}{body}\n\\end\\\n"
+
+
+@pytest.mark.parametrize("order", [1, 2, 3, 4])
+def test_random_arpa_models(tmp_path, order):
+    for seed in range(3):
+        (tmp_path / "lm").write_text(random_arpa(np.random.default_rng(seed), order))
+        check_scores(tmp_path / "lm", short_sentences("ab", 3))
+
+
+ARPA = """Written by hand
+\\data\\
+ngram 1=4
+ngram 2=2
+
+\\1-grams:
+-99 <s> -0.5
+-0.5 a -0.25
+-0.75 b
+-1 </s>
+
+\\2-grams:
+-0.125 <s> a
+-inf a </s>
+
+\\end\\
+"""
+
+
+def read(folder, content, *words, **options):
+    (folder / "lm").write_bytes(content.encode() if isinstance(content, str) else content)
+    return read_arpa(folder / "lm", *words, **options)
+
+
+def test_forms_of_arpa_files(tmp_path):
+    clean = read(tmp_path, ARPA)
+    assert weights(clean, [0]) == []
+    for content in *as_users_save(ARPA), ARPA.replace("1=4", " 1 =  4"):
+        assert arc_list(read(tmp_path, content)) == arc_list(clean)
+
+
+def test_words_choose_the_labels(tmp_path):
+    graph = read(tmp_path, ARPA, ["c", "b", "a"])
+    assert weights(graph, [2, 1]) == [pytest.approx(back_off_score(ARPA, "ab"))]
+    assert weights(graph, [0]) == []
+    with pytest.warns(UserWarning, match="left out 1 words .* 'a'"):
+        graph = read(tmp_path, ARPA, {"b": 7})
+    assert weights(graph, [7]) == [pytest.approx(back_off_score(ARPA, "b"))]
+    with pytest.raises(InputError, match="none of the model's words"):
+        read(tmp_path, ARPA, ["A", "B"])
+
+
+def test_a_large_model_says_that_it_backs_off_by_epsilons(tmp_path, monkeypatch):
+    monkeypatch.setattr("lattice.graphs.language.arpa._MOST_EXACT_ARCS", 5)
+    with pytest.warns(UserWarning, match="exact=False"):
+        assert -1 in read(tmp_path, ARPA).label
+    assert -1 not in read(tmp_path, ARPA, exact=True).label
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("1=4", "1=4000000000000", "line 6: 4 1-grams follow, but the header says 4000000000000"),
+        ("2=2", "2=1", "line 12: 2 2-grams follow, but the header says 1"),
+        ("ngram 2=2", "", r"line 12 is \\2-grams:, but .* \\end"),
+        ("ngram 2=2", "ngram 3=2", "line 4 .* 'ngram 2=COUNT'"),
+        ("\\end\\", "", "the file ends at line 14 .* truncated"),
+        ("\\data\\", "", "no line .* not an ARPA file"),
+        ("-0.75", "nan", "line 9 has 'nan'"),
+        ("-0.75", "0.75", "line 9 has '0.75' where a log-probability"),
+        ("-0.75 b", "-0.75 b c", "line 9 has 'c' where a back-off weight"),
+        ("-0.75 b", "-0.75 a", "line 9: 'a' is listed twice"),
+        ("<s> a", "<s> c", "line 13: 'c' is not among the 1-grams"),
+        ("<s> a", "a", "line 13 has 2 fields"),
+        ("</s>", "c", "</s> is not among the 1-grams"),
+    ],
+)
+def test_bad_arpa_files_are_named(tmp_path, old, new, message):
+    with pytest.raises(InputError, match=f"lm: {message}"):
+        read(tmp_path, ARPA.replace(old, new))
+
+
+def test_damaged_arpa_files_are_read_or_refused(tmp_path):
+    for text in ARPA, random_arpa(np.random.default_rng(0), 3):
+        for content in mutations(text.encode(), 400):
+            with contextlib.suppress(InputError), warnings.catch_warnings():
+                warnings.simplefilter("error", RuntimeWarning)
+                read(tmp_path, content)
+    for end in range(len(ARPA) - 1):
+        with pytest.raises(InputError):
+            read(tmp_path, ARPA[:end])

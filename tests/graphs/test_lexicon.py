@@ -1,0 +1,123 @@
+import contextlib
+import itertools
+import math
+import warnings
+
+import pytest
+
+from lattice import InputError
+from lattice.graphs import Lexicon, compose, read_lexicon
+from tests.support.relations import as_users_save, line, mutations, paths, summed
+
+WORDS = {"a": {"AH": 3, "EY": 1}, "cat": {"K AE T": 1}, "at": {"AE T": 1, "AH T": 1}}
+
+
+def spellings(lexicon, words):
+    found = summed(paths(lexicon.spell(words)))
+    return {" ".join(lexicon.phones.decode(x)): p for (x, _), p in found.items()}
+
+
+@pytest.mark.parametrize("likely", [None, 0, 0.3, 1])
+@pytest.mark.parametrize("words", ["", "a", "cat a a at"])
+def test_a_transcript_has_every_choice_and_they_sum_to_one(words, likely):
+    options = {} if likely is None else {"silence": "SIL", "silence_probability": likely}
+    lexicon = Lexicon(WORDS, **options)
+    slots = [pause := [("SIL", likely or 0), ("", 1 - (likely or 0))]]
+    for word in words.split():
+        slots += [[(x, n / sum(WORDS[word].values())) for x, n in WORDS[word].items()], pause]
+    expected = {
+        " ".join(x for x, _ in choice if x): p
+        for choice in itertools.product(*slots)
+        if (p := math.prod(p for _, p in choice))
+    }
+    assert spellings(lexicon, words) == pytest.approx(expected)
+    assert sum(spellings(lexicon, words.split()).values()) == pytest.approx(1)
+    labels = tuple(lexicon.words.encode(words.split()))
+    by_graph = summed(paths(compose(lexicon.graph(), line(labels))))
+    assert by_graph == pytest.approx(
+        {(tuple(lexicon.phones.encode(x.split())), labels): p for x, p in expected.items()}
+    )
+
+
+def test_ways_to_give_pronunciations():
+    for given in "T UW", ["T", "UW"], ["T UW"], [("T", "UW"), "T UW"], {("T", "UW"): 0.2, "T": 0}:
+        assert spellings(Lexicon({"to": given}), "to") == pytest.approx({"T UW": 1})
+    assert spellings(Lexicon({"a": [["AH"], ["EY"]]}), "a") == pytest.approx({"AH": 0.5, "EY": 0.5})
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: Lexicon({}), "no words"),
+        (lambda: Lexicon("lexicon.txt"), "must be a dict"),
+        (lambda: Lexicon({"a": ""}), "'a' has the pronunciation ''"),
+        (lambda: Lexicon({"a": [1, 2]}), "strings"),
+        (lambda: Lexicon({"a": []}), "'a' has no pronunciation"),
+        (lambda: Lexicon({"a": {"AH": -1}}), "probability -1"),
+        (lambda: Lexicon({"a": ["AH", "EY"], "to": "T UW"}), "one pronunciation or several"),
+        (lambda: Lexicon(WORDS, silence=True), "silence is True"),
+        (lambda: Lexicon(WORDS, silence_probability=2), "silence_probability is 2"),
+        (lambda: Lexicon(WORDS).spell("a dog"), "'dog' is not in the lexicon"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(InputError, match=message):
+        call()
+
+
+def read(folder, content, **options):
+    (folder / "lexicon").write_bytes(content.encode() if isinstance(content, str) else content)
+    lexicon = read_lexicon(folder / "lexicon", **options)
+    return {w: {x: round(p, 9) for x, p in spellings(lexicon, [w]).items()} for w in lexicon.words}
+
+
+CMU = ";;; a note\n# another one\nA  AH0\nA(1)  EY1 # letter\n#SIGN  S AH0\nSÉ  S EY1\n"
+WEIGHTED = "a 1.0 AH\na\t0.25\tEY #1\nto 1 T UW\n"
+
+
+def test_forms_of_files(tmp_path):
+    for content in CMU, CMU.encode("latin-1"), *as_users_save(CMU):
+        expected = {"A": {"AH0": 0.5, "EY1": 0.5}, "#SIGN": {"S AH0": 1}, "SÉ": {"S EY1": 1}}
+        assert read(tmp_path, content) == expected
+    for content in WEIGHTED, WEIGHTED.replace(".", ","), *as_users_save(WEIGHTED):
+        assert read(tmp_path, content) == {"a": {"AH": 0.8, "EY": 0.2}, "to": {"T UW": 1}}
+    assert read(tmp_path, "a 1 2\nb 7\n") == {"a": {"1 2": 1}, "b": {"7": 1}}
+    assert read(tmp_path, "a 1 2\n") == {"a": {"2": 1}}
+    assert read(tmp_path, "a 1 2\n", probabilities=False) == {"a": {"1 2": 1}}
+    with pytest.warns(UserWarning, match="silence probabilities"):
+        assert read(tmp_path, "a 1 0.2 1.1 0.9 AH\n") == {"a": {"AH": 1}}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a AH\n\nb\n", "line 3: the word 'b' has no phones"),
+        ("a 0.5 AH\nb 0.5\n", "line 2: the word 'b' has no phones"),
+        ("a -0.5 AH\n", "line 1: the probability is -0.5"),
+        (";;; only this\n", "the lexicon has no words"),
+        ("a\0 \0b", "line 1 .* not a text file"),
+    ],
+)
+def test_bad_files_are_named(tmp_path, content, message):
+    with pytest.raises(InputError, match=f"lexicon: {message}"):
+        read(tmp_path, content)
+
+
+def test_real_lexicons(data):
+    cmu = read_lexicon(data / "formats/lexicon/cmudict_excerpt.dict")
+    assert len(cmu.words) == 15
+    assert set(spellings(cmu, "aalborg")) == {"AO1 L B AO0 R G", "AA1 L B AO0 R G"}
+    path = data / "formats/lexicon/test_basic.txt"
+    kaldi = read_lexicon(path)
+    for row in path.read_text(encoding="utf-8").splitlines():
+        word, phones = row.split("\t")
+        assert spellings(kaldi, [word]) == pytest.approx({phones.strip(): 1})
+
+
+@pytest.mark.parametrize("text", [CMU, WEIGHTED], ids=["cmu", "weighted"])
+def test_damaged_files_are_read_or_refused(tmp_path, text):
+    for content in mutations(text.encode(), 200):
+        with contextlib.suppress(InputError), warnings.catch_warnings():
+            warnings.simplefilter("error", RuntimeWarning)
+            for choices in read(tmp_path, content).values():
+                assert sum(choices.values()) == pytest.approx(1)
