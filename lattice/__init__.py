@@ -6,6 +6,7 @@ from lattice.engine.checkpoints import memory_budget
 from lattice.errors import InputError
 from lattice.graphs.batch import GraphBatch
 from lattice.graphs.graph import Graph
+from lattice.plotting import plot_posteriors
 from lattice.queries import forward_scores, posteriors, total_score
 from lattice.semirings import Leaky, Log
 
@@ -20,6 +21,7 @@ __all__ = [
     "graphs",
     "losses",
     "memory_budget",
+    "plot_posteriors",
     "posteriors",
     "total_score",
     "use_backend",

@@ -7,7 +7,18 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-LAYERS = ("errors", "graphs", "kernels", "engine", "semirings", "queries", "losses", "compat")
+LAYERS = (
+    "errors",
+    "graphs",
+    "plotting",
+    "kernels",
+    "engine",
+    "semirings",
+    "queries",
+    "losses",
+    "align",
+    "compat",
+)
 
 
 def sources():
