@@ -15,6 +15,7 @@ soundfile = pytest.importorskip("soundfile")
 sys.path.insert(0, str(Path(__file__).parents[2] / "examples/lfmmi"))
 
 import audio  # noqa: E402
+import augment  # noqa: E402
 import corpus  # noqa: E402
 import digits  # noqa: E402
 import kaldi  # noqa: E402
@@ -54,6 +55,19 @@ def test_features_follow_the_mel_scale_and_not_the_volume():
         assert features.shape == (51, 40) and features[25].argmax() == band
         torch.testing.assert_close(audio.log_mel(samples / 128), features)
     assert audio.log_mel(np.zeros(1, np.float32)).isfinite().all()
+
+
+def test_augmenting_follows_its_generator_and_leaves_the_samples_alone():
+    samples = tone(seconds=1)
+    first, again, *others = (
+        augment.augmented_features(samples, np.random.default_rng(seed)) for seed in (0, *range(9))
+    )
+    assert torch.equal(first, again) and np.array_equal(samples, tone(seconds=1))
+    lengths = {len(features) for features in others}
+    assert len(lengths) > 3 and min(lengths) >= 90 and max(lengths) <= 112
+    for size in 1, 2, 80:
+        silence = np.zeros(size, np.float32)
+        assert augment.augmented_features(silence, np.random.default_rng(size)).isfinite().all()
 
 
 def test_word_errors_are_the_cheapest_of_all_edits():
