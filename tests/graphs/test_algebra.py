@@ -150,7 +150,9 @@ def mass(graph, rng):
     step = np.zeros((size, size))
     for src, dst, label, output, weight in arc_list(graph):
         step[src, dst] += math.exp(weight) * factor[0, label] * factor[1, output]
-    return graph.start.exp().numpy() @ np.linalg.solve(np.eye(size) - step, graph.final.exp().numpy())
+    return graph.start.exp().numpy() @ np.linalg.solve(
+        np.eye(size) - step, graph.final.exp().numpy()
+    )
 
 
 def test_cyclic_graphs_agree_with_openfst(tmp_path):

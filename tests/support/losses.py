@@ -62,8 +62,9 @@ class TopologyCTC(CTC):
 
     topology = Topology(labels=[0], arcs=[(0, 0)], blank=0, blank_between_repeats=True)
 
-    def __call__(self, *args, **options):
-        return topology_loss(*args, self.topology, **options)
+    def __call__(self, *args, blank=None, **options):
+        topology = self.topology if blank is None else Topology(labels=[0], blank=blank)
+        return topology_loss(*args, topology, **options)
 
 
 class GaussianCTC(Loss):
