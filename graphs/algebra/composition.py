@@ -33,7 +33,7 @@ class _Moves(NamedTuple):
     dst: Integers  # [M]
     arc: Integers  # [M]
     begin: Integers  # [S] each state's first move
-    count: Integers  # [S]
+    degree: Integers  # [S] how many moves it has
     starts: Integers
 
 
@@ -148,7 +148,7 @@ def _step(
     left: _Moves, left_state: Integers, right: _Moves, right_state: Integers
 ) -> tuple[Integers, ...]:
     """Return (pair, left move, right move) for every match. The state with fewer moves asks."""
-    left_asks = left.count[left_state] <= right.count[right_state]
+    left_asks = left.degree[left_state] <= right.degree[right_state]
     if left_asks.all():
         return _matches(left, left_state, right, right_state)
     theirs = np.flatnonzero(~left_asks)
@@ -165,7 +165,7 @@ def _step(
 def _matches(
     asking: _Moves, state: Integers, other: _Moves, other_state: Integers
 ) -> tuple[Integers, ...]:
-    pair, move = ranges(asking.begin[state], asking.count[state])
+    pair, move = ranges(asking.begin[state], asking.degree[state])
     key = other_state[pair] << _BITS | asking.key[move] & _LOW
     begin = other.key.searchsorted(key)
     which, other_move = ranges(begin, other.key.searchsorted(key, "right") - begin)

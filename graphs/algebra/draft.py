@@ -78,6 +78,14 @@ def log_sum(group: Integers, weight: torch.Tensor, size: int) -> torch.Tensor:
     return top + mass.log()
 
 
+def summed(draft: Draft) -> Draft:
+    """Replace arcs that differ only in weight by their sum."""
+    draft = draft.select(np.lexsort((draft.output, draft.label, draft.dst, draft.src)))
+    is_new = np.count_nonzero(np.diff(np.stack(draft[:4]), prepend=-2), axis=0) > 0
+    weight = log_sum(is_new.cumsum() - 1, draft.weight, int(is_new.sum()))
+    return draft.select(is_new)._replace(weight=weight)
+
+
 def trimmed(draft: Draft) -> tuple[Draft, Integers]:
     """Return the states and arcs that lie on a possible path, and those states' old numbers."""
     size, real = len(draft.start), possible(draft.weight)
@@ -145,7 +153,7 @@ def _without_epsilons(draft: Draft) -> Draft:
         states = np.append(np.arange(size), runs.src)
         final = torch.cat([result.final, runs.weight + draft.final[runs.dst]])
         result = result.plus(_followed(runs, real))._replace(final=log_sum(states, final, size))
-        runs = _followed(runs, epsilons)
+        runs = summed(_followed(runs, epsilons))  # Else there could be exponentially many.
     return result
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from lattice.graphs.algebra.draft import Draft, draft_of, finish, log_sum, outputs, trimmed
+from lattice.graphs.algebra.draft import Draft, draft_of, finish, outputs, summed, trimmed
 from lattice.graphs.arcs import EPSILON, join
 from lattice.graphs.epsilon import fold_epsilons
 from lattice.graphs.graph import Graph, require_graph
@@ -47,7 +47,7 @@ def remove_epsilon(graph: Graph) -> Graph:
     folded = fold_epsilons(arcs._replace(label=number))
     weight, start, final = (torch.tensor(x) for x in (folded.weight, folded.start, folded.final))
     label, output = arcs.label[folded.label], written[folded.label]
-    draft = _summed(
+    draft = summed(
         _move_outputs(Draft(folded.src, folded.dst, label, output, weight, start, final))
     )
     is_acceptor = graph._output_labels is None
@@ -67,11 +67,3 @@ def _move_outputs(draft: Draft) -> Draft:
         weight=epsilons.weight[before] + draft.weight[after],
     )
     return draft.select(~moves).plus(moved)
-
-
-def _summed(draft: Draft) -> Draft:
-    """Replace arcs that differ only in weight by their sum."""
-    draft = draft.select(np.lexsort((draft.output, draft.label, draft.dst, draft.src)))
-    is_new = np.diff(np.stack(draft[:4]), prepend=-2).any(0)
-    weight = log_sum(is_new.cumsum() - 1, draft.weight, int(is_new.sum()))
-    return draft.select(is_new)._replace(weight=weight)

@@ -48,7 +48,8 @@ class Lexicon:
     ) -> None:
         if not (silence is None or (isinstance(silence, str) and silence.split() == [silence])):
             raise InputError(f"silence is {silence!r}, but must be one phone, or None")
-        if not (isinstance(silence_probability, Real) and 0 <= float(silence_probability) <= 1):
+        is_number = isinstance(silence_probability, (float, Real))
+        if not (is_number and 0 <= silence_probability <= 1):
             raise InputError(f"silence_probability is {silence_probability!r}, but must be 0 to 1")
         self._choices = _read_choices(pronunciations)
         self._silence, self._silence_probability = silence, float(silence_probability)
