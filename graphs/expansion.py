@@ -11,8 +11,11 @@ import numpy as np
 import torch
 
 from lattice.errors import InputError
-from lattice.graphs.arcs import EPSILON, Arcs, Integers, join
+from lattice.graphs.algebra.draft import Draft, finish, outputs
+from lattice.graphs.algebra.tables import output_table
+from lattice.graphs.arcs import EPSILON, LARGEST_INDEX, Arcs, Integers, join
 from lattice.graphs.graph import Graph
+from lattice.graphs.symbols import SymbolTable
 from lattice.graphs.unit import CERTAIN, Unit
 
 
@@ -41,7 +44,7 @@ def expand_graph(graph: Graph, unit: Unit) -> Graph:
     arcs, size, table = graph._arcs, len(unit.scale), unit.weight_table(torch.device("cpu"))
     _check_units(arcs.label, unit)
     weight, start, final = graph.weight.cpu(), graph.start.cpu(), graph.final.cpu()
-    output = arcs.label if graph._output_labels is None else graph._output_labels
+    output = outputs(graph)
     real, epsilon = np.flatnonzero(arcs.label != EPSILON), np.flatnonzero(arcs.label == EPSILON)
     base = int(arcs.label.max(initial=0)) + 2
     visits, visit_of = np.unique(arcs.dst[real] * base + arcs.label[real], return_inverse=True)
@@ -92,18 +95,27 @@ def expand_graph(graph: Graph, unit: Unit) -> Graph:
         np.concatenate([np.broadcast_to(part[field], len(part.src)) for part in parts])
         for field in range(4)
     )
-    return Graph(
+    draft = Draft(
         src=number[src],
         dst=number[dst],
         label=label,
+        output=output_labels,
         weight=torch.cat([part.weight for part in parts]),
         start=nowhere.index_put((torch.from_numpy(number[rest]),), start[rests]),
         final=nowhere.index_put(
             (torch.from_numpy(number[exits.state]),), leaving + final[exits.at]
         ),
-        output_labels=output_labels,
-        output_symbols=graph.symbols if graph._output_labels is None else graph.output_symbols,
-    ).to(graph._device)
+    )
+    symbols = _column_symbols(graph.symbols, unit)
+    return finish(draft, False, symbols, output_table(graph)).to(graph._device)
+
+
+def _column_symbols(symbols: SymbolTable | None, unit: Unit) -> SymbolTable | None:
+    """Return the units' symbols if they also name every column, as in CTC."""
+    is_own = all(pair == (1, 0) for pair in zip(unit.scale, unit.shift, strict=True) if pair[0])
+    if symbols is None or not is_own:
+        return None
+    return symbols if unit.blank is None or unit.blank in symbols.values() else None
 
 
 def _joined(*groups: Any) -> _Exits:
@@ -128,8 +140,7 @@ def _check_units(labels: Integers, unit: Unit) -> None:
 
 def unit_fault(units: Integers, counts: Any, unit: Unit) -> tuple[list[int], str] | None:
     """Return where the first of `units` that `counts` and cannot be a unit lies, and why."""
-    most = unit.num_units()
-    bad = units < 0 if most is None else (units < 0) | (units >= most)
+    bad = (units < 0) | (units >= unit.most_units(LARGEST_INDEX + 1))
     for reserved in unit.reserved():
         bad |= units == reserved
     bad &= counts
@@ -139,5 +150,8 @@ def unit_fault(units: Integers, counts: Any, unit: Unit) -> tuple[list[int], str
     value = units[tuple(where)]
     if value in unit.reserved():
         return where, f"{value}, but that unit would score column {unit.blank}, the blank"
-    reason = "a unit cannot be negative" if value < 0 else f"the weights are for {most} units"
-    return where, f"{value}, but {reason}"
+    if value < 0:
+        return where, f"{value}, but a unit cannot be negative"
+    if (most := unit.num_units()) is not None:
+        return where, f"{value}, but the weights are for {most} units"
+    return where, f"{value}, but its column would be too large"

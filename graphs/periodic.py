@@ -5,6 +5,9 @@ blank, if there is one. So a graph repeats with a fixed period, and is a band wh
 look-up in a small table.
 """
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch.nn.functional import pad
 
@@ -54,13 +57,9 @@ class Period:
             tuple(arcs + arcs),
             tuple(tuple((at, CERTAIN) for at in row) for row in finals),
         )
-        self._unit, self._period, self._values = unit, period, None
+        self._unit, self._period, self._fixed = unit, period, None
         if not unit.tensors():
-            weights = unit.weights
-            self._values = [
-                tuple(tuple(weights[a] + weights[b] for a, b in row) for row in table)
-                for table in self._places
-            ]
+            self._fixed = _fixed_tables(unit.weights, self._places)
         self._scale, self._shift = unit.scale + (0,) * len(blanks), unit.shift + blanks
 
     def expand(
@@ -105,14 +104,28 @@ class Period:
     def _look_up(self, context: torch.Tensor, padded: torch.Tensor) -> list[torch.Tensor]:
         """Return each place's arc weights, and its final weights."""
         device = context.device
-        if self._values is not None:
-            tables = [constant(table, torch.float64, device) for table in self._values]
-            return [table.index_select(0, context) for table in tables]
+        if self._fixed is not None:
+            return [table.index_select(0, context) for table in self._fixed(device)]
         weights = self._unit.weight_table(device)
         first = padded.clamp(0, len(weights) - 1) * weights.shape[1]
         first = torch.stack([first[:, 1:], first[:, :-1]], 2).view(-1, 1, 2)
         places = [constant(table, torch.int64, device)[context] for table in self._places]
         return [weights.view(-1)[first + place].sum(2) for place in places]
+
+
+def _fixed_tables(
+    weights: Sequence[Any], places: Sequence[_Table]
+) -> Callable[[torch.device], list[torch.Tensor]]:
+    """Return the source of the tables of weights that are all numbers.
+
+    Its cache ends with the topology, as training may make one with other numbers at every step.
+    """
+    values = [[[weights[a] + weights[b] for a, b in row] for row in table] for table in places]
+
+    def tables(device: torch.device) -> list[torch.Tensor]:
+        return [torch.tensor(table, dtype=torch.float64, device=device) for table in values]
+
+    return tables if torch.compiler.is_compiling() else remembered(tables)
 
 
 @remembered

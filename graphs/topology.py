@@ -1,10 +1,11 @@
 """How a unit (a token, a phone) spends its frames."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, overload
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from lattice.errors import InputError
 from lattice.graphs.batch import GraphBatch
@@ -12,7 +13,7 @@ from lattice.graphs.constants import moved
 from lattice.graphs.expansion import expand_graph, unit_fault
 from lattice.graphs.graph import FORMAT_VERSION, Graph, check_version
 from lattice.graphs.periodic import Period
-from lattice.graphs.unit import Weight, read_unit
+from lattice.graphs.unit import Held, Weight, read_unit, truth, whole
 from lattice.graphs.values import States
 
 
@@ -58,8 +59,10 @@ class Topology:
 
     def num_columns(self, num_units: int) -> int:
         """Return how many columns the scores need for the units 0 to `num_units` - 1."""
+        last = whole(num_units, "num_units") - 1
         pairs = zip(self._unit.scale, self._unit.shift, strict=True)
-        return 1 + max([self.blank or 0] + [(num_units - 1) * a + b for a, b in pairs])
+        columns = [last * scale + shift for scale, shift in pairs if last >= 0]
+        return 1 + max([*columns, -1 if self.blank is None else self.blank])
 
     @overload
     def expand(self, targets: Graph) -> Graph: ...
@@ -67,7 +70,7 @@ class Topology:
     @overload
     def expand(
         self,
-        targets: torch.Tensor | Sequence[Sequence[int]],
+        targets: torch.Tensor | Sequence[Sequence[int] | torch.Tensor],
         target_lengths: torch.Tensor | Sequence[int] | None = None,
         *,
         validate: bool = True,
@@ -78,18 +81,23 @@ class Topology:
     ) -> Graph | GraphBatch:
         """Return the graph of each transcript, or the expansion of a graph of units.
 
-        For [B, U] `targets` with any padding and [B] `target_lengths` (U by default), the batch is
-        built on the targets' device. In each graph, state 0 is the start and the first blank, and
-        each unit follows with its own states and then its blank, if there is one. `validate`
-        checks the values, which on a GPU means waiting for it; `torch.compile` skips that.
+        For [B, U] `targets` with any padding and [B] `target_lengths`, the batch is built on the
+        targets' device. Without `target_lengths`, rows are whole, and those of a list may differ in
+        length. In each graph, state 0 is the start and the first blank, and each unit follows with
+        its own states and then its blank, if there is one. `validate` checks the values, which on
+        a GPU means waiting for it; `torch.compile` skips that.
 
         For a `Graph` whose labels are units, the result is a `Graph` whose labels are columns. It
-        keeps the weights, and the output labels (an acceptor's are its units).
+        keeps the weights, and the output labels (an acceptor's are its units). If any weight is
+        learned, it holds the values at the time of the call.
         """
         if isinstance(targets, Graph):
             if target_lengths is not None:
                 raise InputError("target_lengths must be None, as targets is a Graph")
             return expand_graph(targets, self._unit)
+        if target_lengths is None and isinstance(targets, (list, tuple)) and targets:
+            rows = [_integers(row, f"targets[{at}]", "[U]", 1) for at, row in enumerate(targets)]
+            targets, target_lengths = pad_sequence(rows, True), [len(row) for row in rows]
         units = _integers(targets, "targets", "[B, U]", 2)
         size, width = units.shape
         if target_lengths is None:
@@ -97,7 +105,7 @@ class Topology:
         lengths = _integers(target_lengths, "target_lengths", "[B]", 1)
         if len(lengths) != size:
             raise InputError(f"target_lengths has {len(lengths)} values for {size} transcripts")
-        if validate and not torch.compiler.is_compiling():
+        if truth(validate, "validate") and not torch.compiler.is_compiling():
             self._check(units.numpy(force=True), lengths.numpy(force=True))
         return self._period.expand(units, moved(lengths, units.device))
 
@@ -112,8 +120,9 @@ class Topology:
     def _learned_tensors(self) -> list[torch.Tensor]:
         return self._unit.tensors()
 
-    def _description(self) -> dict[str, Any]:
-        scale, shift, arcs, enter, leave, weights, blank, repeats = self._unit
+    def _description(self, show: Callable[[Held], object]) -> dict[str, Any]:
+        scale, shift, arcs, enter, leave, held, blank, repeats = self._unit
+        weights = [show(each) if isinstance(each, Held) else each for each in held]
         return {
             "labels": [b if a else "blank" for a, b in zip(scale, shift, strict=True)],
             "arcs": [(*ends, weights[place]) for ends, place in arcs.items()],
@@ -125,23 +134,38 @@ class Topology:
         }
 
     def __repr__(self) -> str:
-        return f"Topology({', '.join(f'{k}={v!r}' for k, v in self._description().items())})"
+        description = self._description(lambda held: _Shown(f"<tensor of {held.size()}>"))
+        return f"Topology({', '.join(f'{k}={v!r}' for k, v in description.items())})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": FORMAT_VERSION, "description": self._description()}
+        return {"version": FORMAT_VERSION, "description": self._description(list)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version(state["version"])
-        Topology.__init__(self, **state["description"])
+
+        def weight(stored: Any) -> Any:
+            return Held(*stored) if isinstance(stored, list) else stored
+
+        given = dict(state["description"])
+        given["arcs"] = [(src, dst, weight(stored)) for src, dst, stored in given["arcs"]]
+        for name in "enter", "leave":
+            given[name] = {at: weight(stored) for at, stored in given[name].items()}
+        Topology.__init__(self, **given)
 
 
 torch.serialization.add_safe_globals([Topology])
 
 
+class _Shown(str):
+    """Text whose `repr` has no quotes."""
+
+    __repr__ = str.__str__
+
+
 def _integers(value: Any, name: str, axes: str, dimensions: int) -> torch.Tensor:
     try:
         tensor = value if isinstance(value, torch.Tensor) else torch.tensor(value, device="cpu")
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise InputError(f"{name} must be a tensor or a rectangular list: {error}") from None
     if tensor.numel() == 0 and tensor.dim() < dimensions:
         tensor = tensor.reshape((0,) * dimensions)

@@ -5,16 +5,36 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from lattice.errors import InputError
-from lattice.graphs.constants import constant, moved
+from lattice.graphs.arcs import LARGEST_INDEX
+from lattice.graphs.constants import moved
 
 Weight = float | torch.Tensor
 """A log weight: a number, or a tensor with one number or with one for each unit."""
 
 CERTAIN, NEVER = 0, 1
 """The first two of every unit's `weights`."""
+
+
+class Held(NamedTuple):
+    """A weight that is a tensor, or the numbers of a parameter at the flat indices `places`.
+
+    A view is not kept itself: moving or copying its module would leave it on the old values.
+    """
+
+    tensor: torch.Tensor
+    places: torch.Tensor | None = None
+
+    def size(self) -> int:
+        return (self.tensor if self.places is None else self.places).numel()
+
+    def read(self) -> torch.Tensor:
+        """Return [size], as it is now."""
+        flat = self.tensor.reshape(-1)
+        return flat if self.places is None else flat[moved(self.places, flat.device)]
 
 
 class Unit(NamedTuple):
@@ -25,16 +45,16 @@ class Unit(NamedTuple):
     arcs: dict[tuple[int, int], int]
     enter: dict[int, int]
     leave: dict[int, int]
-    weights: tuple[Weight, ...]
+    weights: tuple[float | Held, ...]
     blank: int | None
     blank_between_repeats: bool
 
     def tensors(self) -> list[torch.Tensor]:
-        return [each for each in self.weights if isinstance(each, torch.Tensor)]
+        return [each.tensor for each in self.weights if isinstance(each, Held)]
 
     def num_units(self) -> int | None:
         """Return how many units have weights, or None if all share theirs."""
-        return next((len(each) for each in self.tensors() if each.numel() != 1), None)
+        return max(_sizes(self.weights), default=None)
 
     def most_units(self, columns: int) -> int:
         """Return how many units have both their columns, among `columns`, and their weights."""
@@ -45,9 +65,9 @@ class Unit(NamedTuple):
     def weight_table(self, device: torch.device) -> torch.Tensor:
         """Return [units or 1, len(weights)] float64: the weights as they are now."""
         columns = [
-            moved(each, device).double().reshape(-1)
-            if isinstance(each, torch.Tensor)
-            else constant((each,), torch.float64, device)
+            moved(each.read(), device).double()
+            if isinstance(each, Held)
+            else torch.full((1,), each, dtype=torch.float64, device=device)
             for each in self.weights
         ]
         return torch.stack(torch.broadcast_tensors(*columns), 1)
@@ -64,15 +84,17 @@ def read_unit(
     labels: Any, arcs: Any, enter: Any, leave: Any, stride: Any, blank: Any, repeats: Any
 ) -> Unit:
     """Check the arguments of `Topology`."""
+    labels, arcs, enter, leave = map(_listed, (labels, arcs, enter, leave))
+    repeats = truth(repeats, "blank_between_repeats")
     if not isinstance(labels, Sequence) or isinstance(labels, str) or len(labels) == 0:
         raise InputError(f"labels is {labels!r}, but must be a list with a label for each state")
     blank = None if blank is None else whole(blank, "blank")
     if blank is None and (repeats or "blank" in labels):
         raise InputError("blank is None, but the topology uses it: pass the blank's column")
-    own = {at: whole(each, f"labels[{at}]") for at, each in enumerate(labels) if each != "blank"}
+    own = {at: _label(each, at) for at, each in enumerate(labels) if each != "blank"}
     stride = max([0, *own.values()]) + 1 if stride is None else whole(stride, "stride", least=1)
     size = len(labels)
-    weights: list[Weight] = [0.0, -math.inf]
+    weights: list[float | Held] = [0.0, -math.inf]
 
     def state(value: Any, name: str) -> int:
         return whole(value, f"a state of {name}", most=size - 1)
@@ -97,31 +119,78 @@ def read_unit(
             raise InputError(f"arcs[{at}] is a second arc from state {ends[0]} to state {ends[1]}")
         moves[ends] = place(arc[2] if len(arc) == 3 else 0.0, f"the weight of arcs[{at}]")
     ways = weighted(enter, "enter"), weighted(size - 1 if leave is None else leave, "leave")
-    counts = {each.numel() for each in weights if isinstance(each, torch.Tensor)} - {1}
-    if len(counts) > 1:
-        raise InputError(f"weights for each unit must be equally many, but are {sorted(counts)}")
+    _require_path(moves, *ways)
+    if len(sizes := _sizes(weights)) > 1:
+        raise InputError(f"weights for each unit must be equally many, but are {sorted(sizes)}")
     scale = tuple(stride if at in own else 0 for at in range(size))
     shift = tuple(own.get(at, blank or 0) for at in range(size))
-    return Unit(scale, shift, moves, *ways, tuple(weights), blank, bool(repeats))
+    return Unit(scale, shift, moves, *ways, tuple(weights), blank, repeats)
 
 
-def whole(value: Any, name: str, least: int = 0, most: int | None = None) -> int:
+def whole(value: Any, name: str, least: int = 0, most: int = LARGEST_INDEX) -> int:
     """Return an argument that is an integer."""
     is_integer = isinstance(value, (int, Integral)) and not isinstance(value, bool)
-    if not is_integer or value < least or (most is not None and value > most):
-        bounds = f"{least} or more" if most is None else f"from {least} to {most}"
-        raise InputError(f"{name} is {value!r}, but must be an integer, {bounds}")
+    if not is_integer or not least <= value <= most:
+        raise InputError(f"{name} is {value!r}, but must be an integer from {least} to {most}")
     return int(value)
 
 
-def _weight(value: Any, name: str) -> Weight:
+def truth(value: Any, name: str) -> bool:
+    """Return an argument that is true or false."""
+    if not isinstance(value, (int, np.bool_)) or value not in (0, 1):
+        raise InputError(f"{name} is {value!r}, but must be True or False")
+    return bool(value)
+
+
+def _listed(value: Any) -> Any:
+    return value.tolist() if isinstance(value, (torch.Tensor, np.ndarray)) else value
+
+
+def _label(value: Any, at: int) -> int:
+    if isinstance(value, str):
+        raise InputError(f"labels[{at}] is {value!r}, but must be an integer or 'blank'")
+    return whole(value, f"labels[{at}]")
+
+
+def _sizes(weights: Iterable[float | Held]) -> set[int]:
+    """Return the sizes of the weights that differ by unit."""
+    return {each.size() for each in weights if isinstance(each, Held)} - {1}
+
+
+def _require_path(
+    arcs: Iterable[tuple[int, int]], enter: Iterable[int], leave: Iterable[int]
+) -> None:
+    reached = set(enter)
+    while more := {dst for src, dst in arcs if src in reached} - reached:
+        reached |= more
+    if not any(state in reached for state in leave):
+        raise InputError(
+            f"no arcs lead from enter (states {list(enter)}) to leave (states {list(leave)}), "
+            "so no unit could end"
+        )
+
+
+def _held(tensor: torch.Tensor) -> Held:
+    base = None if torch.compiler.is_compiling() else tensor._base
+    if not isinstance(base, torch.nn.Parameter):
+        return Held(tensor)
+    # Lay the flat indices out as the parameter's numbers are, and look at them as the view does.
+    places = torch.empty_strided(base.shape, base.stride(), dtype=torch.int64, device="cpu")
+    places.copy_(torch.arange(base.numel(), device="cpu").view(base.shape))
+    offset = tensor.storage_offset() - base.storage_offset()
+    return Held(base, places.as_strided(tensor.shape, tensor.stride(), offset).flatten().clone())
+
+
+def _weight(value: Any, name: str) -> float | Held:
+    if isinstance(value, Held):
+        return value
     if isinstance(value, torch.Tensor):
         if value.dim() > 1 or value.numel() == 0 or not value.is_floating_point():
             raise InputError(
                 f"{name} must hold one floating-point number, or one for each unit, "
                 f"but is {value.dtype} with shape {list(value.shape)}"
             )
-        return value
+        return _held(value)
     if not isinstance(value, (float, Real)) or not value < math.inf:
         raise InputError(f"{name} is {value!r}, but must be a tensor, a finite number or -inf")
     return float(value)
