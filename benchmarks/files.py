@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.measure import header, row
 from lattice import Graph, GraphBatch
-from lattice.graphs.openfst import read_fst, write_fst
+from lattice.graphs import read_fst, write_fst
 
 ARCS, LIMIT, ROUNDS = 1_000_000, 3.0, 3
 Result = TypeVar("Result")
@@ -41,6 +41,16 @@ def workloads() -> dict[str, Graph]:
         start = np.where(np.arange(len(final)) == 0, 0, -np.inf)
         arcs = {"src": src, "dst": dst, "label": among(3000), "weight": -rng.random(ARCS)}
         graphs[name] = Graph(**arcs, start=start, final=final)
+    # Kaldi's graphs have about this share of epsilons, which compiling must fold.
+    size = ARCS // 2
+    graphs["500,000 states, a quarter of the arcs epsilons"] = Graph(
+        src=among(size),
+        dst=among(size),
+        label=np.where(rng.random(ARCS) < 0.25, -1, among(3000)),
+        weight=-1 - rng.random(ARCS),
+        start=np.where(np.arange(size) == 0, 0, -np.inf),
+        final=np.zeros(size),
+    )
     return graphs
 
 

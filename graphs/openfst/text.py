@@ -28,16 +28,24 @@ def parse(
     """Read an acceptor or a transducer. If `acceptor` is None, the lines say which."""
     arcs = [line for line in lines if len(line[1]) > 2]
     finals = [line for line in lines if len(line[1]) <= 2]
+    src, dst = _states(arcs, 0, len(lines)), _states(arcs, 1, len(lines))
+    reason = ""
     if acceptor is None:
-        acceptor = _is_acceptor(arcs, symbols if output_symbols is None else output_symbols)
+        settling = next((line for line in arcs if len(line[1]) != 4), None)
+        if settling is None:
+            acceptor = _ends_in_costs(arcs, symbols if output_symbols is None else output_symbols)
+        else:
+            acceptor = len(settling[1]) == 3
+            if len(settling[1]) <= 5:
+                reason = f", and line {settling[0]} shows that this is one"
     cost_at = 3 if acceptor else 4
     for number, fields in arcs:
         if not cost_at <= len(fields) <= cost_at + 1:
             raise InputError(
                 f"line {number} has {len(fields)} fields, but an arc of "
                 f"{'an acceptor' if acceptor else 'a transducer'} has {cost_at} or {cost_at + 1}"
+                + reason
             )
-    src, dst = _states(arcs, 0, len(lines)), _states(arcs, 1, len(lines))
     ends = _states(finals, 0, len(lines))
     final_cost = np.full(np.concatenate([src, dst, ends]).max(initial=-1) + 1, np.inf)
     final_cost[ends] = _costs(finals, 1)
@@ -69,10 +77,10 @@ def serialise(fst: Fst) -> bytes:
     return "".join([lines[at] for at in order.tolist()]).replace("inf", "Infinity").encode()
 
 
-def _is_acceptor(arcs: Sequence[Line], output_symbols: SymbolTable | None) -> bool:
-    settled = next((len(fields) for _, fields in arcs if len(fields) != 4), None)
-    if settled is not None or not arcs:
-        return settled in (3, None)
+def _ends_in_costs(arcs: Sequence[Line], output_symbols: SymbolTable | None) -> bool:
+    """Whether arcs that all have four fields are an acceptor's."""
+    if not arcs:
+        return True
     last = {fields[3] for _, fields in arcs}
     known = {} if output_symbols is None else tables.numbers(output_symbols)
     if strange := [field for field in last if field not in known and not is_index(field)]:

@@ -5,9 +5,8 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from lattice import Graph, InputError
+from lattice import Graph, InputError, plot_posteriors
 from lattice.graphs.drawing import draw, svg
-from lattice.plotting import plot_posteriors
 from tests.support.fst_files import tool
 
 GRAPH = Graph.from_arcs(

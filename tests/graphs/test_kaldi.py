@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lattice import InputError, total_score
-from lattice.graphs.kaldi import read_ark
+from lattice.graphs import read_ark
 from tests.support.fst_files import TEXT, arcs_of, binary, mutations, tool
 
 ARCS = [(0, 0, 0, -1, 0), (0, 1, -1, 1, -math.inf), (2, 0, 2, 4, -0.5)]

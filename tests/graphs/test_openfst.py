@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from lattice import InputError, total_score
-from lattice.graphs.openfst import read_fst, read_symbols
-from lattice.graphs.symbols import SymbolTable
+from lattice.graphs import SymbolTable, read_fst, read_symbols
 from tests.support.fst_files import TEXT, arcs_of, binary, mutations
 
 
@@ -77,6 +76,8 @@ def test_label_map(read):
         ("0 1 1 1 0,5\n", "line 1: the cost '0,5' must be a number"),
         ("0 1 1 1 nan\n", "line 1: the cost 'nan'"),
         ("0 1 1 1 0.5\n1 1 1\n", "line 2 has 3 fields, but an arc of a transducer has 4 or 5"),
+        ("0 1 1\n1 1 1 1 0.5\n", "line 2 has 5 fields.*an acceptor.*line 1 shows"),
+        ("# my graph\n0 1 1 1 0.5\n", "line 1: the state '#'"),
         ("0 2000000000 1\n", "line 1 names state 2000000000"),
         (b"\x00\xff\xfe\x01", "byte 1 is not text"),
         (FORMS["gzip"][:-5], "the gzip data is damaged"),

@@ -8,9 +8,7 @@ import pytest
 import torch
 
 from lattice import Graph, InputError
-from lattice.graphs import for_chunks
-from lattice.graphs.openfst import read_fst, read_symbols, write_fst, write_symbols
-from lattice.graphs.symbols import SymbolTable
+from lattice.graphs import SymbolTable, for_chunks, read_fst, read_symbols, write_fst, write_symbols
 from tests.support.fst_files import TEXT, arcs_of, binary, binary_table, mutations, tool
 from tests.support.paths import enumerated_total
 from tests.support.random_graphs import random_graph
@@ -84,6 +82,16 @@ def test_openfst_prints_what_was_written(tmp_path):
     compiled = tool("fstcompile", "--keep_state_numbering", tmp_path / "g.txt")
     tables = f"--isymbols={tmp_path / 'in'}", f"--osymbols={tmp_path / 'out'}"
     assert tool("fstprint", *tables, given=compiled) == printed
+
+
+@pytest.mark.parametrize("arc_type", ["standard", "log64"])
+@pytest.mark.parametrize("kind", ["vector", "const"])
+def test_a_file_comes_back_from_openfst_aligned(tmp_path, kind, arc_type):
+    write_fst(NAMED, tmp_path / "a", arc_type=arc_type)
+    tool("fstconvert", f"--fst_type={kind}", "--fst_align", tmp_path / "a", tmp_path / "b")
+    found = read_fst(tmp_path / "b")
+    assert (arcs_of(found), found.output_symbols) == (arcs_of(NAMED), NAMED.output_symbols)
+    assert torch.equal(found.start, NAMED.start) and torch.equal(found.final, NAMED.final)
 
 
 def test_openfst_finds_the_same_total(tmp_path):
