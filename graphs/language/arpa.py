@@ -9,6 +9,7 @@ from lattice.errors import InputError
 from lattice.graphs.arcs import EPSILON, Arcs, Floats, Integers
 from lattice.graphs.graph import Graph
 from lattice.graphs.language.arpa_text import Entries, Ngram, parse
+from lattice.graphs.language.text import canonical, canonical_labels
 from lattice.graphs.symbols import SymbolTable, as_table
 from lattice.graphs.textfiles import FilePath, naming, read_bytes
 
@@ -48,11 +49,10 @@ def read_arpa(
             raise InputError(f"{_END} is not among the 1-grams, so no sentence could end")
         own = [ngram[0] for ngram in entries if len(ngram) == 1 and ngram[0] not in (_BEGIN, _END)]
         table = SymbolTable(own) if table is None else table
-        others = [word for word in own if word not in table]
-        if own and len(others) == len(own):
+        labels = _labels(own, table)
+        if own and not labels:
             raise InputError(f"words has none of the model's words, such as {own[0]!r}")
-    labels = {word: table[word] for word in own if word in table}
-    if others := [word for word in others if word.lower() != "<unk>"]:
+    if others := [word for word in own if word not in labels and word.lower() != "<unk>"]:
         warnings.warn(
             f"{path}: left out {len(others)} words that are not in words, such as {others[0]!r}",
             stacklevel=2,
@@ -69,6 +69,16 @@ def read_arpa(
     arcs = _spelled_out(arcs, lengths) if exact else arcs
     arcs.final[np.isnan(arcs.final)] = -np.inf
     return Graph(**arcs.select(arcs.weight > -np.inf)._asdict(), symbols=table)
+
+
+def _labels(words: list[str], table: SymbolTable) -> dict[str, int]:
+    """Return the labels of those `words` that `table` has, each label at most once."""
+    labels = {word: table[word] for word in words if word in table}
+    spare = canonical_labels({word: label for word, label in table.items() if word not in labels})
+    for word in words:
+        if word not in labels and canonical(word) in spare:
+            labels[word] = spare.pop(canonical(word))
+    return labels
 
 
 def _usable(entries: Entries, labels: dict[str, int]) -> Entries:

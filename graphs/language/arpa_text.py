@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from lattice.errors import InputError
-from lattice.graphs.textfiles import numbered_fields
+from lattice.graphs.language.text import Lines, read_lines
 
 Ngram = tuple[str, ...]
 Entries = dict[Ngram, tuple[float, float]]
@@ -18,7 +18,7 @@ _ROUNDING = 1e-3
 
 def parse(data: bytes) -> tuple[Entries, int]:
     """Return the n-grams, shortest first, and the model's order."""
-    sections = _sections(numbered_fields(data, "latin-1"))
+    sections = _sections(read_lines(data))
     line, _, rows = next(sections)
     counts = [_count(*row, order) for order, row in enumerate(rows, start=1)]
     if not counts:
@@ -39,9 +39,7 @@ def parse(data: bytes) -> tuple[Entries, int]:
     return entries, len(counts)
 
 
-def _sections(
-    lines: list[tuple[int, list[str]]],
-) -> Iterator[tuple[int, str, list[tuple[int, list[str]]]]]:
+def _sections(lines: Lines) -> Iterator[tuple[int, str, Lines]]:
     """Yield the line, title and rows of each section. Anything may stand before the first."""
     titles = [at for at, (_, fields) in enumerate(lines) if fields[0].startswith("\\")]
     names = ["".join(lines[at][1]).lower() for at in titles]
@@ -67,13 +65,13 @@ def _count(line: int, fields: list[str], order: int) -> int:
     return int(match[2])
 
 
-def _read_rows(rows: list[tuple[int, list[str]]], order: int, entries: Entries) -> None:
+def _read_rows(rows: Lines, order: int, entries: Entries) -> None:
     known = {ngram[0] for ngram in entries if len(ngram) == 1} | {"<s>"}
     for line, fields in rows:
         if not order < len(fields) <= order + 2:
             raise InputError(
                 f"line {line} has {len(fields)} fields, but needs a log-probability, {order} words "
-                "and perhaps a back-off weight"
+                f"and perhaps a back-off weight: {fields!r:.100}"
             )
         ngram = tuple(fields[1 : order + 1])
         if ngram in entries:

@@ -12,6 +12,7 @@ from lattice.errors import InputError
 from lattice.graphs.algebra.draft import ranges
 from lattice.graphs.arcs import EPSILON, Floats, Integers
 from lattice.graphs.graph import FORMAT_VERSION, Graph, check_version
+from lattice.graphs.language.text import canonical, canonical_labels
 from lattice.graphs.symbols import SymbolTable
 
 Words = str | Iterable[str]
@@ -56,6 +57,7 @@ class Lexicon:
         spellings = [phones for choices in self._choices.values() for phones in choices]
         used = [phone for phones in spellings for phone in phones]
         self.words = SymbolTable(list(self._choices))
+        self._canonical = canonical_labels(self.words)
         self.phones = SymbolTable(sorted({*used} if silence is None else {*used, silence}))
         # Word w has _count[w] pronunciations from _first[w]. Each has _length phones from _begin.
         self._count = np.array([len(choices) for choices in self._choices.values()])
@@ -82,11 +84,18 @@ class Lexicon:
         if not isinstance(words, Iterable):
             raise InputError(f"words must be a string or a list, but is {type(words).__name__}")
         listed = words.split() if isinstance(words, str) else list(words)
-        for word in listed:
-            if not isinstance(word, str) or word not in self.words:
-                raise InputError(f"the word {word!r} is not in the lexicon")
-        labels = np.array(self.words.encode(listed), np.int64)
+        labels = np.array([self._label(word) for word in listed], np.int64)
         return self._build(labels, np.arange(len(labels)), is_loop=False)
+
+    def _label(self, word: object) -> int:
+        if not isinstance(word, str):
+            raise InputError(f"the word {word!r} must be a string")
+        label = self.words.get(word, self._canonical.get(canonical(word)))
+        if label is None:
+            alike = [each for each in self.words if each.casefold() == word.casefold()]
+            hint = f", which has {alike[0]!r}" if alike else ""
+            raise InputError(f"the word {word!r} is not in the lexicon{hint}")
+        return label
 
     def _build(self, words: Integers, gap: Integers, *, is_loop: bool) -> Graph:
         """Put each word after its `gap` and before the next; a loop has only one gap.
@@ -168,6 +177,8 @@ def _read_choices(pronunciations: object) -> dict[str, Choices]:
                 bare, listed = (word, listed), [listed]
             pairs = [(each, 1.0) for each in listed]
         has_spaces = has_spaces or any(isinstance(x, str) and len(x.split()) > 1 for x, _ in pairs)
+        if not isinstance(word, str):
+            raise InputError(f"the word {word!r} must be a string")
         result[word] = _choices(word, pairs)
     if bare and has_spaces:
         raise InputError(

@@ -6,15 +6,14 @@ import warnings
 
 from lattice.errors import InputError
 from lattice.graphs.language.lexicon import Choices, Lexicon
-from lattice.graphs.textfiles import FilePath, naming, numbered_fields, read_bytes
+from lattice.graphs.language.text import Lines, canonical, read_lines
+from lattice.graphs.textfiles import FilePath, naming, read_bytes
 
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?")
 _VARIANT = re.compile(r"(.+)\([0-9]+\)")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _WITH_SILENCE = 4
 """The numbers in a line of lexiconp_silprob.txt."""
-
-Lines = list[tuple[int, list[str]]]
 
 
 def read_lexicon(
@@ -39,21 +38,29 @@ def read_lexicon(
     Lexicon(1 words, 2 pronunciations, 4 phones)
     """
     with naming(path):
-        lines = _entries(numbered_fields(read_bytes(path), "latin-1"))
+        lines = _entries(_parted(read_lines(read_bytes(path))))
+        if len(lines) > 1 and all(fields[0][0] == fields[-1][-1] == '"' for _, fields in lines):
+            raise InputError("every line is in quotes, as in a CSV file: save it without them")
         if probabilities is None:
             seconds = {fields[1] for _, fields in lines if len(fields) > 1}
             has_point = any(_NUMBER.fullmatch(field) and not field.isdigit() for field in seconds)
             probabilities = has_point or seconds == {"1"}
         words: dict[str, Choices] = {}
+        spellings: dict[str, str] = {}
         skipped = 0
+
+        def first_spelling(symbol: str) -> str:
+            return symbol if symbol.isascii() else spellings.setdefault(canonical(symbol), symbol)
+
         for line, (word, *rest) in lines:
             numbers = _count_numbers(rest) if probabilities else 0
-            odds, phones = _probability(rest[0], line) if numbers else 1.0, tuple(rest[numbers:])
+            odds = _probability(rest[0], line) if numbers else 1.0
+            phones = tuple(map(first_spelling, rest[numbers:]))
             if not phones:
                 raise InputError(f"line {line}: the word {word!r} has no phones")
             skipped += numbers == _WITH_SILENCE
             variant = _VARIANT.fullmatch(word)
-            choices = words.setdefault(variant[1] if variant else word, {})
+            choices = words.setdefault(first_spelling(variant[1] if variant else word), {})
             choices[phones] = max(odds, choices.get(phones, 0.0))
         lexicon = Lexicon(words, silence=silence, silence_probability=silence_probability)
     if skipped:
@@ -63,6 +70,20 @@ def read_lexicon(
             stacklevel=2,
         )
     return lexicon
+
+
+def _parted(lines: Lines) -> Lines:
+    """Part fields at no-break and other wide spaces too, except inside a word."""
+    if all(field.isascii() for _, fields in lines for field in fields):
+        return lines
+    rests = [[x for field in fields[1:] for x in field.split() or [field]] for _, fields in lines]
+    phones, parted = {x for rest in rests for x in rest}, []
+    for (line, (word, *_)), rest in zip(lines, rests, strict=True):
+        parts = word.split() or [word]
+        is_word = rest and not all(x in phones or _NUMBER.fullmatch(x) for x in parts[1:])
+        if rest or word.strip():
+            parted.append((line, ([word] if is_word else parts) + rest))
+    return parted
 
 
 def _entries(lines: Lines) -> Lines:

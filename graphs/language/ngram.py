@@ -1,6 +1,6 @@
-"""Maximum-likelihood n-grams, counted over all transcripts at once."""
+"""Maximum-likelihood n-grams, counted over many transcripts at once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from numbers import Integral
 from typing import Any
 
@@ -13,9 +13,12 @@ from lattice.graphs.algebra.draft import ranges
 from lattice.graphs.algebra.tables import common
 from lattice.graphs.arcs import Arcs, Floats, Integers, join, log_sum_by
 from lattice.graphs.graph import Graph
+from lattice.graphs.symbols import SymbolTable
 
 _BEGIN, _END = -2, -1
 """The labels that stand before and after a transcript."""
+_ARCS_AT_ONCE = 200_000
+"""Transcripts are counted in groups of about this size, so memory does not grow with a corpus."""
 
 
 def estimate_ngram(transcripts: Iterable[Iterable[int] | Graph], order: int) -> Graph:
@@ -33,14 +36,16 @@ def estimate_ngram(transcripts: Iterable[Iterable[int] | Graph], order: int) -> 
         raise InputError(f"order is {order!r}, but must be a whole number, 1 or more")
     if isinstance(transcripts, str) or not isinstance(transcripts, Iterable):
         raise InputError(f"transcripts must be a list, but is {type(transcripts).__name__}")
-    parts, tables = [], []
-    for at, transcript in enumerate(transcripts):
-        parts.append(_arcs_of(transcript, f"transcripts[{at}]"))
-        tables.append(transcript.symbols if isinstance(transcript, Graph) else None)
-    if not parts:
+    tables: list[SymbolTable | None] = []
+    ngrams, count = np.zeros((0, int(order)), np.int64), np.zeros(0)
+    for group in _groups(transcripts):
+        parts = [arcs for arcs, _ in group]
+        new, more = _count(*_as_walks(parts, len(tables)), int(order))
+        ngrams, count = _merged(np.concatenate([ngrams, new]), np.append(count, more))
+        tables += [table for _, table in group]
+    if not tables:
         raise InputError("transcripts is empty, but must hold at least one")
     symbols = common(tables, "symbols", "transcripts")
-    ngrams, count = _count(*_as_walks(parts), int(order))
     is_end = ngrams[:, -1] == _END
     histories, state = _number_rows(np.concatenate([ngrams[:, :-1], ngrams[~is_end, 1:]]))
     src, dst = state[: len(ngrams)], state[len(ngrams) :]
@@ -56,6 +61,27 @@ def estimate_ngram(transcripts: Iterable[Iterable[int] | Graph], order: int) -> 
     )
 
 
+def _groups(transcripts: Iterable[Any]) -> Iterator[list[tuple[Arcs, SymbolTable | None]]]:
+    group, size = [], 0
+    for at, transcript in enumerate(transcripts):
+        arcs = _arcs_of(transcript, f"transcripts[{at}]")
+        group.append((arcs, transcript.symbols if isinstance(transcript, Graph) else None))
+        size += len(arcs.src) + 1
+        if size >= _ARCS_AT_ONCE:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _merged(ngrams: Integers, count: Floats) -> tuple[Integers, Floats]:
+    """Return each n-gram once, in order, with its counts summed."""
+    size, which = _number_rows(ngrams)
+    distinct = np.empty((size, ngrams.shape[1]), np.int64)
+    distinct[which] = ngrams
+    return distinct, log_sum_by(which, count, size)
+
+
 def _arcs_of(transcript: Any, name: str) -> Arcs:
     if isinstance(transcript, Graph):
         if transcript._is_learned and torch.is_grad_enabled():
@@ -67,8 +93,8 @@ def _arcs_of(transcript: Any, name: str) -> Arcs:
     return Arcs(state[:-1], state[1:], label, np.zeros(len(label)), start, start[::-1])
 
 
-def _as_walks(parts: list[Arcs]) -> tuple[Arcs, Floats]:
-    """Return all transcripts as one random walk, and the log of each state's expected visits.
+def _as_walks(parts: list[Arcs], first: int) -> tuple[Arcs, Floats]:
+    """Return the transcripts from `first` on as one random walk, and each state's log visits.
 
     The arcs out of a state sum to 1, and so do a transcript's starts. Ending is an arc, labelled
     `_END`, to one last state.
@@ -78,13 +104,13 @@ def _as_walks(parts: list[Arcs]) -> tuple[Arcs, Floats]:
     src, dst, label, weight, start, final = map(np.concatenate, zip(*parts, strict=True))
     shift = np.repeat(np.cumsum(sizes) - sizes, [len(part.src) for part in parts])
     src, dst = src + shift, dst + shift
-    levels = _levels(src, dst, owner)
+    levels = _levels(src, dst, first + owner)
     beta = final.copy()
     for arcs in reversed(levels):
         np.logaddexp.at(beta, src[arcs], weight[arcs] + beta[dst[arcs]])
     total = log_sum_by(owner, start + beta, len(parts))
     if (total == -np.inf).any():
-        raise InputError(f"transcripts[{total.argmin()}] has no path")
+        raise InputError(f"transcripts[{first + total.argmin()}] has no path")
     start = start - total[owner]
     alpha = start.copy()
     for arcs in levels:

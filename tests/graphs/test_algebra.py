@@ -240,6 +240,12 @@ def test_learned_weights_keep_their_gradients(change):
     torch.testing.assert_close(torch.autograd.grad(total(given), given)[0], expected)
 
 
+def test_a_long_run_of_learned_choices_stays_small():
+    half = torch.tensor(math.log(0.5), dtype=torch.float64, requires_grad=True)
+    graph = concatenate(*[union(line([]), line([]))] * 40, line([0]).replace(weight=[half]))
+    assert summed(paths(graph)) == pytest.approx({((0,), (0,)): 2**39})
+
+
 def test_learned_weights_are_refused_where_they_would_be_lost():
     graph = line([0]).replace(weight=torch.zeros(1, requires_grad=True), final=[0, 1])
     with pytest.raises(InputError, match="cycle"):

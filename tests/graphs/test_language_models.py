@@ -1,7 +1,6 @@
-import contextlib
+import gzip
 import itertools
 import math
-import warnings
 from collections import Counter
 
 import numpy as np
@@ -17,6 +16,7 @@ from tests.support.relations import (
     mutations,
     paths,
     random_transducer,
+    read_or_refused,
 )
 
 
@@ -29,6 +29,13 @@ def windows(labels, order):
     return [padded[at : at + order] for at in range(len(labels) + 1)]
 
 
+@pytest.fixture(params=["at once", "in groups"])
+def _counting(request, monkeypatch):
+    if request.param == "in groups":
+        monkeypatch.setattr("lattice.graphs.language.ngram._ARCS_AT_ONCE", 2)
+
+
+@pytest.mark.usefixtures("_counting")
 @pytest.mark.parametrize("order", [1, 2, 3, 5])
 def test_an_ngram_is_the_ratio_of_expected_counts(order):
     rng = np.random.default_rng(order)
@@ -64,6 +71,7 @@ def test_an_ngram_is_the_ratio_of_expected_counts(order):
         ([line([0]).replace(weight=torch.zeros(1, requires_grad=True))], 2, "is learned"),
     ],
 )
+@pytest.mark.usefixtures("_counting")
 def test_bad_transcripts_are_named(transcripts, order, message):
     with pytest.raises(InputError, match=message):
         estimate_ngram(transcripts, order)
@@ -174,6 +182,14 @@ def test_words_choose_the_labels(tmp_path):
         read(tmp_path, ARPA, ["A", "B"])
 
 
+def test_words_match_however_their_accents_are_stored(tmp_path):
+    text, expected = ARPA.replace("-0.75 b", "-0.75 e\u0301"), back_off_score(ARPA, "b")
+    assert weights(read(tmp_path, text, ["a", "é"]), [1]) == [pytest.approx(expected)]
+    with pytest.warns(UserWarning, match="left out 1 words"):
+        graph = read(tmp_path, text.replace(" a", " é"), ["e\u0301"])
+    assert weights(graph, [0]) == [pytest.approx(expected)]
+
+
 def test_a_large_model_says_that_it_backs_off_by_epsilons(tmp_path, monkeypatch):
     monkeypatch.setattr("lattice.graphs.language.arpa._MOST_EXACT_ARCS", 5)
     with pytest.warns(UserWarning, match="exact=False"):
@@ -205,10 +221,10 @@ def test_bad_arpa_files_are_named(tmp_path, old, new, message):
 
 
 def test_damaged_arpa_files_are_read_or_refused(tmp_path):
-    for text in ARPA, random_arpa(np.random.default_rng(0), 3):
-        for content in mutations(text.encode(), 400):
-            with contextlib.suppress(InputError), warnings.catch_warnings():
-                warnings.simplefilter("error", RuntimeWarning)
+    trigram = random_arpa(np.random.default_rng(0), 3).encode()
+    for clean in ARPA.encode(), trigram, gzip.compress(trigram, mtime=0), ARPA.encode("utf-16"):
+        for content in mutations(clean, 250):
+            with read_or_refused(tmp_path / "lm"):
                 read(tmp_path, content)
     for end in range(len(ARPA) - 1):
         with pytest.raises(InputError):

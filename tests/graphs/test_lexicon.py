@@ -1,13 +1,11 @@
-import contextlib
 import itertools
 import math
-import warnings
 
 import pytest
 
 from lattice import InputError
 from lattice.graphs import Lexicon, compose, read_lexicon
-from tests.support.relations import as_users_save, line, mutations, paths, summed
+from tests.support.relations import as_users_save, line, mutations, paths, read_or_refused, summed
 
 WORDS = {"a": {"AH": 3, "EY": 1}, "cat": {"K AE T": 1}, "at": {"AE T": 1, "AH T": 1}}
 
@@ -57,7 +55,9 @@ def test_ways_to_give_pronunciations():
         (lambda: Lexicon({"a": ["AH", "EY"], "to": "T UW"}), "one pronunciation or several"),
         (lambda: Lexicon(WORDS, silence=True), "silence is True"),
         (lambda: Lexicon(WORDS, silence_probability=2), "silence_probability is 2"),
-        (lambda: Lexicon(WORDS).spell("a dog"), "'dog' is not in the lexicon"),
+        (lambda: Lexicon(WORDS).spell("a dog"), "'dog' is not in the lexicon$"),
+        (lambda: Lexicon(WORDS).spell("a Cat"), "not in the lexicon, which has 'cat'"),
+        (lambda: Lexicon(WORDS).spell([0]), "the word 0 must be a string"),
     ],
 )
 def test_bad_input_is_named(call, message):
@@ -88,6 +88,15 @@ def test_forms_of_files(tmp_path):
         assert read(tmp_path, "a 1 0.2 1.1 0.9 AH\n") == {"a": {"AH": 1}}
 
 
+def test_text_from_other_programs(tmp_path):
+    pasted = "to\tT\xa0UW\ntwo\xa0T\xa0UW\n\xa0\ntoo\xa0T UW\n10\xa0k T UW\n\u3000 T UW\n"
+    words = ["to", "two", "too", "10\xa0k", "\u3000"]
+    assert read(tmp_path, pasted) == {word: {"T UW": 1} for word in words}
+    assert read(tmp_path, "l\u2019œil O\n".encode("cp1252")) == {"l\u2019œil": {"O": 1}}
+    assert read(tmp_path, "e\u0301 ã\né a\u0303 ã\n") == {"e\u0301": {"ã": 0.5, "ã ã": 0.5}}
+    assert spellings(read_lexicon(tmp_path / "lexicon"), "é").keys() == {"ã", "ã ã"}
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -95,6 +104,8 @@ def test_forms_of_files(tmp_path):
         ("a 0.5 AH\nb 0.5\n", "line 2: the word 'b' has no phones"),
         ("a -0.5 AH\n", "line 1: the probability is -0.5"),
         (";;; only this\n", "the lexicon has no words"),
+        ("é EY\r\n".encode() + "à AA\r\n".encode("latin-1"), "line 2 is not UTF-8"),
+        ('"a"\t"AH"\n"to"\t"T UW"\n', "every line is in quotes"),
         ("a\0 \0b", "line 1 .* not a text file"),
     ],
 )
@@ -117,7 +128,6 @@ def test_real_lexicons(data):
 @pytest.mark.parametrize("text", [CMU, WEIGHTED], ids=["cmu", "weighted"])
 def test_damaged_files_are_read_or_refused(tmp_path, text):
     for content in mutations(text.encode(), 200):
-        with contextlib.suppress(InputError), warnings.catch_warnings():
-            warnings.simplefilter("error", RuntimeWarning)
+        with read_or_refused(tmp_path / "lexicon"):
             for choices in read(tmp_path, content).values():
                 assert sum(choices.values()) == pytest.approx(1)

@@ -1,13 +1,15 @@
 """What a graph means, found by walking its paths: a weight for each input and output."""
 
+import contextlib
 import gzip
 import math
+import warnings
 from collections import defaultdict
 
 import numpy as np
 import pytest
 
-from lattice import Graph
+from lattice import Graph, InputError
 
 
 def arc_list(graph):
@@ -82,6 +84,17 @@ def mutations(data, count, seed=0):
         middle = [b"", rng.bytes(1), data[other : other + 9], pieces[other % len(pieces)]]
         rest = data[at + rng.integers(4) :] if rng.random() < 0.9 else b""
         yield data[:at] + middle[rng.integers(4)] + rest
+
+
+@contextlib.contextmanager
+def read_or_refused(path):
+    """Allow no fault but an `InputError` that names `path`."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        try:
+            yield
+        except InputError as error:
+            assert str(error).startswith(f"{path}: ")
 
 
 def as_users_save(text):

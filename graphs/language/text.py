@@ -1,0 +1,38 @@
+"""Words as people's files spell them."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+
+from lattice.errors import InputError
+from lattice.graphs.textfiles import decode, numbered_fields
+
+Lines = list[tuple[int, list[str]]]
+
+_WINDOWS = {
+    byte: bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(0x80, 0xA0)
+}
+"""Where Latin-1 has control characters, Windows has curly quotes and some letters."""
+
+
+def read_lines(data: bytes) -> Lines:
+    """Return `numbered_fields` of Unicode, or of Latin-1 if no part of the file is UTF-8."""
+    try:
+        return numbered_fields(data)
+    except InputError:
+        text = decode(data, "latin-1")
+    if not data.decode("utf-8", "ignore").isascii():
+        good = re.split("[\udc80-\udcff]", data.decode("utf-8", "surrogateescape"), maxsplit=1)[0]
+        line = len(re.findall(r"\r\n?|\n", good)) + 1
+        raise InputError(f"line {line} is not UTF-8, but other text is: save it all as UTF-8")
+    return numbered_fields(text.translate(_WINDOWS).encode())
+
+
+def canonical(word: str) -> str:
+    """Return one spelling for all that differ only in whether accents are separate characters."""
+    return unicodedata.normalize("NFC", word)
+
+
+def canonical_labels(labels: Mapping[str, int]) -> dict[str, int]:
+    """Return the labels by their words' canonical spelling."""
+    return {canonical(word): label for word, label in labels.items()}
