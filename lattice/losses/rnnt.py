@@ -1,24 +1,18 @@
 """The RNN transducer. Node (t, u) is frame t with u labels emitted."""
 
-import math
-
 import torch
-from torch.nn.functional import pad
 
-from lattice.engine import sweeps
 from lattice.engine.arguments import Integers, class_index, flag, number, one_of, scores_tensor
 from lattice.engine.backends import result_for, to_working_device
-from lattice.engine.packing import pack
 from lattice.engine.picks import pick_log_probs
 from lattice.errors import InputError
-from lattice.graphs.transducer import transducer_grid
-from lattice.kernels.interface import NO_COLUMN, Pick
+from lattice.kernels.interface import Pick
+from lattice.losses.grid import VARIANTS, Grid, next_labels, with_blanks
 from lattice.losses.module import LossModule
 from lattice.losses.reduction import read_reduction, reduce
 from lattice.losses.transcripts import Names, Transcripts, read_transcripts
 
 _NAMES = Names("logits", "logit_lengths")
-_VARIANTS = ("regular", "modified", "constrained")
 
 
 def rnnt_loss(
@@ -69,7 +63,7 @@ def rnnt_loss(
         batch,
         blank,
         normalise=flag(fused_log_softmax, "fused_log_softmax"),
-        variant=one_of(variant, "variant", _VARIANTS),
+        variant=one_of(variant, "variant", VARIANTS),
         clamp=number(clamp, "clamp", finite=False),
         fastemit=number(fastemit, "fastemit", least=0),
         delay_penalty=number(delay_penalty, "delay_penalty"),
@@ -97,30 +91,11 @@ def transducer_totals(
     delay_penalty: float = 0.0,
 ) -> torch.Tensor:
     """Return [B] float64 totals, for arguments that are already checked."""
-    lengths, targets, target_lengths = batch
-    size, _, rows, _ = logits.shape
-    skew = variant == "regular"
-    labels = pad(targets[:, :rows].clamp(min=NO_COLUMN), (0, rows), value=NO_COLUMN)[:, :rows]
-    columns = torch.stack([torch.full_like(labels, blank), labels], dim=2)
-    job = Pick(logits, columns, lengths, target_lengths, skew, normalise)
+    grid = Grid(variant, delay_penalty, fastemit)
+    columns = with_blanks(next_labels(batch.targets, logits.shape[2]), blank)
+    job = Pick(logits, columns, batch.lengths, batch.target_lengths, grid.skew, normalise)
     scores, gate, _ = pick_log_probs(job, clamp)
-
-    if fastemit != 0 or delay_penalty != 0 or variant == "constrained":
-        blanks, emits = scores[:, :, :rows], scores[:, :, rows:]
-        if fastemit != 0:
-            finite = torch.where(emits.isfinite(), emits, 0.0)
-            emits = emits + fastemit * (finite - finite.detach())
-        if delay_penalty != 0:
-            frame = torch.arange(scores.shape[1], device=scores.device)[:, None]
-            frame = frame - torch.arange(rows, device=scores.device) if skew else frame
-            emits = emits + delay_penalty * ((lengths[:, None, None] - 1).double() / 2 - frame)
-        if variant == "constrained":
-            emits = emits + pad(blanks[:, :, 1:], (0, 1), value=-math.inf)
-        scores = torch.cat([blanks, emits], dim=2)
-
-    graphs = pack(transducer_grid(target_lengths, rows - 1), "targets", size)
-    steps = lengths + target_lengths if skew else lengths
-    totals = sweeps.totals(scores, graphs, steps, like=logits)
+    totals = grid.totals(scores, batch, like=logits)
     return totals + gate if clamp > 0 else totals
 
 
@@ -149,7 +124,7 @@ class RNNTLoss(LossModule):
             clamp=clamp,
             reduction=read_reduction(reduction),
             fused_log_softmax=fused_log_softmax,
-            variant=one_of(variant, "variant", _VARIANTS),
+            variant=one_of(variant, "variant", VARIANTS),
             fastemit=fastemit,
             delay_penalty=delay_penalty,
             zero_infinity=zero_infinity,

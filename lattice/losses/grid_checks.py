@@ -1,0 +1,131 @@
+"""Checks of values for the transducers whose scores are more than one plain grid of logits."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from lattice.engine.arguments import Integers, flag, integers, length_vector
+from lattice.engine.library import operator
+from lattice.engine.validation import Array, on_host, require_lengths, same_lengths
+from lattice.errors import InputError
+from lattice.graphs.constants import moved
+from lattice.losses.transcripts import Names, Transcripts, read_transcripts
+
+Tensor = torch.Tensor
+
+
+class Size(NamedTuple):
+    """A size, and the argument that has it."""
+
+    value: int
+    of: str
+
+
+class Limits(NamedTuple):
+    """What a batch must fit."""
+
+    frames: Size
+    rows: Size | None
+    classes: Size
+    blank: int
+    big_blanks: int = 0  # the classes just below the blank
+
+
+def read_batch(
+    like: Tensor,
+    targets: Integers,
+    logit_lengths: Integers,
+    target_lengths: Integers,
+    limits: Limits | None,
+    validate: bool,
+    ranges: Tensor | None = None,
+) -> Transcripts:
+    """Return the transcripts of the sequences in `like`, on its device, after one wait at most.
+
+    Without `limits`, only shapes are checked.
+    """
+    names = Names("logits", "logit_lengths")
+    lengths = length_vector(logit_lengths, "logit_lengths", like.shape[0])
+    counts = length_vector(target_lengths, "target_lengths", like.shape[0])
+    labels = integers(targets, "targets", floats=True)
+    batch = read_transcripts(like, lengths, labels, counts, 0, names, False)
+    if not flag(validate, "validate") or limits is None:
+        return batch
+    frames, rows, classes, blank, big_blanks = limits
+    rows = Size(batch.targets.shape[1] + 1, "targets") if rows is None else rows
+    sizes = [frames.value, rows.value, classes.value, blank, big_blanks]
+    owners = " ".join([frames.of, rows.of, classes.of])
+    lengths = _check_grid(
+        lengths, labels.reshape(batch.targets.shape), counts, ranges, sizes, owners
+    )
+    return batch._replace(lengths=moved(lengths, like.device))
+
+
+@operator(same_lengths)
+def _check_grid(
+    lengths: Tensor,
+    targets: Tensor,
+    target_lengths: Tensor,
+    ranges: Tensor | None,
+    sizes: list[int],
+    owners: str,
+) -> Tensor:
+    steps, rows, classes, blank, big_blanks = sizes
+    of_frames, of_rows, of_classes = owners.split()
+    more = [] if ranges is None else [ranges]
+    frames, labels, counts, *windows = on_host(lengths, targets, target_lengths, *more)
+    require_lengths(frames, "logit_lengths", steps, f"{of_frames} has {steps} frames")
+    transcripts = torch.from_numpy(frames), torch.from_numpy(labels), torch.from_numpy(counts)
+    shaped = torch.empty((), device="cpu").expand(len(frames), steps, classes)
+    read_transcripts(shaped, *transcripts, blank, Names(of_classes, "logit_lengths"), True)
+    room = f"{of_rows} has {rows} rows, enough for {rows - 1} targets"
+    require_lengths(counts, "target_lengths", rows - 1, room)
+    is_real = np.arange(labels.shape[1]) < counts[:, None]
+    for at in np.argwhere(is_real & (labels < blank) & (labels >= blank - big_blanks))[:1].tolist():
+        raise InputError(
+            f"targets{at} is {labels[tuple(at)]:.0f}, but that is a big blank "
+            f"({blank - big_blanks} to {blank - 1}), which cannot be a target"
+        )
+    for each in windows:
+        _require_windows(each, frames, rows)
+    return lengths.clone()
+
+
+def _require_windows(ranges: Array, frames: Array, rows: int) -> None:
+    first = ranges[:, :, :1]
+    expected = first + np.arange(ranges.shape[2])
+    is_bad = (ranges != expected) | (first < 0) | (first >= rows)
+    is_real = np.arange(ranges.shape[1])[:, None] < frames[:, None, None]
+    for at in np.argwhere(is_bad & is_real)[:1].tolist():
+        reason = f"a range must begin at a row from 0 to {rows - 1}"
+        if at[2] > 0:
+            reason = f"must be {expected[tuple(at)]}, as a range is consecutive rows"
+        raise InputError(f"ranges{at} is {ranges[tuple(at)]}, but {reason}")
+
+
+@operator(same_lengths)
+def check_rows(ranges: Tensor, rows: int) -> Tensor:
+    """Return `ranges`, if none is past the rows of `predicted`."""
+    (values,) = on_host(ranges)
+    for at in np.argwhere(values >= rows)[:1].tolist():
+        raise InputError(
+            f"ranges{at} is {values[tuple(at)]}, but predicted has {rows} rows (0 to {rows - 1})"
+        )
+    return ranges.clone(memory_format=torch.contiguous_format)
+
+
+def require_pair(frames: Tensor, rows: Tensor, of_frames: str, of_rows: str) -> None:
+    """Refuse an encoder's [B, T, ...] and a predictor's [B, U + 1, ...] that do not go together."""
+    if rows.shape[0] != frames.shape[0] or rows.shape[1] == 0:
+        raise InputError(
+            f"{of_rows} has shape {list(rows.shape)}, but needs a row for u = 0, "
+            f"and the {frames.shape[0]} sequences of {of_frames}"
+        )
+
+
+def positive(value: object, name: str) -> int:
+    """Return an option that counts something."""
+    if isinstance(value, bool) or not isinstance(value, (int, np.integer)) or value < 1:
+        raise InputError(f"{name} is {value!r}, but must be an integer, 1 or more")
+    return int(value)

@@ -1,0 +1,113 @@
+"""Running a user's joiner on a tile, and again when the backward pass reaches it.
+
+Each tile is an activation checkpoint, so the joiner stays in the caller's autograd graph. Whatever
+it uses gets one summed gradient, as hooks and DistributedDataParallel expect.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from lattice.engine.arguments import class_index, scores_tensor
+from lattice.engine.backends import backend_for, to_working_device, use_backend
+from lattice.engine.library import _is_transformed
+from lattice.engine.picks import pick_log_probs
+from lattice.errors import InputError
+from lattice.kernels.interface import Pick
+from lattice.losses.grid import with_blanks
+
+Tensor = torch.Tensor
+Joiner = Callable[[Tensor, Tensor], Tensor]
+
+OUTPUT = "joiner(...)"
+
+
+class TileJoiner:
+    """A joiner, followed by the pick of the blank and the label."""
+
+    def __init__(self, joiner: Joiner, encoded: Tensor, predicted: Tensor, blank: int) -> None:
+        self.blank, self.backend = blank, backend_for(encoded)
+        self.types = encoded.dtype, predicted.dtype
+        self.output: Tensor | None = None  # [0, V], typed as the logits
+        # This wrapper must run once a step, however many tiles a rank has, and never in a replay.
+        self.wrapper = joiner if isinstance(joiner, DistributedDataParallel) else None
+        self.joiner = _adding_in_float32(joiner if self.wrapper is None else self.wrapper.module)
+
+    def __call__(self, encoded: Tensor, predicted: Tensor, *tile: Tensor) -> Tensor:
+        """Return [N, frames, 2 * rows], given the tile's labels, lengths and last rows."""
+        if self.wrapper is not None:
+            wrapper, self.wrapper = self.wrapper, None
+            return self._picks(wrapper, encoded, predicted, *tile)
+        if not torch.is_grad_enabled() or _is_transformed():  # torch.func has no checkpoints.
+            return self._picks(self.joiner, encoded, predicted, *tile)
+        first: list[Tensor] = []
+
+        def run(*inputs: Tensor) -> Tensor:
+            picks = self._picks(self.joiner, *inputs)
+            if not first:
+                first.append(picks.detach())
+            elif picks.is_cpu:
+                self._require_same(picks.detach(), first[0])
+            return picks
+
+        picks: Tensor = checkpoint(
+            run, encoded, predicted, *tile, use_reentrant=False, early_stop=False
+        )
+        return picks
+
+    def _picks(self, joiner: Joiner, *inputs: Tensor) -> Tensor:
+        encoded, predicted, labels, lengths, last_rows = inputs
+        # Autocast's cached weights would add up all the tiles' gradients in a half type.
+        was_cached = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            logits = joiner(
+                encoded[:, :, None].to(self.types[0], copy=True),
+                predicted[:, None].to(self.types[1], copy=True),
+            )
+        finally:
+            torch.set_autocast_cache_enabled(was_cached)
+        logits = scores_tensor(logits, OUTPUT, "B, T, U + 1, V")
+        if self.output is None:
+            self.output = logits.new_empty(0, logits.shape[3])
+        expected = [*encoded.shape[:2], predicted.shape[1], self.output.shape[1]]
+        if list(logits.shape) != expected:
+            raise InputError(
+                f"{OUTPUT} must have shape {expected} for inputs of "
+                f"{list(encoded[:, :, None].shape)} and {list(predicted[:, None].shape)}, "
+                f"but has {list(logits.shape)}"
+            )
+        blank = class_index(self.blank, "blank", logits.shape[3], OUTPUT, from_end=True)
+        with use_backend(self.backend):
+            columns = with_blanks(labels, blank)
+            job = Pick(to_working_device(logits), columns, lengths, last_rows, False, True)
+            return pick_log_probs(job)[0]
+
+    def _require_same(self, again: Tensor, first: Tensor) -> None:
+        assert self.output is not None
+        tolerance = max(1e-3, 8 * torch.finfo(self.output.dtype).eps)
+        if not torch.allclose(again, first, tolerance, tolerance, equal_nan=True):
+            raise InputError(
+                "joiner gave other logits in the backward pass than in the forward pass, but must "
+                "keep its weights and mode until then, and use only torch's global random state"
+            )
+
+
+def _adding_in_float32(joiner: Joiner) -> Joiner:
+    """Return `joiner`, such that the tiles' gradients by half-type parameters add up in float32."""
+    if not isinstance(joiner, torch.nn.Module) or isinstance(joiner, torch.jit.ScriptModule):
+        return joiner
+    wide = {
+        name: (value.float(), value.dtype)
+        for name, value in joiner.named_parameters()
+        if value.requires_grad and value.dtype.itemsize == 2 and torch.is_grad_enabled()
+    }
+
+    def call(*inputs: Tensor) -> Any:
+        narrow = {name: value.to(dtype) for name, (value, dtype) in wide.items()}
+        return torch.func.functional_call(joiner, narrow, inputs)
+
+    return call if wide else joiner

@@ -1,0 +1,218 @@
+"""The tiled loss of a joiner, beside the whole joiner followed by `rnnt_loss`."""
+
+import copy
+import math
+import multiprocessing
+import os
+import sys
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lattice import InputError
+from lattice.losses import JointRNNTLoss, joint_rnnt_loss, rnnt_loss
+from tests.support.sampling import combinations
+
+LENGTHS, COUNTS = [9, 3, 0, 7, 7], [4, 5, 0, 0, 3]
+
+
+class Joiner(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.left, self.right = nn.Linear(3, 8), nn.Linear(4, 8)
+        self.dropout, self.out = nn.Dropout(dropout), nn.Linear(8, 6)
+
+    def forward(self, encoded, predicted):
+        return self.out(self.dropout((self.left(encoded) + self.right(predicted)).tanh()))
+
+
+def problem(dtype=torch.float32, dropout=0.0):
+    inputs = torch.randn(5, 9, 3).to(dtype), torch.randn(5, 6, 4).to(dtype)
+    return *inputs, Joiner(dropout).to(dtype), torch.randint(5, (5, 5)), LENGTHS, COUNTS
+
+
+def plain(encoded, predicted, joiner, *batch, **options):
+    return rnnt_loss(joiner(encoded[:, :, None], predicted[:, None]), *batch, **options)
+
+
+def run(loss, encoded, predicted, joiner, *batch, **options):
+    """Return the losses, and the gradients of a weighted sum by the inputs and the parameters."""
+    inputs = [each.detach().requires_grad_() for each in (encoded, predicted)]
+    losses = loss(*inputs, joiner, *batch, reduction="none", **options)
+    upstream = torch.linspace(2, -1, len(losses), dtype=losses.dtype)
+    return losses.detach(), *torch.autograd.grad(losses, [*inputs, *joiner.parameters()], upstream)
+
+
+@combinations(
+    variant=("regular", "modified", "constrained"),
+    tile_size=(1, 7, 60, None),
+    bend=(0.0, 0.3),
+    dtype=(torch.float32, torch.float64),
+)
+def test_it_equals_the_plain_joiner_and_reads_no_padding(variant, tile_size, bend, dtype):
+    encoded, predicted, *rest = problem(dtype)
+    options = {"variant": variant, "fastemit": bend, "delay_penalty": bend}
+    expected = run(plain, encoded, predicted, *rest, **options)
+    for at, (length, count) in enumerate(zip(LENGTHS, COUNTS, strict=True)):
+        encoded[at, length:] = predicted[at, count + 1 :] = math.nan
+    found = run(joint_rnnt_loss, encoded, predicted, *rest, **options, tile_size=tile_size)
+    tolerance = 1e-5 if dtype == torch.float32 else 1e-12
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("variant", ["regular", "constrained"])
+def test_one_tile_lives_at_a_time_and_unlikely_ones_have_no_backward_pass(variant):
+    encoded, predicted, joiner = torch.randn(2, 90, 3) * 5, torch.randn(2, 31, 4) * 5, Joiner()
+    joiner.out.weight.data *= 10
+    arguments = encoded, predicted, joiner, torch.randint(5, (2, 30)), [90, 50], [30, 20]
+    expected = run(plain, *arguments, variant=variant)
+    nodes, storages = [], []
+
+    def watch(module, inputs, logits):
+        assert all(each() is None for each in storages)
+        storages[:] = [weakref.ref(each.untyped_storage()) for each in (*inputs, logits)]
+        nodes.append(logits.shape[:3].numel())
+
+    joiner.out.register_forward_hook(watch)
+    found = run(joint_rnnt_loss, *arguments, variant=variant, tile_size=100)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert max(nodes) <= 100
+    assert 1 < sum(nodes) / (90 * 31 + 50 * 21) < 1.8
+
+
+def test_dropout_has_the_same_mask_in_both_passes():
+    encoded, predicted, joiner, *batch = problem(torch.float64, dropout=0.5)
+
+    def loss(encoded, predicted, _):
+        torch.manual_seed(1)
+        return joint_rnnt_loss(encoded, predicted, joiner, *batch, tile_size=20)
+
+    inputs = encoded.requires_grad_(), predicted.requires_grad_(), joiner.out.weight
+    assert torch.autograd.gradcheck(loss, inputs, fast_mode=True)
+    value = loss(*inputs)
+    state = torch.get_rng_state()
+    value.backward()
+    assert torch.equal(torch.get_rng_state(), state)
+    assert value != joint_rnnt_loss(encoded, predicted, joiner, *batch, tile_size=20)
+
+
+def test_a_joiner_that_cannot_be_replayed_is_refused():
+    encoded, predicted, joiner, *batch = problem(dropout=0.5)
+    loss = joint_rnnt_loss(encoded, predicted, joiner, *batch)
+    joiner.out.bias.data[0] += 1
+    with pytest.raises(InputError, match="other logits in the backward pass"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("how", ["autocast", "weights"])
+def test_many_tiles_in_bfloat16_lose_no_accuracy(how):
+    encoded, predicted = torch.randn(1, 400, 3).bfloat16(), torch.randn(1, 2, 4).bfloat16()
+    joiner, batch = Joiner().bfloat16(), ([[1]], [400], [1])
+    wide = encoded.float(), predicted.float(), copy.deepcopy(joiner).float()
+    expected, types = run(plain, *wide, *batch), set()
+
+    def loss(encoded, predicted, joiner, *batch, **options):
+        joiner.out.register_forward_hook(lambda *call: types.add(call[2].dtype))
+        with torch.autocast("cpu", torch.bfloat16, enabled=how == "autocast"):
+            return joint_rnnt_loss(encoded, predicted, joiner, *batch, **options, tile_size=2)
+
+    found = run(loss, *(wide if how == "autocast" else (encoded, predicted, joiner)), *batch)
+    assert types == {torch.bfloat16}
+    assert found[0].dtype == torch.float32
+    for ours, true in zip(found, expected, strict=True):
+        assert (ours - true).norm() < 0.02 * true.norm()
+
+
+def test_functions_frozen_inputs_hooks_and_joiners_that_work_in_place():
+    encoded, predicted, _, *batch = problem()
+    weight, seen = torch.randn(3, 6, requires_grad=True), []
+    weight.register_hook(seen.append)
+
+    def joiner(left, right):
+        return (left.relu_() * right[..., :3]) @ weight
+
+    before = encoded.clone()
+    JointRNNTLoss(tile_size=10)(encoded, predicted, joiner, *batch).backward()
+    assert torch.equal(encoded, before)
+    plain(encoded, predicted, joiner, *batch).backward()
+    tiled, whole = seen
+    torch.testing.assert_close(tiled, whole)
+
+
+def test_a_batch_without_nodes_gives_every_parameter_a_gradient():
+    encoded, predicted, joiner, targets, *_ = problem()
+    found = run(joint_rnnt_loss, encoded * math.nan, predicted, joiner, targets, [0] * 5, [0] * 5)
+    assert not any(each.any() for each in found)
+
+
+class Model(nn.Module):
+    def __init__(self, joiner):
+        super().__init__()
+        self.joiner = joiner
+
+    def forward(self, encoded, predicted, *batch):
+        return joint_rnnt_loss(encoded, predicted, self.joiner, *batch, tile_size=10)
+
+
+def train_as_rank(rank, store):
+    """The ranks have different numbers of tiles, and in the last step one has none."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    encoded, predicted, joiner, targets, *_ = problem()
+    steps = [[(LENGTHS, COUNTS), ([2] * 5, [1] * 5)], [([0] * 5, [0] * 5), (LENGTHS, COUNTS)]]
+    for options in {}, {"find_unused_parameters": True}, {"static_graph": True}:
+        whole = DistributedDataParallel(Model(copy.deepcopy(joiner)), **options)
+        alone = Model(DistributedDataParallel(copy.deepcopy(joiner), **options))
+        for model in whole, alone:
+            for lengths in steps:
+                model.zero_grad()
+                model(encoded, predicted, targets, *lengths[rank]).backward()
+                mean = sum(plain(encoded, predicted, joiner, targets, *x) for x in lengths) / 2
+                expected = torch.autograd.grad(mean, list(joiner.parameters()))
+                torch.testing.assert_close([each.grad for each in model.parameters()], expected)
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or not torch.distributed.is_available(), reason="needs fork and gloo"
+)
+@pytest.mark.skipif(torch.cuda.is_available(), reason="autograd's GPU threads forbid a fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_distributed_data_parallel_around_the_model_or_the_joiner(tmp_path):
+    run(joint_rnnt_loss, *problem())  # The children inherit the kernels.
+    context = multiprocessing.get_context("fork")
+    ranks = [
+        context.Process(target=train_as_rank, args=(rank, tmp_path / "store"), daemon=True)
+        for rank in range(2)
+    ]
+    for each in ranks:
+        each.start()
+    for each in ranks:
+        each.join(120)
+    assert [each.exitcode for each in ranks] == [0, 0]
+
+
+def test_bad_input_is_named():
+    good = problem()
+    encoded, predicted, joiner, targets, *_ = good
+    for at, value, options, message in [
+        (0, encoded[:, :8], {}, r"logit_lengths\[0\] is 9, but encoded has 8 frames"),
+        (0, encoded[0], {}, r"encoded must have shape \[B, T, E\]"),
+        (1, predicted[:, :5], {}, r"target_lengths\[1\] is 5, but predicted has 5 rows"),
+        (1, predicted[:4], {}, "the 5 sequences of encoded"),
+        (2, None, {}, "joiner must be a module or a function, but is NoneType"),
+        (2, lambda *x: (joiner(*x),), {}, r"joiner\(...\) must be a tensor, but is tuple"),
+        (2, lambda x, _: x, {}, r"joiner\(...\) must have shape \[.*\] for inputs of"),
+        (3, targets * 0 + 6, {}, r"targets\[0, 0\] is 6, but joiner\(...\) has 6 classes"),
+        (3, targets * 0 + 5, {}, r"targets\[0, 0\] is 5, but that is the blank"),
+        (3, targets[:, :4], {}, r"target_lengths\[1\] is 5, but targets has room for 4"),
+        (4, [9, 3, -1, 7, 7], {}, r"logit_lengths\[2\] is -1"),
+        (4, LENGTHS[:4], {}, r"logit_lengths must have shape \[5\]"),
+        (4, LENGTHS, {"blank": 6}, r"blank is 6, but joiner\(...\) has 6 classes"),
+        (4, LENGTHS, {"tile_size": 0}, "tile_size is 0"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            joint_rnnt_loss(*good[:at], value, *good[at + 1 :], **options)
