@@ -64,6 +64,13 @@ def test_training_cannot_push_the_loss_below_its_bound(name):
     assert history[-1].sum() < history[0].sum() / 2
 
 
+def test_without_choices_the_bound_is_reached():
+    graphs = LFMMIGraphs(Lexicon({"a": "A", "bee": "B B"}), ["a bee", "bee a a"], order=2)
+    scores = torch.full((1, 5, graphs.num_pdfs), -15.0, dtype=torch.float64)
+    scores[0, range(5), [0, 1, 2, 2, 3]] = 15
+    assert -1e-5 <= LFMMILoss(graphs.denominator)(scores, [5], [graphs.numerator("a bee")]) < 1e-4
+
+
 def test_decoding_graphs_write_words():
     graphs = LFMMIGraphs(LEXICON, TRANSCRIPTS, topology=topologies.ctc())
     columns = (2, 0, 2, 3, 1)  # B, blank, B, S, A
