@@ -1,0 +1,85 @@
+"""How the alignment example reads and spells ordinary text."""
+
+import doctest
+import string
+import sys
+from pathlib import Path
+
+import pytest
+
+from lattice import InputError
+
+pytest.importorskip("anyascii")
+pytest.importorskip("num2words")
+sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
+
+from aligner import spelling
+from aligner.spelling import say, spell
+from aligner.transcript import read_transcript, split_words
+
+ENGLISH = string.ascii_uppercase + "'"
+TEXT = "“Café,” she\nsaid.\n"
+
+
+@pytest.mark.parametrize(
+    ("word", "expected"),
+    [
+        ("“Hello,”", "HELLO"),
+        ("\u2018don\u2019t\u2019", "DON'T"),
+        ("well-known", "WELL KNOWN"),
+        ("co\u00adop", "COOP"),
+        ("naïve", "NAIVE"),
+        ("Straße", "STRASSE"),
+        ("Søren", "SOREN"),
+        ("ﬁne", "FINE"),
+        ("Москва", "MOSKVA"),
+        ("42.", "FORTY TWO"),
+        ("\uff14\uff12", "FORTY TWO"),
+        ("1,200", "ONE THOUSAND TWO HUNDRED"),
+        ("1984", "NINETEEN EIGHTY FOUR"),
+        ("3.05", "THREE POINT ZERO FIVE"),
+        ("21st", "TWENTY FIRST"),
+        ("007", "ZERO ZERO SEVEN"),
+        ("1" * 5000, " ".join(["ONE"] * 5000)),
+        ("$5", "FIVE DOLLARS"),
+        ("5%", "FIVE PERCENT"),
+        ("R&D", "R AND D"),
+        ("B2", "B TWO"),
+        ("🙂", ""),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_english(word, expected):
+    assert spell(say(word, "en"), ENGLISH) == expected
+
+
+def test_other_languages_and_alphabets():
+    assert spell(say("1.005", "de"), string.ascii_lowercase + "ü") == "eintausendfünf"
+    assert spell("ÉCOLE-l'été", string.ascii_lowercase + "é") == "école lété"
+    assert spell("é", "e\u0301") == "e\u0301"
+    assert spell("Да,OK", "да") == "да"
+    with pytest.raises(InputError, match="--language is 'xx'"):
+        spelling.require_language("xx")
+    assert doctest.testmod(spelling).failed == 0
+
+
+def test_words_keep_their_punctuation():
+    text = '"So—no...yes---“a-b!" \u00a0\x1b[1mcafe\u0301\x1b[0m\u2028你好。'
+    assert split_words(text) == ['"So—', "no...", "yes---", '“a-b!"', "café", "你", "好。"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r", " \t\n\n"])
+def test_every_way_of_saving_reads_alike(tmp_path, encoding, end):
+    (tmp_path / "t").write_bytes(TEXT.replace("\n", end).encode(encoding))
+    assert split_words(read_transcript(str(tmp_path / "t"))) == TEXT.split()
+
+
+def test_a_guessed_encoding_is_named(tmp_path):
+    (tmp_path / "t").write_bytes(TEXT.encode("cp1252"))
+    with pytest.warns(UserWarning, match="read as Windows-1252"):
+        assert read_transcript(str(tmp_path / "t")) == TEXT
+    for content in TEXT.encode("utf-16-le"), TEXT.encode("utf-16")[:-1]:
+        (tmp_path / "t").write_bytes(content)
+        with pytest.raises(InputError, match=r"t: byte \d+ is not text"):
+            read_transcript(str(tmp_path / "t"))
