@@ -51,10 +51,11 @@ def synthetic_digits(speakers: int = 4, takes: int = 20) -> Corpus:
     return _corpus("synthetic digits, not real speech", recordings, HELD_OUT, [])
 
 
-def read_fsdd(folder: Path, *, validation: bool = False) -> Corpus:
+def read_fsdd(folder: Path, *, validation: bool = False, vary: bool = False) -> Corpus:
     """Return the Free Spoken Digit Dataset, with takes 0 to 4 as the test.
 
     With `validation`, for tuning, those takes are not even read, and takes 5 to 9 are the test.
+    With `vary`, each epoch changes the training recordings' volume, and clips some of their ends.
     """
     first = HELD_OUT if validation else 0
     folder = folder / "recordings" if (folder / "recordings").is_dir() else folder
@@ -77,16 +78,33 @@ def read_fsdd(folder: Path, *, validation: bool = False) -> Corpus:
             f"(found {tested}) and of later takes (found {len(recordings) - tested})"
             + "".join(f"\n  {cause}" for cause in skipped[:5])
         )
-    return _corpus(f"spoken digits, tested on {held_out}", recordings, first + HELD_OUT, skipped)
+    description = f"spoken digits, tested on {held_out}"
+    return _corpus(description, recordings, first + HELD_OUT, skipped, vary)
 
 
-def _corpus(description: str, recordings: list[Recording], cut: int, skipped: list[str]) -> Corpus:
+def _corpus(
+    description: str, recordings: list[Recording], cut: int, skipped: list[str], vary: bool = False
+) -> Corpus:
     """Test on the takes before `cut`, and train on the others."""
     fixed = np.random.default_rng(0)
     held_out = [recording for recording in recordings if recording.take < cut]
     test = _join(_strings(held_out * TEST_ROUNDS, fixed), "test", fixed)
     strings = _strings([recording for recording in recordings if recording.take >= cut], fixed)
-    return Corpus(description, lambda random: _join(strings, "train", random), test, skipped)
+
+    def train(random: np.random.Generator) -> list[Utterance]:
+        said = [[_varied(one, random) if vary else one for one in string] for string in strings]
+        return _join(said, "train", random)
+
+    return Corpus(description, train, test, skipped)
+
+
+def _varied(recording: Recording, random: np.random.Generator) -> Recording:
+    """Some of FSDD's recordings have lost their first or last sound. Make more like them."""
+    size = len(recording.samples)
+    is_cut = (random.random(2) < 0.3) & (size > 0.2 * RATE)
+    head, tail = (is_cut * random.uniform(0, 0.3 * size, 2)).astype(int)
+    gain = np.float32(2 ** random.uniform(-1, 1))
+    return recording._replace(samples=gain * recording.samples[head : size - tail])
 
 
 def _strings(recordings: list[Recording], random: np.random.Generator) -> list[list[Recording]]:

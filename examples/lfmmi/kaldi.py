@@ -39,7 +39,7 @@ def _read_folder(folder: Path, skipped: list[str]) -> list[Utterance]:
     def recording(name: str) -> Samples:
         if name not in files:
             raise InputError(f"{name} has no line in {folder / 'wav.scp'}")
-        entry = files[name]
+        entry = os.fsdecode(files[name].encode())  # the same bytes, whatever the locale
         if entry.endswith("|"):
             raise InputError(f"wav.scp gives a command, which is never run; name a file: {entry}")
         if not entry:

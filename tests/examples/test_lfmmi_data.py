@@ -116,6 +116,19 @@ def test_strings_use_every_recording_on_its_own_side(tmp_path, validation, held_
         digits.read_fsdd(tmp_path / "absent")
 
 
+def test_varying_changes_only_the_training_recordings(tmp_path):
+    for take in range(25):
+        soundfile.write(tmp_path / f"6_ann_{take}.wav", np.tile([0.25, -0.25], 2000), 8000)
+    plain, varied = digits.read_fsdd(tmp_path), digits.read_fsdd(tmp_path, vary=True)
+    for one, other in zip(plain.test, varied.test, strict=True):
+        np.testing.assert_array_equal(one.samples, other.samples)
+    said = np.concatenate([one.samples for one in varied.train(np.random.default_rng(0))])
+    volumes, sizes = np.unique(abs(said[said != 0]), return_counts=True)
+    assert said.dtype == np.float32 and len(volumes) == 20
+    assert 0.125 <= volumes.min() < 0.25 < volumes.max() <= 0.5
+    assert 1600 <= sizes.min() < sizes.max() == 4000
+
+
 @pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", " \r\n\r\n")])
 def test_a_kaldi_folder_names_what_it_skips_and_runs_no_command(tmp_path, encoding, end):
     soundfile.write(tmp_path / "a b.wav", tone(), 8000)
