@@ -1,14 +1,14 @@
 """The band layout: every arc sits in one of a few slots, and a slot fixes `dst - src`."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from lattice.graphs.arcs import Arcs, rank_within
-from lattice.graphs.constants import constant, moved
+from lattice.graphs.constants import constant
 
 MOST_SLOTS = 8
 
@@ -22,13 +22,25 @@ class Band(NamedTuple):
     offsets: tuple[int, ...]  # [K]
     label: torch.Tensor  # [G, S, K] int64; [G, S, 1] if all arcs into a state have one label
     weight: torch.Tensor  # [G, S, K] float64
+    keeps_arcs_apart: bool = False
 
     @property
     def by_state(self) -> bool:
-        return self.label.shape[2] == 1
+        return self.label.shape[2] == 1 and not self.keeps_arcs_apart
 
-    def to(self, device: torch.device) -> "Band":
-        return Band(self.offsets, moved(self.label, device), moved(self.weight, device))
+    @property
+    def num_slots(self) -> int:
+        return self.weight.shape[1] * self.weight.shape[2]
+
+    def by_arc(self) -> "Band":
+        label = self.label.expand(-1, -1, len(self.offsets))
+        return self._replace(label=label, keeps_arcs_apart=True)
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Band":
+        return self._replace(label=change(self.label), weight=change(self.weight))
+
+    def reweighted(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Band":
+        return self._replace(weight=change(self.weight))
 
     def arc_list(self) -> tuple[torch.Tensor, ...]:
         """Return src, dst, label and weight, each [G, S * K]."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from numbers import Integral
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -14,12 +14,12 @@ from lattice.graphs.compiler import Compiled, analysis, compile_graphs, distinct
 from lattice.graphs.constants import moved
 from lattice.graphs.graph import FORMAT_VERSION, Graph, check_version, require_graph
 from lattice.graphs.handles import new_handle
+from lattice.graphs.memo import Remembers, Result
 from lattice.graphs.sparse import stack
+from lattice.graphs.stand_ins import numbered
 
-Result = TypeVar("Result")
 
-
-class GraphBatch:
+class GraphBatch(Remembers):
     """A graph for each sequence of a batch, compiled for the kernels.
 
     Queries compile a list of graphs by themselves; build a `GraphBatch` to do that once for many
@@ -32,7 +32,8 @@ class GraphBatch:
     (2, Graph(2 states, 2 arcs))
     """
 
-    _memo: dict[Hashable, Any]
+    _numbered: "GraphBatch | None" = None
+    """If weights are learned: the structure, whose weights are only numbers. See `weighing.py`."""
 
     def __init__(self, graphs: Iterable[Graph]) -> None:
         if not isinstance(graphs, Iterable):
@@ -40,7 +41,11 @@ class GraphBatch:
         listed = tuple(graphs)
         for at, graph in enumerate(listed):
             require_graph(graph, f"graphs[{at}]")
-        if len(listed) > 1 and all(graph is listed[0] for graph in listed):
+        if any(graph._is_learned for graph in listed):
+            structures = [numbered(graph) for graph in listed]
+            self._numbered = batch_of(structures[:1] if _are_one(listed) else structures)
+            self._fill(len(listed), self._numbered._compiled, listed)
+        elif len(listed) > 1 and _are_one(listed):
             single = batch_of_one(listed[0])
             self._fill(len(listed), single._compiled, listed)
             self._memo = single._memo
@@ -51,6 +56,7 @@ class GraphBatch:
         self._size = size
         self._compiled = compiled
         self._graphs = graphs
+        self._is_one_graph = graphs is not None and _are_one(graphs)
         self._num_states = compiled.start.shape[1]
         if graphs is not None:
             self._num_states = max((graph.num_states for graph in graphs), default=0)
@@ -85,7 +91,7 @@ class GraphBatch:
             target, lambda: (self._compiled.to(target), dict[Hashable, Any]())
         )
         batch = from_compiled(self._size, compiled, self._graphs)
-        batch._memo = memo
+        batch._memo, batch._numbered = memo, self._numbered
         return batch
 
     def __repr__(self) -> str:
@@ -109,16 +115,19 @@ class GraphBatch:
         return "shared" if len(self._compiled.start) == 1 else "sparse"
 
     def _remember(self, key: Hashable, compute: Callable[[], Result]) -> Result:
-        if key not in self._memo:
-            self._memo[key] = compute()
-        result: Result = self._memo[key]
-        return result
+        """What is made from a learned band belongs to one call's record for autograd."""
+        _, start, final, arcs = self._compiled
+        if isinstance(arcs, Band) and any(
+            each.requires_grad for each in (start, final, arcs.weight)
+        ):
+            return compute()
+        return super()._remember(key, compute)
 
     def _arc_list(self) -> tuple[torch.Tensor, ...]:
         """Return src, dst, label and weight, each [G, A]. Padding is (0, 0, -1, -inf)."""
         src, dst, label, weight = self._compiled.arcs.arc_list()
         size = self._compiled.num_states[:, None].clamp(max=self._compiled.start.shape[1])
-        real = (weight > -np.inf) & (src >= 0) & (src < size) & (dst >= 0) & (dst < size)
+        real = (weight != -np.inf) & (src >= 0) & (src < size) & (dst >= 0) & (dst < size)
         paddings = (src, 0), (dst, 0), (label, -1), (weight, -np.inf)
         return tuple(torch.where(real, part, padding) for part, padding in paddings)
 
@@ -137,8 +146,15 @@ class GraphBatch:
         return tuple(graphs)
 
     def _distinct_graphs(self) -> tuple[Graph, ...]:
-        shared = self._graphs is not None and len(self._compiled.start) == 1
-        return self._as_graphs()[:1] if shared else self._as_graphs()
+        return self._as_graphs()[:1] if self._is_one_graph else self._as_graphs()
+
+    def _mapped(self, stand_in: Callable[[Graph], Graph]) -> "GraphBatch":
+        """Return the batch with `stand_in` for each graph that has epsilons."""
+        graphs = self._graphs
+        if graphs is None or not any(graph._has_epsilons for graph in graphs):
+            return self
+        # Batches of one shared graph share their memo, whatever their size.
+        return self._remember((stand_in, len(graphs)), lambda: GraphBatch(map(stand_in, graphs)))
 
     def _leak(self) -> torch.Tensor:
         """Return [G, S]: the probabilities that `Leaky` leaks into."""
@@ -152,7 +168,10 @@ class GraphBatch:
 
     def _labels(self) -> list[Integers]:
         """Return each distinct graph's sorted labels, on the host."""
-        return [analysis(graph, distinct_labels) for graph in self._distinct_graphs()]
+        graphs = self._distinct_graphs()
+        if any(graph._is_learned for graph in graphs):
+            graphs = tuple(map(numbered, graphs))
+        return [analysis(graph, distinct_labels) for graph in graphs]
 
     def _most_labels(self) -> int:
         """Return a bound on the distinct labels of any one graph, without reading a tensor."""
@@ -177,3 +196,12 @@ def from_compiled(
 def batch_of_one(graph: Graph) -> GraphBatch:
     """Return `graph` compiled, once, to serve a batch of any size."""
     return graph._remember("batch", lambda: GraphBatch([graph]))
+
+
+def batch_of(graphs: Sequence[Graph]) -> GraphBatch:
+    """Return `graphs` compiled. A single one serves a batch of any size."""
+    return batch_of_one(graphs[0]) if len(graphs) == 1 else GraphBatch(graphs)
+
+
+def _are_one(graphs: Sequence[Graph]) -> bool:
+    return len(graphs) > 0 and all(graph is graphs[0] for graph in graphs)

@@ -26,9 +26,18 @@ class Compiled(NamedTuple):
     final: torch.Tensor  # [G, S] float64
     arcs: Band | Sparse
 
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Compiled":
+        ends = change(self.num_states), change(self.start), change(self.final)
+        return Compiled(*ends, self.arcs.map(change))
+
     def to(self, device: torch.device) -> "Compiled":
-        ends = moved(self.num_states, device), moved(self.start, device), moved(self.final, device)
-        return Compiled(*ends, self.arcs.to(device))
+        return self.map(lambda part: moved(part, device))
+
+    def repeated(self, size: int) -> "Compiled":
+        """Return `size` graphs, where there is one for all."""
+        if len(self.num_states) == size:
+            return self
+        return self.map(lambda part: part.expand(size, *part.shape[1:]).contiguous())
 
 
 def compile_graphs(graphs: Sequence[Graph]) -> Compiled:

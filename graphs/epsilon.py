@@ -62,7 +62,7 @@ class Sum:
 class Best:
     """Keeps the best route, or the first of equals. A note names it, for `arcs_of`."""
 
-    nothing = -1
+    nothing: float = -1
     divergent = "have a probability above 1, so there is no best path"
 
     def __init__(self, num_arcs: int) -> None:

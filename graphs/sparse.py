@@ -1,6 +1,6 @@
 """The sparse layout, sliced ELL: rows sorted by degree, and padded only within a slice."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 
 from lattice.graphs.arcs import Arcs, Integers, rank_within
-from lattice.graphs.constants import moved
 
 SLICE = 32
 """Rows in a slice."""
@@ -40,21 +39,30 @@ class Sparse(NamedTuple):
     def by_state(self) -> bool:
         return self.state_label is not None
 
-    def to(self, device: torch.device) -> "Sparse":
-        return Sparse(
-            Slices(*(moved(part, device) for part in self.incoming)),
-            Slices(*(moved(part, device) for part in self.outgoing)),
-            None if self.state_label is None else moved(self.state_label, device),
-        )
+    @property
+    def num_slots(self) -> int:
+        return self.outgoing.weight.shape[1]
+
+    def by_arc(self) -> "Sparse":
+        return self._replace(state_label=None)
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Sparse":
+        incoming, outgoing = (Slices(*map(change, rows)) for rows in self[:2])
+        state_label = None if self.state_label is None else change(self.state_label)
+        return Sparse(incoming, outgoing, state_label)
+
+    def reweighted(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Sparse":
+        incoming, outgoing = (rows._replace(weight=change(rows.weight)) for rows in self[:2])
+        return Sparse(incoming, outgoing, self.state_label)
 
     def arc_list(self) -> tuple[torch.Tensor, ...]:
-        """Return src, dst, label and weight, each [G, N]."""
-        rows = self.incoming
+        """Return src, dst, label and weight, each [G, N], in the order of the outgoing slots."""
+        rows = self.outgoing
         slot = torch.arange(rows.other.shape[1], device=rows.other.device)
         slot = slot.expand(rows.other.shape).contiguous()
         row = (torch.searchsorted(rows.first, slot, right=True) - 1) * SLICE + slot % SLICE
-        dst = rows.state.gather(1, row.clamp(max=rows.state.shape[1] - 1))
-        return rows.other.long(), dst.long(), rows.label.long(), rows.weight
+        src = rows.state.gather(1, row.clamp(max=rows.state.shape[1] - 1))
+        return src.long(), rows.other.long(), rows.label.long(), rows.weight
 
 
 HostSlices = tuple[NDArray[Any], ...]

@@ -8,7 +8,10 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from lattice.graphs.band import Band
 from lattice.graphs.batch import GraphBatch
+from lattice.graphs.incoming import Incoming
+from lattice.graphs.sparse import Sparse
 
 NO_COLUMN = -1
 """A pick of this column is `-inf`."""
@@ -17,8 +20,24 @@ TOP_LOGIT = -2
 """A pick of this column reads the row's maximum, taken as a constant."""
 
 
+LARGEST_CHANGE = 1e150
+"""A finite part of a `Direction` is clipped to this, so that no sum of them overflows."""
+
+
+class Direction(NamedTuple):
+    """A change of the scores and weights. Where those are `-inf`, it is ignored."""
+
+    scores: torch.Tensor  # the type, shape and strides of the sweep's scores
+    arcs: Band | Sparse  # the graphs' own, but for the weights
+
+
 class Sweep(NamedTuple):
-    """A sum over the paths of B graphs with at most S states."""
+    """A sum over the paths of B graphs with at most S states.
+
+    With a `direction`, it is in the expectation semiring. Every log, given or returned, is then
+    complex128, with its derivative along the direction as the imaginary part. Posteriors and counts
+    are replaced by their derivatives.
+    """
 
     scores: torch.Tensor  # [B, T, C] float32 or float64, any strides
     lengths: torch.Tensor  # [B] int64
@@ -27,6 +46,9 @@ class Sweep(NamedTuple):
     final: torch.Tensor  # [B or 1, S] float64, likewise
     leak: float  # `Leaky`'s coefficient; 0 is `Log`
     precise: bool  # whether results need float64's precision, which float64 scores may not
+    tropical: bool = False  # whether a sum is a maximum. There are then no posteriors
+    direction: Direction | None = None
+    counts: bool = False  # whether to count each arc, for graphs whose labels go by arc
 
     @property
     def result_type(self) -> torch.dtype:
@@ -40,6 +62,15 @@ class Posteriors(NamedTuple):
     values: torch.Tensor  # [B, T, W] of `result_type`: 0 in padding, NaN if the total is
     columns: torch.Tensor  # [B, W] int64: each value's column, or -1; [B, 0] if W is C
     beta: torch.Tensor | None  # [B, S] float64 at step 0, before the leak, if the total is finite
+    counts: torch.Tensor | None  # [B, N] float64 in the order of `arc_list`, likewise
+
+
+class Path(NamedTuple):
+    """The best path of each sequence. Where the total is not finite, all else is -1."""
+
+    total: torch.Tensor  # [B] float64
+    arcs: torch.Tensor  # [B, T] int64: places in `Incoming`; -1 in padding
+    first: torch.Tensor  # [B] int64: the state at step 0
 
 
 class Pick(NamedTuple):
@@ -79,14 +110,20 @@ class Backend(Protocol):
     def alphas(self, sweep: Sweep) -> torch.Tensor:
         """Return [B, T + 1, S] float64, after the leak, and `-inf` in padding."""
 
-    def advance(self, sweep: Sweep) -> torch.Tensor:
+    def advance(self, sweep: Sweep, later_steps: int) -> torch.Tensor:
         """Return [B, S] float64: alpha at the last step, before the leak.
 
-        Where the final weight is `-inf`, it may be too.
+        It may be `-inf` for a state that reaches no final state in up to `later_steps` more.
+        """
+
+    def best_path(self, sweep: Sweep, incoming: Incoming, budget: float) -> Path:
+        """Trace a tropical sweep back: from the lowest best final state, by the first best arc.
+
+        An arc's value is `(alpha + weight) + score` in float64, so that all back ends tie alike.
         """
 
     def row_bytes(self, sweep: Sweep) -> int:
-        """Return the least memory that `posteriors` needs for each step of alpha."""
+        """Return the least memory that `posteriors` or `best_path` needs for each step of alpha."""
 
     def posteriors(self, sweep: Sweep, width: int, budget: float, with_beta: bool) -> Posteriors:
         """Return `width` columns, enough for all labels. It is C unless the back end is `cpu`.

@@ -1,14 +1,21 @@
 """Sums over all paths through weighted graphs, and the sequence losses that are made of them."""
 
-from lattice import compat, graphs, losses
+from lattice import align, compat, graphs, losses
 from lattice.engine.backends import use_backend
 from lattice.engine.checkpoints import memory_budget
 from lattice.errors import InputError
 from lattice.graphs.batch import GraphBatch
 from lattice.graphs.graph import Graph
 from lattice.plotting import plot_posteriors
-from lattice.queries import forward_scores, posteriors, total_score
-from lattice.semirings import Leaky, Log
+from lattice.queries import (
+    best_path,
+    entropy,
+    expected_cost,
+    forward_scores,
+    posteriors,
+    total_score,
+)
+from lattice.semirings import Leaky, Log, Tropical
 
 __all__ = [
     "Graph",
@@ -16,7 +23,12 @@ __all__ = [
     "InputError",
     "Leaky",
     "Log",
+    "Tropical",
+    "align",
+    "best_path",
     "compat",
+    "entropy",
+    "expected_cost",
     "forward_scores",
     "graphs",
     "losses",

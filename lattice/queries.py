@@ -4,15 +4,18 @@ from typing import NamedTuple
 
 import torch
 
-from lattice.engine import sweeps
-from lattice.engine.arguments import Integers, flag, length_vector, scores_tensor
+from lattice.engine import expectations, sweeps
+from lattice.engine.arguments import Integers, companion, flag, length_vector, scores_tensor
 from lattice.engine.backends import result_for, to_working_device
+from lattice.engine.jobs import needs_gradient
 from lattice.engine.packing import Graphs, Packed, pack
+from lattice.engine.paths import best_paths
 from lattice.engine.validation import check_sweep
 from lattice.errors import InputError
-from lattice.semirings import Leaky, Log
+from lattice.paths import BestPath
+from lattice.semirings import Leaky, Log, Semiring, Tropical
 
-_LOG = Log()
+_LOG, _TROPICAL = Log(), Tropical()
 
 
 def total_score(
@@ -20,19 +23,19 @@ def total_score(
     graphs: Graphs,
     lengths: Integers | None = None,
     *,
-    semiring: Log | Leaky = _LOG,
+    semiring: Semiring = _LOG,
     validate: bool = True,
 ) -> torch.Tensor:
     """Return [B]: the log of the summed probabilities of each sequence's paths.
 
-    Its gradient by `scores` is `posteriors`. A sequence without a path has total `-inf` and
-    gradient 0.
+    Its gradient by `scores` is `posteriors`, and by a learned weight that weight's expected count.
+    A sequence without a path has total `-inf` and gradient 0.
 
     Args:
         scores: [B, T, C] log scores, normalised or not. An arc's label is a column.
         graphs: one `Graph` for the whole batch, a list of B graphs, or a `GraphBatch`.
         lengths: [B] steps of each sequence; T by default. Later steps are never read.
-        semiring: `Log()` or `Leaky(coefficient)`.
+        semiring: `Log()`, `Leaky(coefficient)`, or `Tropical()` for the best path alone.
         validate: whether to check lengths and labels, which on a GPU means waiting for it.
 
     >>> import lattice, torch
@@ -40,7 +43,10 @@ def total_score(
     >>> lattice.total_score(torch.zeros(1, 3, 2), graph).exp()  # 001, 011 and 111
     tensor([3.])
     """
-    return result_for(scores, sweeps.totals(*_read(scores, graphs, lengths, semiring, validate)))
+    query = _read(scores, graphs, lengths, semiring, validate)
+    if query.graphs.tropical and (needs_gradient(scores) or needs_gradient(query.graphs.learned)):
+        return result_for(scores, best_paths(*query[:3]).total)
+    return result_for(scores, sweeps.totals(*query))
 
 
 def posteriors(
@@ -48,13 +54,13 @@ def posteriors(
     graphs: Graphs,
     lengths: Integers | None = None,
     *,
-    semiring: Log | Leaky = _LOG,
+    semiring: Semiring = _LOG,
     validate: bool = True,
 ) -> torch.Tensor:
     """Return [B, T, C]: the probability that a path takes each label at each step.
 
-    Padding, and a sequence without a path, are 0. The arguments are those of `total_score`. A
-    backward pass through the result raises.
+    Padding, and a sequence without a path, are 0. The arguments are those of `total_score`. The
+    result is differentiable, but in `Tropical` it is a constant: 1 along the best path.
 
     >>> import lattice, torch
     >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
@@ -63,6 +69,10 @@ def posteriors(
              [0.0000, 1.0000]]])
     """
     query = _read(scores, graphs, lengths, semiring, validate)
+    if query.graphs.tropical:
+        labels = best_paths(*query[:3]).labels
+        is_taken = labels[:, :, None] == torch.arange(scores.shape[2], device=labels.device)
+        return result_for(scores, is_taken.to(scores.dtype))
     return result_for(scores, sweeps.totals_and_posteriors(*query)[1])
 
 
@@ -71,7 +81,7 @@ def forward_scores(
     graphs: Graphs,
     lengths: Integers | None = None,
     *,
-    semiring: Log | Leaky = _LOG,
+    semiring: Semiring = _LOG,
     validate: bool = True,
 ) -> torch.Tensor:
     """Return alpha, [B, T + 1, S]: the total of the paths that reach each state in t steps.
@@ -90,6 +100,78 @@ def forward_scores(
     return result_for(scores, sweeps.alphas(*_read(scores, graphs, lengths, semiring, validate)))
 
 
+def best_path(
+    scores: torch.Tensor, graphs: Graphs, lengths: Integers | None = None, *, validate: bool = True
+) -> BestPath:
+    """Return each sequence's best path: its `score`, `labels`, `states` and `output_labels`.
+
+    Of equal paths, it is the one that ends in the lowest state and, going back from there, takes
+    the arc with the lowest index at each step. Memory stays within `memory_budget`. The arguments
+    are those of `total_score`.
+
+    >>> import lattice, torch
+    >>> graph = lattice.Graph.from_arcs(
+    ...     [(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1, output_labels=[-1, 7, -1]
+    ... )
+    >>> path = lattice.best_path(torch.tensor([[[2.0, 0.0], [0.0, 1.0], [5.0, 1.0]]]), graph)
+    >>> path.score, path.labels, path.output_labels
+    (tensor([4.]), tensor([[0, 1, 1]]), [[7]])
+    """
+    query = _read(scores, graphs, lengths, _TROPICAL, validate)
+    return BestPath(best_paths(*query[:3]), graphs, scores)
+
+
+def entropy(
+    scores: torch.Tensor, graphs: Graphs, lengths: Integers | None = None, *, validate: bool = True
+) -> torch.Tensor:
+    """Return [B], differentiable: the entropy, in nats, of the posterior over each one's paths.
+
+    Paths that differ only in their epsilons count as different. A sequence without a path has
+    entropy 0. The arguments are those of `total_score`.
+
+    >>> import lattice, torch
+    >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
+    >>> lattice.entropy(torch.zeros(1, 3, 2), graph).exp()  # Three paths, equally likely
+    tensor([3.])
+    """
+    working, packed, lengths, _ = _read(scores, graphs, lengths, _LOG, validate)
+    return result_for(scores, expectations.means(working, None, packed, lengths))
+
+
+def expected_cost(
+    scores: torch.Tensor,
+    costs: torch.Tensor,
+    graphs: Graphs,
+    lengths: Integers | None = None,
+    *,
+    validate: bool = True,
+) -> torch.Tensor:
+    """Return [B], differentiable: the posterior mean of a path's summed `costs[step, label]`.
+
+    `costs` is [B, T, C], like `scores`. A sequence without a path costs 0. The other arguments are
+    those of `total_score`.
+
+    >>> import lattice, torch
+    >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
+    >>> ones = torch.tensor([0.0, 1.0]).expand(1, 3, 2)  # 001, 011 and 111 cost 1, 2 and 3
+    >>> lattice.expected_cost(torch.zeros(1, 3, 2), ones, graph)
+    tensor([2.])
+    """
+    working, packed, lengths, _ = _read(scores, graphs, lengths, _LOG, validate)
+    if companion(costs, "costs", "B, T, C", scores).shape != scores.shape:
+        raise InputError(
+            f"costs must have the shape of scores, {list(scores.shape)}, "
+            f"but has {list(costs.shape)}"
+        )
+    costs = costs.to(working.device)
+    mean = expectations.means(working, costs, packed, lengths)
+    if needs_gradient(costs):  # This term is 0, and its gradient by the costs is the posteriors.
+        shares = sweeps.totals_and_posteriors(working, packed, lengths)[1]
+        change = torch.where(costs.isfinite(), costs - costs.detach(), 0.0)
+        mean = mean + (shares.nan_to_num(0) * change).sum((1, 2))
+    return result_for(scores, mean)
+
+
 class _Query(NamedTuple):
     scores: torch.Tensor
     graphs: Packed
@@ -102,9 +184,11 @@ def _read(
 ) -> _Query:
     scores = to_working_device(scores_tensor(scores, "scores", "B, T, C"))
     size, steps, _ = scores.shape
-    if not isinstance(semiring, (Log, Leaky)):
-        raise InputError(f"semiring is {semiring!r}, but must be Log() or Leaky(coefficient)")
-    packed = pack(graphs, "graphs", size)
+    if not isinstance(semiring, (Log, Leaky, Tropical)):
+        raise InputError(
+            f"semiring is {semiring!r}, but must be Log(), Leaky(coefficient) or Tropical()"
+        )
+    packed = pack(graphs, "graphs", size, tropical=isinstance(semiring, Tropical))
     if lengths is None:
         lengths = scores.new_full((size,), steps, dtype=torch.int64)
     lengths = length_vector(lengths, "lengths", size)

@@ -22,3 +22,11 @@ class Leaky:
 
     def __post_init__(self) -> None:
         number(self.coefficient, "coefficient", least=0)
+
+
+@dataclass(frozen=True)
+class Tropical:
+    """The score of the best path, added up in float64. Ties are broken as in `best_path`."""
+
+
+Semiring = Log | Leaky | Tropical

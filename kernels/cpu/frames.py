@@ -17,7 +17,7 @@ from lattice.kernels.cpu.jit import inline
 from lattice.kernels.cpu.memory import read
 from lattice.kernels.cpu.plan import Values
 
-ACROSS = False
+ACROSS = DUAL = False
 LANES = 8
 SPAN = 8
 
@@ -91,7 +91,10 @@ def write_frame(
     frames: Array,
     width: int,
 ) -> None:
-    """Move `sums` to `out`, scaled to add up to 1. A member whose frame is -1 gets nothing."""
+    """Move `sums` to `out`. A member whose frame is -1 gets nothing.
+
+    They are scaled to add up to 1, unless they are derivatives.
+    """
     count, zero = len(users), simd.splat(numbers.DTYPE(0), LANES)
     if not ACROSS:
         sums[LANES + busiest] += simd.sum_of_lanes(memory.load(sums, 0, LANES))
@@ -106,7 +109,7 @@ def write_frame(
         if is_used(users, block, low, high):
             share = simd.convert(memory.load(sums, (block + 1) * LANES, LANES), np.float64)
             memory.store(sums, (block + 1) * LANES, zero)
-            posterior = simd.convert(simd.smaller(share * scale, 1.0), out.dtype)
+            posterior = simd.convert(share if DUAL else simd.smaller(share * scale, 1.0), out.dtype)
             if ACROSS:
                 for member in range(LANES):
                     if read(frames, member) >= 0:

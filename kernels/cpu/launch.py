@@ -3,18 +3,32 @@
 import functools
 import math
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from lattice.graphs.batch import GraphBatch
-from lattice.kernels.cpu import frames, pull, rows, scaled, split, sweep, threads
+from lattice.graphs.incoming import Incoming
+from lattice.kernels.cpu import (
+    dual,
+    extras,
+    frames,
+    pull,
+    rows,
+    scaled,
+    split,
+    sweep,
+    tangents,
+    threads,
+    trace,
+    tropical,
+)
 from lattice.kernels.cpu.arrays import Array, aligned, flat, packed, zeros
 from lattice.kernels.cpu.indices import frame_index
 from lattice.kernels.cpu.jit import specialise
 from lattice.kernels.cpu.plan import Plan, make_plan
-from lattice.kernels.interface import Posteriors, Sweep
+from lattice.kernels.interface import Path, Posteriors, Sweep
 
 _NEGLIGIBLE = {torch.float32: 2.0**-64, torch.float64: 2.0**-100}
 
@@ -31,12 +45,15 @@ _NO_ALPHAS, _NO_EDGE = np.zeros((0, 0, 0)), np.zeros((0, 0))
 
 
 class _Results(NamedTuple):
-    """What a sweep fills. An array that is not wanted is empty."""
+    """What a sweep fills. An array that is not wanted is empty. Logs are of `job.start`'s type."""
 
     total: Array  # [B]
     posteriors: Array  # [B, T, W]
     alphas: Array  # [B, T + 1, S]
     edge: Array  # [B, S]
+    counts: Array = _NO_EDGE  # [B, N]
+    path: tuple[Incoming, Path] | None = None
+    later_steps: int = 0
 
 
 def total(job: Sweep) -> torch.Tensor:
@@ -51,24 +68,35 @@ def alphas(job: Sweep) -> torch.Tensor:
     return torch.from_numpy(_forward_only(job, alphas=result).alphas)
 
 
-def advance(job: Sweep) -> torch.Tensor:
+def advance(job: Sweep, later_steps: int) -> torch.Tensor:
     """See `Backend.advance`."""
-    edge = np.full((len(job.scores), job.start.shape[1]), -np.inf)
-    return torch.from_numpy(_forward_only(job, edge=edge).edge)
+    edge = _no_paths(job, len(job.scores), job.start.shape[1])
+    return torch.from_numpy(_forward_only(job, edge=edge, later_steps=later_steps).edge)
+
+
+def best_path(job: Sweep, incoming: Incoming, budget: float) -> Path:
+    """See `Backend.best_path`."""
+    size, steps, _ = job.scores.shape
+    arcs, first = (torch.from_numpy(np.full(shape, -1)) for shape in ((size, steps), size))
+    path = Path(torch.from_numpy(np.empty(size)), arcs, first)
+    _forward_only(job, budget, total=path.total.numpy(), path=(incoming, path))
+    return path
 
 
 def row_bytes(job: Sweep) -> int:
     """See `Backend.row_bytes`. That is for one thread, so results do not depend on their number."""
     is_across = job.graphs._layout == "shared" and len(job.scores) >= _FEWEST_ACROSS
-    return 16 * job.start.shape[1] * (split.LANES if is_across else 1)
+    parts: int = _exact_format(job).PARTS
+    return 8 * parts * job.start.shape[1] * (split.LANES if is_across else 1)
 
 
 def posteriors(job: Sweep, width: int, budget: float, with_beta: bool) -> Posteriors:
     """See `Backend.posteriors`."""
     size, steps, classes = job.scores.shape
     values = zeros((size, steps, width), job.result_type)
-    edge = np.full((size, job.start.shape[1]), -np.inf) if with_beta else _NO_EDGE
-    results = _Results(np.empty(size), values.numpy(), _NO_ALPHAS, edge)
+    edge = _no_paths(job, size, job.start.shape[1]) if with_beta else _NO_EDGE
+    counts = np.zeros((size, job.graphs._compiled.arcs.num_slots)) if job.counts else _NO_EDGE
+    results = _Results(_no_paths(job, size), values.numpy(), _NO_ALPHAS, edge, counts)
     columns = _sweep(job, width, budget, results)
     for member in np.isnan(results.total).nonzero()[0]:
         results.posteriors[member, : max(int(job.lengths[member]), 0)] = math.nan
@@ -76,13 +104,25 @@ def posteriors(job: Sweep, width: int, budget: float, with_beta: bool) -> Poster
     beta = None
     if with_beta:
         beta = torch.from_numpy(np.where(packed(job.lengths)[:, None] > 0, edge, packed(job.final)))
-    return Posteriors(torch.from_numpy(results.total), values, torch.from_numpy(columns), beta)
+    totals, counted = torch.from_numpy(results.total), None
+    if job.counts:
+        counted = torch.from_numpy(counts)
+    return Posteriors(totals, values, torch.from_numpy(columns), beta, counted)
 
 
-def _forward_only(job: Sweep, alphas: Array = _NO_ALPHAS, edge: Array = _NO_EDGE) -> _Results:
+def _no_paths(job: Sweep, *shape: int) -> Array:
+    return np.full(shape, -np.inf, np.float64 if job.direction is None else np.complex128)
+
+
+def _exact_format(job: Sweep) -> ModuleType:
+    return tropical if job.tropical else split if job.direction is None else dual
+
+
+def _forward_only(job: Sweep, budget: float = math.inf, **wanted: Any) -> _Results:
     no_posteriors = np.zeros((0, 0, 0), np.float64 if job.precise else np.float32)
-    results = _Results(np.empty(len(job.scores)), no_posteriors, alphas, edge)
-    _sweep(job, min(job.scores.shape[2], job.graphs._most_labels()), math.inf, results)
+    results = _Results(_no_paths(job, len(job.scores)), no_posteriors, _NO_ALPHAS, _NO_EDGE)
+    results = results._replace(**wanted)
+    _sweep(job, min(job.scores.shape[2], job.graphs._most_labels()), budget, results)
     return results
 
 
@@ -100,13 +140,13 @@ def _sweep(job: Sweep, width: int, budget: float, results: _Results) -> Array:
             if result.size:
                 result[members] = blank
     if len(members):
-        columns = _run(job, split, members, lengths, 0.0, width, budget, results)
+        columns = _run(job, _exact_format(job), members, lengths, 0.0, width, budget, results)
     return columns
 
 
 def _least_safe_mass(job: Sweep) -> float:
     """Return the smallest mass of a row that `scaled.py` can trust, or 0 if it cannot be used."""
-    if not job.leak or job.precise or job.graphs._layout != "shared":
+    if not job.leak or job.precise or job.counts or job.direction or job.graphs._layout != "shared":
         return 0.0
     floor = min(job.leak, 1.0) * job.graphs._remember("least leak", lambda: _least_leak(job.graphs))
     return 1e-27 / floor if floor > 1e-21 else 0.0
@@ -125,11 +165,14 @@ def _least_leak(graphs: GraphBatch) -> float:
 @functools.cache
 def _variant(numbers: ModuleType, layout: str) -> ModuleType:
     return specialise(
-        [pull, rows, frames, sweep],
+        [pull, rows, frames, tangents, trace, sweep],
         f"{numbers.__name__.rpartition('.')[2]}_{layout}",
         numbers=numbers,
         BAND=layout == "band",
         ACROSS=layout == "shared",
+        TROPICAL=numbers is tropical,
+        DUAL=numbers is dual,
+        CAN_COUNT=numbers in (split, dual),
         LANES=numbers.LANES,
         SPAN=1 if layout == "shared" else numbers.LANES,
     )
@@ -159,6 +202,10 @@ def _run(
         items = np.pad(members, (0, -len(members) % variant.LANES), "edge").reshape(
             -1, variant.LANES
         )
+    if job.direction is not None:
+        plan = extras.directed_plan(plan, job, variant.SPAN)
+    ends = packed(job.start), packed(job.final), results.total, results.edge
+    logs, derivatives = (ends, None) if job.direction is None else extras.apart(job, ends)
     task = sweep.Job(
         scores=flat(scores),
         batch_stride=scores.stride(0),
@@ -166,19 +213,23 @@ def _run(
         in_frame=frame_index(plan.columns.used, variant.SPAN, scores.stride(2)),
         lengths=lengths,
         members=items,
-        start=packed(job.start),
-        final=packed(job.final),
+        start=logs[0],
+        final=logs[1],
         leak=float(job.leak),
         least_mass=least_mass,
         negligible=_NEGLIGIBLE[job.result_type],
         steps=scores.shape[1],
-        total=results.total,
+        later_steps=results.later_steps,
+        total=logs[2],
         posteriors=results.posteriors.reshape(-1),
         alphas=results.alphas,
-        edge=results.edge,
+        edge=logs[3],
+        counts=np.zeros((len(items), extras.most_slots(plan) * variant.LANES if job.counts else 0)),
+        tangents=derivatives,
+        trace=extras.trace_of(plan, job, results.path) if job.tropical else None,
     )
     longest = int(lengths[members[0]])
-    kept = longest + 1 if results.posteriors.size else 2
+    kept = longest + 1 if results.posteriors.size or results.path else 2
 
     def work(counter: Array) -> None:
         variant.run(plan, task, _scratch(plan, variant, kept), counter)
@@ -186,19 +237,26 @@ def _run(
     arcs = len(plan.arcs.weight[0]) // (2 * len(plan.num_states)) * variant.LANES // variant.SPAN
     most_threads = int(min(len(items), budget / (row_bytes(job) * kept)))
     threads.run(work, most_threads, len(items) * longest * arcs // 2)
+    if derivatives is not None:
+        results.total.real, results.total.imag = task.total, derivatives.total
+        results.edge.real = task.edge
+        if results.edge.size:
+            results.edge.imag = derivatives.edge
+    if results.counts.size:
+        extras.counts_by_slot(plan, job, task.counts, items, variant.SPAN, results.counts)
     return plan.columns.used
 
 
 def _scratch(plan: Plan, variant: ModuleType, kept: int) -> sweep.Scratch:
-    """What a sweep gathers from is stored as one array, with each number's parts together."""
     lanes, parts, dtype = variant.LANES, variant.numbers.PARTS, variant.numbers.DTYPE
     row_size = plan.blocks * lanes + 2 * plan.margin
-    row_arrays = parts if variant.BAND or variant.ACROSS else 1
+    in_pairs = variant.numbers.IN_PAIRS and not variant.ACROSS
+    row_arrays = 1 if in_pairs and not variant.BAND else parts
     rows = aligned(row_arrays, (sweep.FIXED_ROWS + kept) * row_size * parts // row_arrays, dtype)
     size = (plan.columns.users.shape[1] + 2) * lanes
     (frame,) = aligned(1, (parts + 1) * size, dtype)
     frame.fill(0)
-    table = tuple(frame[size:].reshape(parts if variant.ACROSS else 1, -1))
+    table = tuple(frame[size:].reshape(1 if in_pairs else parts, -1))
     raw, frames = np.empty(row_size + 2 * lanes), np.zeros(lanes, np.int64)
     lengths, log_scale = raw[row_size:].reshape(2, lanes)
     return sweep.Scratch(rows, row_size, table, frame[:size], raw, frames, lengths, log_scale)

@@ -19,12 +19,13 @@ import numpy as np
 
 from lattice.graphs.band import Band
 from lattice.graphs.batch import GraphBatch
+from lattice.graphs.sparse import Sparse
 from lattice.kernels.cpu import slots
 from lattice.kernels.cpu.arrays import Array, aligned, packed
 from lattice.kernels.cpu.indices import Columns, Index, make_columns, make_index
 
 Values = tuple[Array, ...]
-"""Numbers in the format of `split.py` or `scaled.py`."""
+"""Numbers in the format of `split.py`, or of one of its kind."""
 
 _NO_INDEX = Index(np.zeros(0, np.int32), np.zeros(0, np.int32))
 _NO_LABELS = np.zeros((0, 0), np.int64)
@@ -55,20 +56,25 @@ class Plan(NamedTuple):
     by_state: bool
 
 
+def regroup(layout: Band | Sparse, num_states: Array, span: int, classes: int) -> slots.Slots:
+    """Return the arcs in the order in which a sweep reads them."""
+    if isinstance(layout, Band):
+        band = np.array(layout.offsets), packed(layout.label), packed(layout.weight)
+        return slots.from_band(num_states, *band, layout.by_state, span, classes)
+    both = tuple(tuple(map(packed, rows)) for rows in (layout.incoming, layout.outgoing))
+    labels = _NO_LABELS if layout.state_label is None else packed(layout.state_label)
+    return slots.from_slices(both, labels, span, classes)
+
+
 def make_plan(graphs: GraphBatch, classes: int, width: int, leaky: bool, sweep: ModuleType) -> Plan:
     """Plan for `classes` columns, and for a variant of `sweep.py`."""
     layout, lanes, span = graphs._compiled.arcs, sweep.LANES, sweep.SPAN
     num_states = packed(graphs._compiled.num_states)
     offsets = layout.offsets if isinstance(layout, Band) else (0,)
     margin = lanes * (2 + max(-offsets[0], offsets[-1], 0) // lanes)
+    found = regroup(layout, num_states, span, classes)
     source = twin = _NO_INDEX
-    if isinstance(layout, Band):
-        band = np.array(offsets), packed(layout.label), packed(layout.weight)
-        found = slots.from_band(num_states, *band, span, classes)
-    else:
-        both = tuple(tuple(map(packed, rows)) for rows in (layout.incoming, layout.outgoing))
-        labels = _NO_LABELS if layout.state_label is None else packed(layout.state_label)
-        found = slots.from_slices(both, labels, span, classes)
+    if not isinstance(layout, Band):
         source, twin = (make_index(rows, span, margin, lanes // span) for rows in found[2:4])
 
     def encode(logs: Array) -> Values:

@@ -14,7 +14,8 @@ from lattice.kernels.cpu.jit import inline
 from lattice.kernels.cpu.memory import read
 from lattice.kernels.cpu.plan import Arcs, Values
 
-BAND = ACROSS = False
+BAND = ACROSS = DUAL = False
+CAN_COUNT = True
 LANES = 8
 
 _BLOCKS_AHEAD = 24
@@ -42,6 +43,9 @@ class Shares(NamedTuple):
     alpha: int  # that step's row
     total: Any
     negligible: float
+    counts: Array  # by slot from `first_slot` on, and lane; empty if arcs are not counted
+    first_slot: int
+    is_running: Any  # the lanes whose sequences take this step
 
 
 @inline
@@ -100,9 +104,9 @@ def pull(rows: Values, arcs: Arcs, step: Step, table: Values, column: Index) -> 
 
 @inline
 def pull_neighbours(
-    rows: Values, weight: Values, step: Step, table: Values, column: Index, count: int
+    rows: Values, weight: Values, step: Step, table: Values, column: Index, slots: int
 ) -> None:
-    """`pull` for a band of the offsets 0 to `count` - 1, which shifts lanes instead of loading."""
+    """`pull` for a band of the offsets 0 to `slots` - 1, which shifts lanes instead of loading."""
     ahead = 0 if step.forward else LANES
     upper = numbers.load(rows, step.origin + (step.low - 1) * LANES + ahead)
     for block in range(step.low, step.high):
@@ -111,10 +115,10 @@ def pull_neighbours(
             stay, (one, two) = upper, numbers.shifted_up(lower, upper)
         else:
             stay, (one, two) = lower, numbers.shifted_down(lower, upper)
-        slot = (step.base + block) * count
+        slot = (step.base + block) * slots
         stay = numbers.times(stay, constant(weight, slot))
         one = numbers.times(one, constant(weight, slot + 1))
-        if count == 2:
+        if slots == 2:
             value = numbers.plus(stay, one)
         else:
             value = numbers.plus_two(stay, one, numbers.times(two, constant(weight, slot + 2)))
@@ -154,12 +158,23 @@ def collect(shares: Shares, column: Index, site: int, paths: Any) -> bool:
     share = numbers.share(paths, shares.total)
     if not (ACROSS or numbers.SHARES_A_SCALE or simd.any_lane(share > shares.negligible)):
         return False
+    if DUAL:
+        share = numbers.posterior(paths, shares.total)
     run = read(column.run, site)
     if ACROSS or run >= 0:
         memory.store(shares.sums, run, memory.load(shares.sums, run, LANES) + share)
     else:
         memory.scatter_add(shares.sums, 0, shares.sink, site * LANES, share)
     return True
+
+
+@inline
+def count(shares: Shares, slot: int, paths: Any) -> None:
+    if CAN_COUNT:  # noqa: SIM102 (Numba drops a branch only if its test is one constant.)
+        if len(shares.counts):
+            at = (slot - shares.first_slot) * LANES
+            share = simd.select(shares.is_running, numbers.posterior(paths, shares.total), 0.0)
+            memory.store(shares.counts, at, memory.load(shares.counts, at, LANES) + share)
 
 
 @inline
@@ -194,7 +209,9 @@ def weigh_arcs(
             term = along(rows, arcs, step, block, slot, slot - begin)
             term = numbers.times(term, fetch(table, 0, column, slot))
             beta = numbers.plus(beta, term)
-            if collect(shares, column, slot, numbers.times(alpha, term)):
+            paths = numbers.times(alpha, term)
+            if collect(shares, column, slot, paths):
+                count(shares, slot, paths)
                 low, high = min(low, block), block + 1
         numbers.store(rows, step.row + block * LANES, beta)
     return low, high

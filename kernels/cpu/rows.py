@@ -110,6 +110,26 @@ def leak(
 
 
 @inline
+def lay_out(
+    logs: Array, members: Array, state: Array, base: int, blocks: int, raw: Array
+) -> tuple[int, int]:
+    """Copy each member's `logs` [B or 1, S] to `raw`, in a row's order.
+
+    Returns the range of states that are not `-inf`.
+    """
+    low, high = logs.shape[1], 0
+    for member in range(LANES // SPAN):
+        own = logs[members[member] % len(logs)]
+        for place in range(blocks * SPAN):
+            number = read(state, base * SPAN + place)
+            value = own[number] if number >= 0 else -math.inf
+            raw[place * (LANES // SPAN) + member] = value
+            if value != -math.inf:
+                low, high = min(low, number), max(high, number + 1)
+    return low, high
+
+
+@inline
 def load_logs(
     logs: Array,
     members: Array,
@@ -124,15 +144,7 @@ def load_logs(
 
     Returns the log of the scale that was taken out, and the range of states that are not zero.
     """
-    low, high = logs.shape[1], 0
-    for member in range(LANES // SPAN):
-        own = logs[members[member] % len(logs)]
-        for place in range(blocks * SPAN):
-            number = read(state, base * SPAN + place)
-            value = own[number] if number >= 0 else -math.inf
-            raw[place * (LANES // SPAN) + member] = value
-            if value != -math.inf:
-                low, high = min(low, number), max(high, number + 1)
+    low, high = lay_out(logs, members, state, base, blocks, raw)
     shift = simd.splat(0.0, LANES)
     if numbers.SHARES_A_SCALE:
         shift = simd.splat(-math.inf, LANES)

@@ -19,6 +19,7 @@ LANES = 16
 DTYPE = np.float32
 PARTS = 1
 SHARES_A_SCALE = True
+IN_PAIRS = NEEDS_TIDYING = False
 
 
 @inline

@@ -27,10 +27,16 @@ class Slots(NamedTuple):
 
 @allocating_kernel
 def from_band(
-    num_states: Array, offsets: Array, label: Array, weight: Array, span: int, classes: int
+    num_states: Array,
+    offsets: Array,
+    label: Array,
+    weight: Array,
+    by_state: bool,
+    span: int,
+    classes: int,
 ) -> Slots:
     """Rows are the states in their own order, in both directions."""
-    count, width, by_state = len(num_states), len(offsets), label.shape[2] == 1
+    count, width = len(num_states), len(offsets)
     rows = span
     for size in num_states:
         rows = max(rows, -(-min(max(size, 0), weight.shape[1]) // span) * span)

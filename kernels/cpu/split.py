@@ -4,7 +4,7 @@ They have the range of logs and the relative precision of probabilities, and the
 `exp` or `log`. Zero has the exponent `-inf`. A score of NaN or `+inf` gets a huge exponent, which
 outweighs every path without it and vanishes with every impossible one.
 
-`scaled.py` offers the same names, but for those that only a band needs.
+`scaled.py`, `tropical.py` and `dual.py` offer the same names, as far as their sweeps need them.
 A value is one vector's worth of numbers; `values` is storage.
 """
 
@@ -22,9 +22,12 @@ DTYPE = np.float64
 PARTS = 2
 SHARES_A_SCALE = False
 """Whether a whole row has one scale, kept apart as a log."""
+IN_PAIRS = True
+"""Whether storage that is gathered from keeps each number's parts together."""
+NEEDS_TIDYING = True
+SPOILED = 1e250
 
 _PAIRS = 2 * LANES
-_SPOILED = 1e250
 
 
 @inline
@@ -118,14 +121,14 @@ def tidy(a: Any) -> Any:
 def from_log(x: Any, precise: bool) -> Any:
     """Return exp of float64 lanes."""
     mantissa, exponent = split_exp(x, precise)
-    return mantissa, simd.smaller(exponent, _SPOILED)
+    return mantissa, simd.smaller(exponent, SPOILED)
 
 
 @inline
 def to_log(a: Any, lane: int) -> float:
     """Return the log of one lane."""
     exponent = simd.lane(a[1], lane)
-    if exponent > 0.5 * _SPOILED:
+    if exponent > 0.5 * SPOILED:
         return math.nan
     result: float = math.log(simd.lane(a[0], lane)) + exponent * LN2
     return result
@@ -135,6 +138,12 @@ def to_log(a: Any, lane: int) -> float:
 def share(a: Any, total: Any) -> Any:
     """Return plain numbers proportional to `a`, near 1 where `a` is near `total`."""
     return a[0] * power_of_two(simd.smaller(simd.larger(a[1] - total[1], -1023.0), 400.0))
+
+
+@inline
+def posterior(a: Any, total: Any) -> Any:
+    """Return `a / total` as plain numbers."""
+    return share(a, total) * (1.0 / total[0])
 
 
 @inline

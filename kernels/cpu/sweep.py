@@ -1,8 +1,8 @@
 """The forward and backward sweeps: one source for every number format and layout.
 
-`launch.py` makes a copy of this module, `pull.py`, `rows.py` and `frames.py` for each choice of:
+`launch.py` makes a copy of this module and of its helpers for each choice of:
 
-- `numbers`: the format, `split` or `scaled`; `LANES` is the length of its vectors;
+- `numbers`: the format; `LANES` is the length of its vectors, and `TROPICAL` and `DUAL` name it;
 - `BAND`: whether the layout is a band;
 - `ACROSS`: whether lanes are sequences that share a graph, rather than states of one sequence;
 - `SPAN`: the states in a vector, 1 or `LANES`.
@@ -18,7 +18,7 @@ sum of the posteriors that it drops.
 import math
 from typing import Any, NamedTuple
 
-from lattice.kernels.cpu import memory, simd
+from lattice.kernels.cpu import dual, memory, simd
 from lattice.kernels.cpu import split as numbers
 from lattice.kernels.cpu.arrays import Array
 from lattice.kernels.cpu.frames import read_frame, write_frame
@@ -27,8 +27,10 @@ from lattice.kernels.cpu.jit import inline, kernel
 from lattice.kernels.cpu.plan import Plan, Values
 from lattice.kernels.cpu.pull import Shares, Step, pull, pull_by_arc, weigh_arcs, weigh_states
 from lattice.kernels.cpu.rows import clear, dot, leak, load_logs, overwrite, store_logs, tidy
+from lattice.kernels.cpu.tangents import direct_frame, direct_row, store_derivatives
+from lattice.kernels.cpu.trace import best_end, follow
 
-BAND = ACROSS = False
+BAND = ACROSS = TROPICAL = DUAL = False
 LANES = SPAN = 8
 
 FIXED_ROWS = 4
@@ -54,16 +56,20 @@ class Job(NamedTuple):
     least_mass: float  # see `scaled.py`
     negligible: float  # a posterior
     steps: int  # T
+    later_steps: int  # the most steps that may follow this sweep, before the final weights
     total: Array  # [B]
     posteriors: Array  # [B * T * W] zeros
     alphas: Array  # [B, T + 1, S] -inf
     edge: Array  # [B, S] -inf: the row that the last sweep ends on, before the leak
+    counts: Array  # [items, a graph's backward slots * LANES] zeros
+    tangents: Any  # `Tangents`, if `DUAL`
+    trace: Any  # `Trace`, if `TROPICAL`
 
 
 class Scratch(NamedTuple):
     """One thread's memory."""
 
-    rows: Values  # after the fixed ones, alpha: of every step if posteriors are wanted, else two
+    rows: Values  # after the fixed ones, alpha: of every step if it is needed again, else two
     row_size: int
     table: Values  # a frame's scores
     sums: Array  # a frame's posteriors
@@ -84,9 +90,13 @@ def run(plan: Plan, job: Job, scratch: Scratch, counter: Array) -> None:
         members = job.members[item]
         for lane in range(LANES):
             scratch.lengths[lane] = job.lengths[members[lane // SPAN]]
-        total, ends = forward(plan, job, scratch, members)
-        if len(job.posteriors) and (ACROSS or math.isfinite(job.total[members[0]])):
-            backward(plan, job, scratch, members, total, ends)
+        keeps = len(job.trace.first if TROPICAL else job.posteriors) > 0
+        total, ends = forward(plan, job, scratch, members, keeps)
+        if keeps and (ACROSS or math.isfinite(job.total[members[0]])):
+            if TROPICAL:
+                trace_back(plan, job, scratch, members, ends)
+            else:
+                backward(plan, job, scratch, item, total, ends)
     simd.set_float_mode(mode)
 
 
@@ -117,12 +127,45 @@ def point_at_frames(job: Job, members: Array, step: int, frames: Array) -> None:
 
 
 @inline
-def forward(plan: Plan, job: Job, scratch: Scratch, members: Array) -> tuple[Any, tuple[int, ...]]:
+def load_frame(
+    plan: Plan, job: Job, scratch: Scratch, members: Array, step: int, move: Step
+) -> None:
+    """Fill the table with the scores that the blocks of `move` read."""
+    graph, frames = members[0] % len(plan.num_states), scratch.frames
+    users = plan.columns.users[graph if move.forward else len(plan.num_states) + graph]
+    ahead = _AHEAD * (job.step_stride if move.forward else -job.step_stride)
+    point_at_frames(job, members, step, frames)
+    read_frame(
+        job.scores, frames, ahead, job.in_frame, graph, users, move.low, move.high, scratch.table,
+        scratch.log_scale, job.posteriors.itemsize > 4,
+    )  # fmt: skip
+    if DUAL:
+        direct_frame(
+            job.tangents.scores, frames, ahead, job.in_frame, graph, users, move.low, move.high,
+            scratch.table,
+        )  # fmt: skip
+
+
+@inline
+def store_edge(
+    plan: Plan, job: Job, scratch: Scratch, member: int, lane: int, where: tuple[int, ...]
+) -> None:
+    row, low, high, base = where
+    rows, scale = scratch.rows, scratch.log_scale[lane]
+    store_logs(rows, row, low, high, plan.state, base, lane, scale, job.edge[member])
+    if DUAL:
+        store_derivatives(rows, row, low, high, plan.state, base, lane, job.tangents.edge[member])
+
+
+@inline
+def forward(
+    plan: Plan, job: Job, scratch: Scratch, members: Array, keeps: bool
+) -> tuple[Any, tuple[int, ...]]:
     """Fill the rows of alpha and write the totals. Returns those too, and `window`'s argument."""
     arcs, columns, rows, log_scale = plan.arcs, plan.columns, scratch.rows, scratch.log_scale
     graph = members[0] % len(plan.num_states)
     size = max(min(plan.num_states[graph], job.start.shape[1]), 0)
-    steps, base, users = job.lengths[members[0]], graph * plan.blocks, columns.users[graph]
+    steps, base = job.lengths[members[0]], graph * plan.blocks
     blocks, reach = (size + SPAN - 1) // SPAN, plan.margin // LANES - 1
     final, spare = plan.margin, plan.margin + scratch.row_size
     row = plan.margin + FIXED_ROWS * scratch.row_size
@@ -133,8 +176,13 @@ def forward(plan: Plan, job: Job, scratch: Scratch, members: Array) -> tuple[Any
     shift, start_low, start_high = load_logs(
         job.start, members, plan.state, base, blocks, scratch.raw, rows, row
     )
+    if DUAL:
+        direct_row(job.tangents.final, members, plan.state, base, blocks, scratch.raw, rows, final)
+        direct_row(job.tangents.start, members, plan.state, base, blocks, scratch.raw, rows, row)
     memory.store(log_scale, 0, shift)
     least, most = arcs.offsets[0], arcs.offsets[-1]
+    final_low -= job.later_steps * max(most, 0)
+    final_high -= job.later_steps * min(least, 0)
     ends = size, steps, start_low, start_high, final_low, final_high, least, most
     if not BAND:
         ends = size, steps, 0, size, 0, size, 0, 0
@@ -142,14 +190,13 @@ def forward(plan: Plan, job: Job, scratch: Scratch, members: Array) -> tuple[Any
         ends = size, steps, 0, max(start_high, plan.support), 0, size, min(least, 0), max(most, 0)
 
     low, high = window(ends, 0)
-    total, keeps = numbers.zero(), len(job.posteriors) > 0
+    total = numbers.zero()
     for step in range(steps + 1):
         ending = memory.load(scratch.lengths, 0, LANES) == step
         if job.edge.size and not keeps:
             for lane in range(LANES // SPAN):
                 if simd.lane(ending, lane):
-                    logs = job.edge[members[lane]]
-                    store_logs(rows, row, low, high, plan.state, base, lane, log_scale[lane], logs)
+                    store_edge(plan, job, scratch, members[lane], lane, (row, low, high, base))
         if job.leak > 0:
             # Posteriors by state need alpha as the arcs left it.
             out = spare if plan.by_state else row
@@ -171,6 +218,8 @@ def forward(plan: Plan, job: Job, scratch: Scratch, members: Array) -> tuple[Any
                     scale = log_scale[lane] + simd.lane(final_shift, lane)
                     check = 0 * numbers.log_scale(mass, lane, job.least_mass)
                     job.total[members[lane]] = numbers.to_log(mass, lane) + scale + check
+                    if DUAL:
+                        job.tangents.total[members[lane]] = dual.derivative(mass, lane)
         if step == steps:
             break
 
@@ -180,26 +229,40 @@ def forward(plan: Plan, job: Job, scratch: Scratch, members: Array) -> tuple[Any
         row = (
             plan.margin + (FIXED_ROWS + (step + 1 if keeps else (step + 1) & 1)) * scratch.row_size
         )
-        point_at_frames(job, members, step, scratch.frames)
-        read_frame(
-            job.scores, scratch.frames, _AHEAD * job.step_stride, job.in_frame, graph, users,
-            low, high, scratch.table, log_scale, job.posteriors.itemsize > 4,
-        )  # fmt: skip
         move = Step(origin, row, plan.margin, base, low, high, True)
+        load_frame(plan, job, scratch, members, step, move)
         if plan.by_state:
             pull(rows, arcs, move, scratch.table, columns.in_table)
         else:
             pull_by_arc(rows, arcs, move, scratch.table, columns.in_table)
-        if step % _TIDY_EVERY == 0 and not numbers.SHARES_A_SCALE:
+        if step % _TIDY_EVERY == 0 and numbers.NEEDS_TIDYING:
             tidy(rows, row, low, high)
     return total, ends
 
 
 @inline
+def trace_back(
+    plan: Plan, job: Job, scratch: Scratch, members: Array, ends: tuple[int, ...]
+) -> None:
+    """Write each member's best path."""
+    base, alpha = members[0] % len(plan.num_states) * plan.blocks, scratch.rows[0]
+    for lane in range(LANES // SPAN):
+        member = members[lane]
+        if math.isfinite(job.total[member]) and job.trace.first[member] < 0:
+            row = plan.margin + (FIXED_ROWS + job.lengths[member]) * scratch.row_size + lane
+            low, high = window(ends, job.lengths[member])
+            final = job.final[member % len(job.final)]
+            state = best_end(alpha, row, low, high, plan.state, base, final)
+            if state >= 0:
+                follow(job, member, state, alpha, row, scratch.row_size)
+
+
+@inline
 def backward(
-    plan: Plan, job: Job, scratch: Scratch, members: Array, total: Any, ends: tuple[int, ...]
+    plan: Plan, job: Job, scratch: Scratch, item: int, total: Any, ends: tuple[int, ...]
 ) -> None:
     """Sweep beta from the last step down, and write each step's posteriors."""
+    members, counts = job.members[item], job.counts[item]
     arcs, columns, rows, log_scale = plan.arcs, plan.columns, scratch.rows, scratch.log_scale
     graph, steps = members[0] % len(plan.num_states), ends[1]
     base, users = (
@@ -211,6 +274,8 @@ def backward(
     final = plan.margin
     row, next_row = plan.margin + 2 * scratch.row_size, plan.margin + 3 * scratch.row_size
     shift = load_logs(job.final, members, plan.state, base, blocks, scratch.raw, rows, final)[0]
+    if DUAL:
+        direct_row(job.tangents.final, members, plan.state, base, blocks, scratch.raw, rows, final)
 
     low, high = window(ends, steps)
     for step in range(steps, 0, -1):
@@ -230,17 +295,14 @@ def backward(
         # By state, this step's sites are the states that arcs enter; else, those that they leave.
         next_low, next_high = sources(ends, step, low, high) if narrows else window(ends, step - 1)
         site_low, site_high = (low, high) if plan.by_state else (next_low, next_high)
-        point_at_frames(job, members, step - 1, scratch.frames)
-        read_frame(
-            job.scores, scratch.frames, -_AHEAD * job.step_stride, job.in_frame, graph, users,
-            site_low, site_high, scratch.table, log_scale, job.posteriors.itemsize > 4,
-        )  # fmt: skip
+        move = Step(row, row, plan.margin, base, site_low, site_high, False)
+        load_frame(plan, job, scratch, members, step - 1, move)
         alpha = plan.margin + (FIXED_ROWS + step - (not plan.by_state)) * scratch.row_size
         shares = Shares(
-            scratch.sums, columns.sink, plan.twin, graph * plan.blocks, alpha, total, job.negligible
-        )
+            scratch.sums, columns.sink, plan.twin, graph * plan.blocks, alpha, total,
+            job.negligible, counts, arcs.first[base], lengths > step - 1,
+        )  # fmt: skip
         if plan.by_state:
-            move = Step(row, row, plan.margin, base, low, high, False)
             kept = weigh_states(rows, move, scratch.table, columns.in_table, shares)
             if narrows:
                 low, high = kept
@@ -254,7 +316,7 @@ def backward(
             kept = weigh_arcs(rows, arcs, move, scratch.table, columns.in_table, shares)
             low, high = kept if narrows else (low, high)
         row, next_row = next_row, row
-        if step % _TIDY_EVERY == 0 and not numbers.SHARES_A_SCALE:
+        if step % _TIDY_EVERY == 0 and numbers.NEEDS_TIDYING:
             tidy(rows, row, low, high)
 
         for lane in range(LANES // SPAN):
@@ -272,9 +334,7 @@ def backward(
         if numbers.SHARES_A_SCALE and math.isnan(log_scale[lane]):
             job.total[member] = math.nan
         if job.edge.size:
-            store_logs(
-                rows, row, low, high, plan.state, base, lane, log_scale[lane], job.edge[member]
-            )
+            store_edge(plan, job, scratch, member, lane, (row, low, high, base))
 
 
 @inline

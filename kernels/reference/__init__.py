@@ -2,6 +2,23 @@
 
 from lattice.kernels.reference.gradient import spread
 from lattice.kernels.reference.picks import pick, unpick
-from lattice.kernels.reference.sweeps import advance, alphas, posteriors, row_bytes, total
+from lattice.kernels.reference.sweeps import (
+    advance,
+    alphas,
+    best_path,
+    posteriors,
+    row_bytes,
+    total,
+)
 
-__all__ = ["advance", "alphas", "pick", "posteriors", "row_bytes", "spread", "total", "unpick"]
+__all__ = [
+    "advance",
+    "alphas",
+    "best_path",
+    "pick",
+    "posteriors",
+    "row_bytes",
+    "spread",
+    "total",
+    "unpick",
+]

@@ -7,18 +7,14 @@ import torch
 ZERO = -math.inf
 
 
+def number(log: torch.Tensor, change: torch.Tensor | None) -> torch.Tensor:
+    """Return a score or a weight as a value. `+inf` spoils a path as NaN does."""
+    return torch.where(log == math.inf, math.nan, log.double())
+
+
 def times(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """An impossible factor wins even over NaN, so NaN counts only on a path."""
     return torch.where((a == ZERO) | (b == ZERO), ZERO, a + b)
-
-
-def plus(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return torch.logaddexp(a, b)
-
-
-def plus_all(values: torch.Tensor) -> torch.Tensor:
-    """Add up [B, N] into [B, 1]."""
-    return values.logsumexp(1, keepdim=True)
 
 
 def plus_by(values: torch.Tensor, group: torch.Tensor, size: int) -> torch.Tensor:
@@ -27,3 +23,8 @@ def plus_by(values: torch.Tensor, group: torch.Tensor, size: int) -> torch.Tenso
     top = torch.where(top == ZERO, 0.0, top)
     shares = (values - top.gather(1, group)).exp()
     return top + torch.zeros_like(top).scatter_add(1, group, shares).log()
+
+
+def share(paths: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
+    """Return the probability of `paths`."""
+    return torch.where(paths == ZERO, 0.0, (paths - total).exp())

@@ -41,14 +41,14 @@ def pick(pick: Pick) -> tuple[torch.Tensor, torch.Tensor]:
 def unpick(
     pick: Pick, normalisers: torch.Tensor, gradient: torch.Tensor, limit: torch.Tensor
 ) -> torch.Tensor:
-    """See `Backend.unpick`."""
+    """See `Backend.unpick`. This one is differentiable."""
     rows = _Rows(pick)
     by_pick = torch.where(rows.is_picked, gradient[rows.place], 0.0)
     result = rows.logits.new_zeros(rows.logits.shape)
-    result.scatter_add_(3, rows.columns, torch.where(rows.is_column, by_pick, 0.0))
+    result = result.scatter_add(3, rows.columns, torch.where(rows.is_column, by_pick, 0.0))
     if pick.normalise:
-        softmax = (rows.logits - normalisers[..., :1]).exp() / normalisers[..., 1:]
         by_row = by_pick.sum(3, keepdim=True)
-        result -= torch.where(by_row == 0, 0.0, by_row * softmax)
+        is_void = (by_row == 0) & ~rows.logits.amax(3, keepdim=True).isfinite()
+        result = result - by_row * torch.where(is_void, 0.0, rows.logits).softmax(3)
     bound = limit.view(-1, 1, 1, 1)
     return result.clamp(-bound, bound).to(pick.logits.dtype)

@@ -6,31 +6,66 @@ from collections.abc import Iterator
 
 import torch
 
-from lattice.kernels.interface import Posteriors, Sweep
-from lattice.kernels.reference.log import ZERO, plus, plus_all, plus_by, times
+from lattice.graphs.incoming import Incoming
+from lattice.kernels.interface import Path, Posteriors, Sweep
+from lattice.kernels.reference import expectation, log, tropical
+from lattice.kernels.reference.log import ZERO
+
+Tensor = torch.Tensor
 
 
-class _Recursion:
+class _Rows:
+    """What is done with vectors [B, S], besides moving them along arcs."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        self.ring = tropical if sweep.tropical else log if sweep.direction is None else expectation
+        size = len(sweep.scores)
+        self.start, self.final = sweep.start.expand(size, -1), sweep.final.expand(size, -1)
+        self.leak = None
+        if sweep.leak:
+            self.leak = self.ring.number((sweep.graphs._leak() * sweep.leak).log(), None)
+
+    def plus_all(self, vector: Tensor) -> Tensor:
+        """Return [B, 1]."""
+        mass: Tensor = self.ring.plus_by(vector, torch.zeros_like(vector, dtype=torch.int64), 1)
+        return mass
+
+    def leaked(self, vector: Tensor, *, forward: bool) -> Tensor:
+        """The leak is a set of arcs that consume no step: from every state, into `self.leak`."""
+        if self.leak is None:
+            return vector
+        source, target = (torch.zeros_like(vector), self.leak)[:: 1 if forward else -1]
+        added = self.ring.times(self.plus_all(self.ring.times(vector, source)), target)
+        both, states = torch.cat([vector, added], 1), vector.shape[1]
+        state = torch.arange(2 * states, device=vector.device).expand_as(both) % states
+        result: Tensor = self.ring.plus_by(both, state, states)
+        return result
+
+
+class _Recursion(_Rows):
     """B graphs of S states and A arcs, with their scores."""
 
     def __init__(self, sweep: Sweep) -> None:
-        self.scores = sweep.scores
+        super().__init__(sweep)
+        self.scores, self.direction = sweep.scores, sweep.direction
         size, self.steps, columns = sweep.scores.shape
         self.lengths = sweep.lengths.clamp(0, self.steps)[:, None]  # [B, 1]
         src, dst, label, weight = (part.expand(size, -1) for part in sweep.graphs._arc_list())
         is_column = (label >= 0) & (label < columns)
         self.src, self.dst, self.label = src, dst, label * is_column  # [B, A]
-        self.weight = torch.where(is_column, weight, ZERO)
-        self.start, self.final = sweep.start.expand(size, -1), sweep.final.expand(size, -1)
-        # The leak is a set of arcs that consume no step: from every state, into `leak_to`.
-        self.leak_to = (sweep.graphs._leak() * sweep.leak).log() if sweep.leak else None
-        self.leak_from = torch.zeros_like(self.start)
+        change = None if self.direction is None else self.direction.arcs.arc_list()[3]
+        self.weight = self.ring.number(torch.where(is_column, weight, ZERO), change)
 
-    def arc_scores(self, step: int) -> torch.Tensor:
-        scores = self.scores[:, step].gather(1, self.label).double()
-        return times(self.weight, torch.where(scores == math.inf, math.nan, scores))
+    def moved(self, vector: Tensor, end: Tensor, step: int) -> Tensor:
+        """Return [B, A]: `vector` at each arc's `end`, times its weight and its score."""
+        change = self.direction and self.direction.scores[:, step].gather(1, self.label)
+        scores = self.ring.number(self.scores[:, step].gather(1, self.label), change)
+        result: Tensor = self.ring.times(
+            self.ring.times(vector.gather(1, end), self.weight), scores
+        )
+        return result
 
-    def sweep(self, *, forward: bool) -> Iterator[tuple[int, torch.Tensor]]:
+    def sweep(self, *, forward: bool) -> Iterator[tuple[int, Tensor]]:
         """Yield t with alpha[t], or with beta[t] from the last t down. Padding is `ZERO`.
 
         Afterwards `self.edge` is the vector that each sequence's sweep ended on, before the leak.
@@ -42,37 +77,30 @@ class _Recursion:
         for step in range(self.steps + 1) if forward else range(self.steps, -1, -1):
             arc_step = step - 1 if forward else step
             if 0 <= arc_step < self.steps:
-                moved = times(vector.gather(1, src), self.arc_scores(arc_step))
-                vector = plus_by(moved, dst, vector.shape[1])
+                vector = self.ring.plus_by(self.moved(vector, src, arc_step), dst, first.shape[1])
             vector = torch.where(first_step == step, first, vector)
             vector = torch.where(step > self.lengths, ZERO, vector)
             self.edge = torch.where(last_step == step, vector, self.edge)
-            if self.leak_to is not None:
-                ends = self.leak_from, self.leak_to
-                source, target = ends if forward else ends[::-1]
-                vector = plus(vector, times(plus_all(times(vector, source)), target))
+            vector = self.leaked(vector, forward=forward)
             yield step, vector
 
-    def totals(self, kept: list[torch.Tensor] | deque[torch.Tensor]) -> torch.Tensor:
+    def totals(self, kept: list[Tensor] | deque[Tensor]) -> Tensor:
         """Sweep forward, append each alpha to `kept`, and return [B, 1]."""
-        result = torch.full_like(self.lengths, ZERO, dtype=torch.float64)
-        for step, alpha in self.sweep(forward=True):
-            result = torch.where(self.lengths == step, plus_all(times(alpha, self.final)), result)
-            kept.append(alpha)
-        return result
+        kept.extend(alpha for _, alpha in self.sweep(forward=True))
+        return self.plus_all(self.ring.times(self.leaked(self.edge, forward=True), self.final))
 
 
-def total(sweep: Sweep) -> torch.Tensor:
+def total(sweep: Sweep) -> Tensor:
     """See `Backend.total`."""
     return _Recursion(sweep).totals(deque(maxlen=0)).flatten()
 
 
-def alphas(sweep: Sweep) -> torch.Tensor:
+def alphas(sweep: Sweep) -> Tensor:
     """See `Backend.alphas`."""
     return torch.stack([alpha for _, alpha in _Recursion(sweep).sweep(forward=True)], dim=1)
 
 
-def advance(sweep: Sweep) -> torch.Tensor:
+def advance(sweep: Sweep, later_steps: int) -> Tensor:
     """See `Backend.advance`."""
     graphs = _Recursion(sweep)
     graphs.totals(deque(maxlen=0))
@@ -81,23 +109,55 @@ def advance(sweep: Sweep) -> torch.Tensor:
 
 def row_bytes(sweep: Sweep) -> int:
     """See `Backend.row_bytes`."""
-    return 8 * len(sweep.scores) * sweep.start.shape[1]
+    return sweep.start.element_size() * len(sweep.scores) * sweep.start.shape[1]
 
 
 def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Posteriors:
     """See `Backend.posteriors`."""
     graphs = _Recursion(sweep)
-    alpha: list[torch.Tensor] = []
+    alpha: list[Tensor] = []
     totals = graphs.totals(alpha)
     values = sweep.scores.new_zeros(sweep.scores.shape, dtype=torch.float64)
+    counts = torch.zeros_like(graphs.src, dtype=torch.float64)
     for step, beta in graphs.sweep(forward=False):
         if step > 0:
-            before = times(alpha[step - 1].gather(1, graphs.src), graphs.arc_scores(step - 1))
-            through = times(before, beta.gather(1, graphs.dst))
-            share = torch.where(through == ZERO, 0.0, (through - totals).exp())
+            before = graphs.moved(alpha[step - 1], graphs.src, step - 1)
+            share = graphs.ring.share(graphs.ring.times(before, beta.gather(1, graphs.dst)), totals)
+            share = torch.where(step <= graphs.lengths, share, 0.0)
+            counts += share
             values[:, step - 1].scatter_add_(1, graphs.label, share)
             values[:, step - 1].masked_fill_(totals.isnan() & (step <= graphs.lengths), math.nan)
+    values = (values if sweep.direction else values.clamp(max=1)).to(sweep.result_type)
     columns = sweep.lengths.new_zeros(len(values), 0)
-    return Posteriors(
-        totals.flatten(), values.clamp(max=1).to(sweep.result_type), columns, graphs.edge
-    )
+    return Posteriors(totals.flatten(), values, columns, graphs.edge, counts)
+
+
+def end_counts(sweep: Sweep, total: Tensor, alpha: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+    """Return how often paths start and end in each state, from `advance` and `Posteriors.beta`.
+
+    That takes no sweep, so it serves every back end.
+    """
+    rows = _Rows(sweep)
+    starting = rows.ring.times(rows.start, rows.leaked(beta, forward=False))
+    ending = rows.ring.times(rows.leaked(alpha, forward=True), rows.final)
+    return rows.ring.share(starting, total[:, None]), rows.ring.share(ending, total[:, None])
+
+
+def best_path(sweep: Sweep, incoming: Incoming, budget: float) -> Path:
+    """See `Backend.best_path`. torch's `argmax` takes the first of equals."""
+    graphs = _Recursion(sweep)
+    alpha: list[Tensor] = []
+    totals = graphs.totals(alpha)
+    size, steps, columns = sweep.scores.shape
+    _, src, dst, label, _, weight = (part.expand(size, -1) for part in incoming)
+    is_column = (label >= 0) & (label < columns)
+    state = log.times(graphs.edge, graphs.final).argmax(1, keepdim=True)
+    arcs = sweep.lengths.new_empty(size, steps)
+    for step in reversed(range(steps)):
+        scores = sweep.scores[:, step].gather(1, label * is_column).double()
+        values = log.times(log.times(alpha[step].gather(1, src), weight), scores)
+        arc = torch.where(is_column & (dst == state), values, ZERO).argmax(1, keepdim=True)
+        is_taken = totals.isfinite() & (step < graphs.lengths)
+        arcs[:, step : step + 1] = torch.where(is_taken, arc, -1)
+        state = torch.where(is_taken, src.gather(1, arc), state)
+    return Path(totals.flatten(), arcs, torch.where(totals.isfinite(), state, -1).flatten())

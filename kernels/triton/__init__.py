@@ -1,7 +1,17 @@
 """The GPU back end. It never waits for the device, and never adds floats atomically."""
 
 from lattice.kernels.triton.gradient import spread
-from lattice.kernels.triton.launch import advance, alphas, posteriors, row_bytes, total
+from lattice.kernels.triton.launch import advance, alphas, best_path, posteriors, row_bytes, total
 from lattice.kernels.triton.picks import pick, unpick
 
-__all__ = ["advance", "alphas", "pick", "posteriors", "row_bytes", "spread", "total", "unpick"]
+__all__ = [
+    "advance",
+    "alphas",
+    "best_path",
+    "pick",
+    "posteriors",
+    "row_bytes",
+    "spread",
+    "total",
+    "unpick",
+]

@@ -13,29 +13,30 @@ _BLOCK = tl.constexpr(1024)
 _THREADS = 256
 
 
-def to_words(logs: torch.Tensor, precise: bool) -> torch.Tensor:
-    """Return float64 logs as words."""
-    words = logs.new_empty(logs.shape, dtype=torch.int64)
+def as_floats(logs: torch.Tensor) -> torch.Tensor:
+    """Return complex logs as kernels take them, with a last axis of 2."""
+    return torch.view_as_real(logs) if logs.is_complex() else logs
+
+
+def to_words(logs: torch.Tensor, form: str) -> torch.Tensor:
+    """Return logs as words."""
+    floats = as_floats(logs.contiguous())
+    words = logs.new_empty(floats.shape, dtype=torch.int64)
     programs = triton.cdiv(logs.numel(), _BLOCK.value)
-    launch(encode, programs, _THREADS, logs.contiguous(), words, logs.numel(), PRECISE=precise)
+    launch(encode, programs, _THREADS, floats, words, logs.numel(), FORMAT=form)
     return words
 
 
 def to_logs(
-    alpha: torch.Tensor, lengths: torch.Tensor, num_states: torch.Tensor, precise: bool
+    alpha: torch.Tensor, lengths: torch.Tensor, num_states: torch.Tensor, form: str
 ) -> torch.Tensor:
     """Return [B, T + 1, S] words as logs, with `-inf` for the padding, which is not read."""
     logs = alpha.new_empty(alpha.shape, dtype=torch.float64)
-    size, rows, states = alpha.shape
+    size, rows, states = alpha.shape[:3]
     arguments = alpha, logs, lengths, num_states.expand(size).contiguous(), rows, states
-    launch(
-        decode,
-        size * triton.cdiv(rows * states, _BLOCK.value),
-        _THREADS,
-        *arguments,
-        PRECISE=precise,
-    )
-    return logs
+    programs = size * triton.cdiv(rows * states, _BLOCK.value)
+    launch(decode, programs, _THREADS, *arguments, FORMAT=form)
+    return torch.view_as_complex(logs) if form == "dual" else logs
 
 
 def to_posteriors(
@@ -50,10 +51,9 @@ def to_posteriors(
 
 
 @kernel
-def encode(logs: tl.tensor, words: tl.tensor, count: tl.int64, PRECISE: tl.constexpr) -> None:
+def encode(logs: tl.tensor, words: tl.tensor, count: tl.int64, FORMAT: tl.constexpr) -> None:
     at = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
-    m, e = numbers.load_log(logs + at, at < count, PRECISE)
-    tl.store(words + at, numbers.pack(m, e, PRECISE), at < count)
+    numbers.store(words, at, numbers.load_log(logs, at, at < count, FORMAT), at < count, FORMAT)
 
 
 @kernel
@@ -64,13 +64,14 @@ def decode(
     num_states: tl.tensor,
     rows: tl.int64,
     states: tl.int64,
-    PRECISE: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> None:
     member, at = _tile(rows * states)
     length = tl.minimum(tl.maximum(tl.load(lengths + member), 0), rows - 1)
     is_real = (at < (length + 1) * states) & (at % states < tl.load(num_states + member))
-    m, e = numbers.load(words + member * rows * states + at, is_real, PRECISE)
-    tl.store(logs + member * rows * states + at, numbers.to_log(m, e, PRECISE), at < rows * states)
+    place = member * rows * states + at
+    value = numbers.load(words, place, is_real, FORMAT)
+    numbers.store_log(logs, place, value, at < rows * states, FORMAT)
 
 
 @kernel

@@ -43,9 +43,12 @@ def small_band(
     BY_STATE: tl.constexpr,
     KEEP: tl.constexpr,
     BACKWARD: tl.constexpr,
-    PRECISE: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> None:
-    """`SLOTS` and `BLOCK` are powers of two that hold the K slots and the S states."""
+    """`SLOTS` and `BLOCK` are powers of two that hold the K slots and the S states.
+
+    A value must fit one word, so the dual format cannot run here.
+    """
     member = tl.program_id(0).to(tl.int64)
     length = tl.minimum(tl.maximum(tl.load(lengths + member), 0), steps)
     size = tl.minimum(tl.maximum(tl.load(num_states + member * num_states_stride), 0), states)
@@ -61,22 +64,22 @@ def small_band(
     alpha += member * (steps + 1) * states
     final += member * final_stride
 
-    m, e = numbers.load_log(start + member * start_stride + state, is_state, PRECISE)
-    m, e = _forward(
-        m, e, frames, length, band, alpha, states, K, SLOTS, BLOCK, BY_STATE, KEEP, PRECISE
+    row = numbers.load_log(start + member * start_stride, state, is_state, FORMAT)
+    row = _forward(
+        row, frames, length, band, alpha, states, K, SLOTS, BLOCK, BY_STATE, KEEP, FORMAT
     )
-    final_m, final_e = numbers.load_log(final + state, is_state, PRECISE)
-    total_m, total_e = numbers.plus_along(m * final_m, e + final_e, PRECISE)
-    total = numbers.to_log(total_m, total_e, PRECISE)
+    ending = numbers.load_log(final, state, is_state, FORMAT)
+    mass = numbers.plus_along(numbers.times(row, ending, FORMAT), FORMAT)
+    total = numbers.to_log(mass, FORMAT)
     tl.store(totals + member, total)
     if BACKWARD:
         tl.debug_barrier()
-        m, e = _backward(
-            final_m, final_e, frames, tl.where(tl.abs(total) < INFINITY, length, 0), band, alpha,
-            states, sums + member * steps * classes, (1 / total_m, total_e),
-            K, SLOTS, BLOCK, BY_STATE, PRECISE,
+        row = _backward(
+            ending, frames, tl.where(tl.abs(total) < INFINITY, length, 0), band, alpha,
+            states, sums + member * steps * classes, numbers.as_divisor(mass, FORMAT),
+            K, SLOTS, BLOCK, BY_STATE, FORMAT,
         )  # fmt: skip
-    tl.store(edge + member * states + state, numbers.pack(m, e, PRECISE), is_state)
+    numbers.store(edge + member * states, state, row, is_state, FORMAT)
 
 
 @helper
@@ -88,7 +91,7 @@ def _arcs(
     SLOTS: tl.constexpr,
     BLOCK: tl.constexpr,
     BY_STATE: tl.constexpr,
-    PRECISE: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> Any:
     """Return each slot's other state and weight, and each site's column, -1 if it has none."""
     label, weight, offsets, size = band
@@ -98,14 +101,14 @@ def _arcs(
     other = state - offset if FORWARD else state + offset
     dst = state if FORWARD else other
     is_arc = (k < K) & (state < size) & (other >= 0) & (other < size)
-    m, e = numbers.load_log(weight + dst * K + k, is_arc, PRECISE)
+    weights = numbers.load_log(weight, dst * K + k, is_arc, FORMAT)
     if BY_STATE:
         own = tl.arange(0, BLOCK)
         column = tl.load(label + own, own < size, other=-1)
     else:
         column = tl.load(label + dst * K + k, is_arc, other=-1)
     column = tl.where((column >= 0) & (column < classes), column, -1).to(tl.int32)
-    return tl.where(is_arc, other, 0), m, e, column
+    return tl.where(is_arc, other, 0), weights, column
 
 
 @helper
@@ -117,15 +120,15 @@ def _scores(frames: tl.tuple, column: tl.tensor, step: tl.tensor, length: tl.ten
 
 @helper
 def _plus_slots(
-    m: tl.tensor, e: tl.tensor, SLOTS: tl.constexpr, BLOCK: tl.constexpr, PRECISE: tl.constexpr
+    value: tl.tuple, SLOTS: tl.constexpr, BLOCK: tl.constexpr, FORMAT: tl.constexpr
 ) -> Any:
-    return numbers.plus_along(tl.reshape(m, (SLOTS, BLOCK)), tl.reshape(e, (SLOTS, BLOCK)), PRECISE)
+    by_slot = tl.reshape(value[0], (SLOTS, BLOCK)), tl.reshape(value[1], (SLOTS, BLOCK))
+    return numbers.plus_along(by_slot, FORMAT)
 
 
 @helper
 def _forward(
-    m: tl.tensor,
-    e: tl.tensor,
+    row: tl.tuple,
     frames: tl.tuple,
     length: tl.tensor,
     band: tl.tuple,
@@ -136,38 +139,35 @@ def _forward(
     BLOCK: tl.constexpr,
     BY_STATE: tl.constexpr,
     KEEP: tl.constexpr,
-    PRECISE: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> Any:
-    other, weight_m, weight_e, column = _arcs(
-        band, frames[3], True, K, SLOTS, BLOCK, BY_STATE, PRECISE
-    )
+    other, weight, column = _arcs(band, frames[3], True, K, SLOTS, BLOCK, BY_STATE, FORMAT)
     state = tl.arange(0, BLOCK)
     step = length * 0
-    word = numbers.pack(m, e, PRECISE)
+    word = numbers.pack(row, FORMAT)
     coming = _scores(frames, column, step, length)
     while step < length:
         if KEEP:
             tl.store(alpha + step * states + state, word, state < band[3])
-        score_m, score_e = numbers.from_log(coming, PRECISE)
+        score = numbers.from_log(coming, FORMAT)
         step += 1
         coming = _scores(frames, column, step, length)  # A step early, to hide the wait.
-        arc_m, arc_e = numbers.unpack(tl.gather(word, other, 0), True, PRECISE)
-        arc_m, arc_e = arc_m * weight_m, arc_e + weight_e
+        arcs = numbers.times(
+            numbers.unpack(tl.gather(word, other, 0), True, FORMAT), weight, FORMAT
+        )
         if BY_STATE:
-            sum_m, sum_e = _plus_slots(arc_m, arc_e, SLOTS, BLOCK, PRECISE)
-            sum_m, sum_e = sum_m * score_m, sum_e + score_e
+            arrived = numbers.times(_plus_slots(arcs, SLOTS, BLOCK, FORMAT), score, FORMAT)
         else:
-            sum_m, sum_e = _plus_slots(arc_m * score_m, arc_e + score_e, SLOTS, BLOCK, PRECISE)
-        word = numbers.pack(sum_m, sum_e, PRECISE)
+            arrived = _plus_slots(numbers.times(arcs, score, FORMAT), SLOTS, BLOCK, FORMAT)
+        word = numbers.pack(arrived, FORMAT)
     if KEEP:
         tl.store(alpha + length * states + state, word, state < band[3])
-    return numbers.unpack(word, True, PRECISE)
+    return numbers.unpack(word, True, FORMAT)
 
 
 @helper
 def _backward(
-    m: tl.tensor,
-    e: tl.tensor,
+    row: tl.tuple,
     frames: tl.tuple,
     length: tl.tensor,
     band: tl.tuple,
@@ -179,12 +179,10 @@ def _backward(
     SLOTS: tl.constexpr,
     BLOCK: tl.constexpr,
     BY_STATE: tl.constexpr,
-    PRECISE: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> Any:
     classes = frames[3]
-    other, weight_m, weight_e, column = _arcs(
-        band, classes, False, K, SLOTS, BLOCK, BY_STATE, PRECISE
-    )
+    other, weight, column = _arcs(band, classes, False, K, SLOTS, BLOCK, BY_STATE, FORMAT)
     # A state's posterior takes alpha after the step, and an arc's takes alpha before it.
     if BY_STATE:
         site = tl.arange(0, BLOCK)
@@ -195,23 +193,18 @@ def _backward(
     coming = _scores(frames, column, step, length)
     while step >= 0:
         word = tl.load(alpha + step * states + site, column >= 0, other=0)
-        score_m, score_e = numbers.from_log(coming, PRECISE)
+        score = numbers.from_log(coming, FORMAT)
         coming = _scores(frames, column, step - 1, length)
         if BY_STATE:
-            site_m, site_e = m, e
-            m, e = m * score_m, e + score_e
-        arc_m, arc_e = numbers.unpack(
-            tl.gather(numbers.pack(m, e, PRECISE), other, 0), True, PRECISE
-        )
-        arc_m, arc_e = arc_m * weight_m, arc_e + weight_e
+            onward, row = row, numbers.times(row, score, FORMAT)
+        arcs = numbers.unpack(tl.gather(numbers.pack(row, FORMAT), other, 0), True, FORMAT)
+        arcs = numbers.times(arcs, weight, FORMAT)
         if not BY_STATE:
-            arc_m, arc_e = arc_m * score_m, arc_e + score_e
-            site_m, site_e = arc_m, arc_e
-        m, e = _plus_slots(arc_m, arc_e, SLOTS, BLOCK, PRECISE)
-        alpha_m, alpha_e = numbers.unpack(word, column >= 0, PRECISE)
-        paths_m, paths_e = alpha_m * site_m, alpha_e + site_e
-        numbers.collect(
-            sums + step * classes + column, paths_m, paths_e, total, column >= 0, PRECISE
-        )
+            arcs = numbers.times(arcs, score, FORMAT)
+            onward = arcs
+        row = _plus_slots(arcs, SLOTS, BLOCK, FORMAT)
+        paths = numbers.times(numbers.unpack(word, column >= 0, FORMAT), onward, FORMAT)
+        share = numbers.posterior(paths, total, FORMAT)
+        numbers.collect(sums + step * classes + column, share, column >= 0, False)
         step -= 1
-    return m, e
+    return row

@@ -50,6 +50,10 @@ def tiled_sweep(
     first: tl.tensor,
     rows_stride: tl.int64,
     first_stride: tl.int64,
+    changes: tl.tensor,  # the direction of the scores, in the dual format
+    units: tl.tensor,  # [B] float64: what a derivative is scaled by in `sums`, likewise
+    counts: tl.tensor,  # [B, slots] float64 zeros, if `COUNT`
+    counts_stride: tl.int64,
     K: tl.constexpr,
     BLOCK: tl.constexpr,
     BY_STATE: tl.constexpr,
@@ -57,105 +61,105 @@ def tiled_sweep(
     KEEP: tl.constexpr,
     AFTER_LEAK: tl.constexpr,
     FORWARD: tl.constexpr,
-    PRECISE: tl.constexpr,
+    COUNT: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> None:
-    """K is a band's slots, or 0 for slices. `AFTER_LEAK` says which alpha is kept."""
+    """K is a band's slots, or 0 for slices. `AFTER_LEAK` says which alpha is kept.
+
+    In the dual format, arrays of words or logs have one more axis, of size 2.
+    """
+    WORDS: tl.constexpr = 2 if FORMAT == "dual" else 1
     member = tl.program_id(0).to(tl.int64)
     length = tl.minimum(tl.maximum(tl.load(lengths + member), 0), steps)
     size = tl.minimum(tl.maximum(tl.load(num_states + member * num_states_stride), 0), states)
-    size = size.to(tl.int32)
-    scores += member * batch_stride
-    edge += member * states
-    alpha += member * (steps + 1) * states
+    size, pitch = size.to(tl.int32), states * WORDS
+    edge += member * pitch
+    alpha += member * (steps + 1) * pitch
     sums += member * steps * classes
-    spare += member * (2 * states + 1)
+    spare += member * (2 * pitch + WORDS)
     state_label += member * state_label_stride
     leak += member * leak_stride
     final += member * final_stride
     arcs = (
         label + member * label_stride, weight + member * weight_stride,
-        other + (0 if K else member * weight_stride), state + member * rows_stride,
+        other + (0 if K else member * label_stride), state + member * rows_stride,
         degree + member * rows_stride, first + member * first_stride, state_label,
     )  # fmt: skip
 
     if FORWARD:
         # Arcs fill `arrived`, and the leak turns that into `leaked`. Kept rows replace one of them.
-        arrived, leaked = spare, spare + states
+        arrived, leaked = spare, spare + pitch
         if KEEP and not (LEAKY and AFTER_LEAK):
             arrived = alpha
-        _fill(arrived, start + member * start_stride, size, BLOCK, PRECISE)
+        _fill(arrived, start + member * start_stride, size, BLOCK, FORMAT)
         step = length * 0
         while step <= length:
             tl.debug_barrier()
             if LEAKY:
                 if KEEP and AFTER_LEAK:
-                    leaked = alpha + step * states
-                _leak_forward(arrived, leaked, leak, size, BLOCK, PRECISE)
+                    leaked = alpha + step * pitch
+                _leak_forward(arrived, leaked, leak, size, BLOCK, FORMAT)
                 tl.debug_barrier()
             else:
                 leaked, arrived = arrived, leaked
             if KEEP and not (LEAKY and AFTER_LEAK):
-                arrived = alpha + (step + 1) * states
+                arrived = alpha + (step + 1) * pitch
             if step < length:
-                frame = (scores + step * step_stride, class_stride, classes)
-                _pull(leaked, arrived, arcs, size, frame, None, K, BLOCK, BY_STATE, PRECISE)
+                begin = member * batch_stride + step * step_stride
+                frame = (scores + begin, changes + begin, class_stride, classes)
+                _pull(leaked, arrived, arcs, size, frame, None, None, K, BLOCK, BY_STATE, FORMAT)
             step += 1
         if not KEEP:
-            _copy(arrived if LEAKY else leaked, edge, size, BLOCK)
-        m, e = _mass(leaked, final, size, "logs", BLOCK, PRECISE)
-        tl.store(totals + member, numbers.to_log(m, e, PRECISE))
-        tl.store(spare + 2 * states, numbers.pack(m, e, PRECISE))
+            _copy(arrived if LEAKY else leaked, edge, size * WORDS, BLOCK)
+        mass = _mass(leaked, final, size, "logs", BLOCK, FORMAT)
+        numbers.store_log(totals, member, mass, size >= 0, FORMAT)
+        numbers.store(spare, 2 * states, mass, size >= 0, FORMAT)
     else:
-        m, e = numbers.unpack(tl.load(spare + 2 * states), True, PRECISE)
-        total = (1 / m, e)
-        beta, ready = spare, spare + states
-        _fill(beta, final, size, BLOCK, PRECISE)
-        step = tl.where(tl.abs(tl.load(totals + member)) < INFINITY, length, 0) - 1
+        total = numbers.as_divisor(numbers.load(spare, 2 * states, size >= 0, FORMAT), FORMAT)
+        unit = tl.load(units + member) if FORMAT == "dual" else 1
+        beta, ready = spare, spare + pitch
+        _fill(beta, final, size, BLOCK, FORMAT)
+        step = tl.where(tl.abs(tl.load(totals + member * WORDS)) < INFINITY, length, 0) - 1
         while step >= 0:
             tl.debug_barrier()
-            frame = (scores + step * step_stride, class_stride, classes)
-            shares = (alpha + (step + BY_STATE) * states, sums + step * classes, total)
+            begin = member * batch_stride + step * step_stride
+            frame = (scores + begin, changes + begin, class_stride, classes)
+            shares = (alpha + (step + BY_STATE) * pitch, sums + step * classes, total, unit)
             if LEAKY or BY_STATE:
                 _prepare(
-                    beta,
-                    ready,
-                    leak,
-                    state_label,
-                    size,
-                    frame,
-                    shares,
-                    BLOCK,
-                    BY_STATE,
-                    LEAKY,
-                    PRECISE,
-                )
+                    beta, ready, leak, state_label, size, frame, shares,
+                    BLOCK, BY_STATE, LEAKY, FORMAT,
+                )  # fmt: skip
                 tl.debug_barrier()
             else:
                 ready, beta = beta, ready
-            _pull(ready, beta, arcs, size, frame, shares, K, BLOCK, BY_STATE, PRECISE)
+            _pull(
+                ready, beta, arcs, size, frame, shares,
+                counts + member * counts_stride if COUNT else None, K, BLOCK, BY_STATE, FORMAT,
+            )  # fmt: skip
             step -= 1
         tl.debug_barrier()
-        _copy(beta, edge, size, BLOCK)
+        _copy(beta, edge, size * WORDS, BLOCK)
 
 
 @helper
-def _copy(row: tl.tensor, out: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
-    begin = size * 0
-    while begin < size:
-        state = begin + tl.arange(0, BLOCK)
-        tl.store(out + state, tl.load(row + state, state < size, other=0), state < size)
+def _copy(row: tl.tensor, out: tl.tensor, words: tl.tensor, BLOCK: tl.constexpr) -> None:
+    begin = words * 0
+    while begin < words:
+        word = begin + tl.arange(0, BLOCK)
+        tl.store(out + word, tl.load(row + word, word < words, other=0), word < words)
         begin += BLOCK
 
 
 @helper
 def _fill(
-    row: tl.tensor, logs: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr, PRECISE: tl.constexpr
+    row: tl.tensor, logs: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr, FORMAT: tl.constexpr
 ) -> None:
     begin = size * 0
     while begin < size:
         state = begin + tl.arange(0, BLOCK)
-        m, e = numbers.load_log(logs + state, state < size, PRECISE)
-        tl.store(row + state, numbers.pack(m, e, PRECISE), state < size)
+        value = numbers.load_log(logs, state, state < size, FORMAT)
+        numbers.store(row, state, value, state < size, FORMAT)
         begin += BLOCK
 
 
@@ -166,23 +170,21 @@ def _mass(
     size: tl.tensor,
     BY: tl.constexpr,
     BLOCK: tl.constexpr,
-    PRECISE: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> Any:
     """Return the sum of `row` times `by`, which is "logs", "words" or "nothing"."""
-    sum_m, sum_e = numbers.zeros(BLOCK, PRECISE)
+    mass = numbers.zeros(BLOCK, FORMAT)
     begin = size * 0
     while begin < size:
         state = begin + tl.arange(0, BLOCK)
-        m, e = numbers.load(row + state, state < size, PRECISE)
-        if BY != "nothing":
-            if BY == "logs":
-                by_m, by_e = numbers.load_log(by + state, state < size, PRECISE)
-            else:
-                by_m, by_e = numbers.load(by + state, state < size, PRECISE)
-            m, e = m * by_m, e + by_e
-        sum_m, sum_e = numbers.plus(sum_m, sum_e, m, e, PRECISE)
+        value = numbers.load(row, state, state < size, FORMAT)
+        if BY == "logs":
+            value = numbers.times(value, numbers.load_log(by, state, state < size, FORMAT), FORMAT)
+        if BY == "words":
+            value = numbers.times(value, numbers.load(by, state, state < size, FORMAT), FORMAT)
+        mass = numbers.plus(mass, value, FORMAT)
         begin += BLOCK
-    return numbers.plus_along(sum_m, sum_e, PRECISE)
+    return numbers.plus_along(mass, FORMAT)
 
 
 @helper
@@ -192,27 +194,44 @@ def _leak_forward(
     leak: tl.tensor,
     size: tl.tensor,
     BLOCK: tl.constexpr,
-    PRECISE: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> None:
-    mass_m, mass_e = _mass(row, leak, size, "nothing", BLOCK, PRECISE)
+    mass = _mass(row, leak, size, "nothing", BLOCK, FORMAT)
     begin = size * 0
     while begin < size:
         state = begin + tl.arange(0, BLOCK)
-        m, e = numbers.load(row + state, state < size, PRECISE)
-        leak_m, leak_e = numbers.load(leak + state, state < size, PRECISE)
-        m, e = numbers.plus(m, e, leak_m * mass_m, leak_e + mass_e, PRECISE)
-        tl.store(out + state, numbers.pack(m, e, PRECISE), state < size)
+        value = numbers.load(row, state, state < size, FORMAT)
+        leaked = numbers.times(numbers.load(leak, state, state < size, FORMAT), mass, FORMAT)
+        numbers.store(out, state, numbers.plus(value, leaked, FORMAT), state < size, FORMAT)
         begin += BLOCK
 
 
 @helper
-def _score(frame: tl.tuple, labels: tl.tensor, mask: tl.tensor, PRECISE: tl.constexpr) -> Any:
+def _score(frame: tl.tuple, labels: tl.tensor, mask: tl.tensor, FORMAT: tl.constexpr) -> Any:
     """Return the scores of `labels`, their columns, and which of them are columns."""
-    scores, class_stride, classes = frame
+    scores, changes, class_stride, classes = frame
     column = tl.load(labels, mask, other=-1)
     is_column = (column >= 0) & (column < classes)
-    m, e = numbers.load_log(scores + column * class_stride, is_column, PRECISE)
-    return m, e, column, is_column
+    place = column * class_stride
+    score = numbers.from_log(tl.load(scores + place, is_column, other=-INFINITY), FORMAT)
+    if FORMAT == "dual":
+        return (
+            numbers.directed(score, tl.load(changes + place, is_column, other=0)),
+            column,
+            is_column,
+        )
+    else:
+        return score, column, is_column
+
+
+@helper
+def _collect(
+    shares: tl.tuple, paths: tl.tuple, column: tl.tensor, mask: tl.tensor, FORMAT: tl.constexpr
+) -> Any:
+    """Add the posteriors of `paths` to their columns' sums, and return them."""
+    share = numbers.posterior(paths, shares[2], FORMAT)
+    numbers.collect(shares[1] + column, share * shares[3], mask, FORMAT == "dual")
+    return share
 
 
 @helper
@@ -227,26 +246,23 @@ def _prepare(
     BLOCK: tl.constexpr,
     BY_STATE: tl.constexpr,
     LEAKY: tl.constexpr,
-    PRECISE: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> None:
     """Add the leak to beta; then, by state, collect the posteriors and apply the scores."""
-    alpha, sums, total = shares
     if LEAKY:
-        mass_m, mass_e = _mass(beta, leak, size, "words", BLOCK, PRECISE)
+        mass = _mass(beta, leak, size, "words", BLOCK, FORMAT)
     begin = size * 0
     while begin < size:
         state = begin + tl.arange(0, BLOCK)
-        m, e = numbers.load(beta + state, state < size, PRECISE)
+        value = numbers.load(beta, state, state < size, FORMAT)
         if LEAKY:
-            m, e = numbers.plus(m, e, mass_m, mass_e, PRECISE)
+            value = numbers.plus(value, mass, FORMAT)
         if BY_STATE:
-            score_m, score_e, column, is_column = _score(
-                frame, state_label + state, state < size, PRECISE
-            )
-            alpha_m, alpha_e = numbers.load(alpha + state, state < size, PRECISE)
-            numbers.collect(sums + column, alpha_m * m, alpha_e + e, total, is_column, PRECISE)
-            m, e = m * score_m, e + score_e
-        tl.store(out + state, numbers.pack(m, e, PRECISE), state < size)
+            score, column, is_column = _score(frame, state_label + state, state < size, FORMAT)
+            alpha = numbers.load(shares[0], state, state < size, FORMAT)
+            _collect(shares, numbers.times(alpha, value, FORMAT), column, is_column, FORMAT)
+            value = numbers.times(value, score, FORMAT)
+        numbers.store(out, state, value, state < size, FORMAT)
         begin += BLOCK
 
 
@@ -258,15 +274,17 @@ def _pull(
     size: tl.tensor,
     frame: tl.tuple,
     shares: tl.tuple,
+    counts: tl.tensor,
     K: tl.constexpr,
     BLOCK: tl.constexpr,
     BY_STATE: tl.constexpr,
-    PRECISE: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> None:
     """Take one step: backward if `shares` is given, else forward."""
     label, weight, other, row_state, row_degree, first, state_label = arcs
-    # Several arcs at a time, so that their loads overlap.
-    GROUP: tl.constexpr = 1 if PRECISE else 4 if BY_STATE else 2
+    # Several arcs at a time, so that their loads overlap, as far as the registers allow.
+    IS_LIGHT: tl.constexpr = (FORMAT == "split" or FORMAT == "tropical") and counts is None
+    GROUP: tl.constexpr = (4 if BY_STATE else 2) if IS_LIGHT else 1
     begin = size * 0
     while begin < size:
         row = begin + tl.arange(0, BLOCK)
@@ -278,8 +296,8 @@ def _pull(
             degree, most = tl.load(row_degree + row, is_state, other=0), tl.load(row_degree + begin)
             first_slot = tl.load(first + row // _SLICE, is_state, other=0) + row % _SLICE
         if shares is not None and not BY_STATE:
-            alpha_m, alpha_e = numbers.load(shares[0] + state, is_state, PRECISE)
-        sum_m, sum_e = numbers.zeros(BLOCK, PRECISE)
+            alpha = numbers.load(shares[0], state, is_state, FORMAT)
+        arrived = numbers.zeros(BLOCK, FORMAT)
         group = size * 0
         while group < most:
             for member in tl.static_range(min(GROUP, K) if K else GROUP):
@@ -292,27 +310,21 @@ def _pull(
                 else:
                     is_arc, slot = k < degree, first_slot + k * _SLICE
                     source = tl.load(other + slot, is_arc, other=0)
-                m, e = numbers.load(origin + source, is_arc, PRECISE)
-                weight_m, weight_e = numbers.load(weight + slot, is_arc, PRECISE)
-                m, e = m * weight_m, e + weight_e
+                value = numbers.load(origin, source, is_arc, FORMAT)
+                value = numbers.times(value, numbers.load(weight, slot, is_arc, FORMAT), FORMAT)
                 if not BY_STATE:
-                    score_m, score_e, column, is_column = _score(
-                        frame, label + slot, is_arc, PRECISE
-                    )
-                    m, e = m * score_m, e + score_e
+                    score, column, is_column = _score(frame, label + slot, is_arc, FORMAT)
+                    value = numbers.times(value, score, FORMAT)
                     if shares is not None:
-                        numbers.collect(
-                            shares[1] + column,
-                            alpha_m * m,
-                            alpha_e + e,
-                            shares[2],
-                            is_column,
-                            PRECISE,
-                        )
-                sum_m, sum_e = numbers.plus(sum_m, sum_e, m, e, PRECISE)
+                        paths = numbers.times(alpha, value, FORMAT)
+                        share = _collect(shares, paths, column, is_column, FORMAT)
+                        if counts is not None:  # A slot belongs to one thread.
+                            so_far = tl.load(counts + slot, is_column, other=0)
+                            tl.store(counts + slot, so_far + share, is_column)
+                arrived = numbers.plus(arrived, value, FORMAT)
             group += min(GROUP, K) if K else GROUP
         if BY_STATE and shares is None:
-            own_m, own_e, _, _ = _score(frame, state_label + state, is_state, PRECISE)
-            sum_m, sum_e = sum_m * own_m, sum_e + own_e
-        tl.store(out + state, numbers.pack(sum_m, sum_e, PRECISE), is_state)
+            own, _, _ = _score(frame, state_label + state, is_state, FORMAT)
+            arrived = numbers.times(arrived, own, FORMAT)
+        numbers.store(out, state, arrived, is_state, FORMAT)
         begin += BLOCK

@@ -1,14 +1,16 @@
-"""Posteriors in bounded memory, by keeping a few rows of alpha and recomputing the rest."""
+"""Posteriors and best paths in bounded memory: a few rows of alpha are kept, the rest redone."""
 
 import contextlib
 import math
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from lattice.engine.arguments import number
-from lattice.kernels.interface import Backend, Posteriors, Sweep
+from lattice.graphs.incoming import Incoming
+from lattice.kernels.interface import Backend, Path, Posteriors, Sweep
 
 _CPU_BUDGET, _GPU_BUDGET = 2**29, 2**32
 
@@ -20,7 +22,8 @@ def memory_budget(bytes: float) -> Iterator[None]:  # noqa: A002
     """Bound the alpha that this thread's calls store. By default: 512 MiB, or 4 GiB on a GPU.
 
     A call that would need more sweeps forward twice, and stores about 2 * sqrt(T) rows of alpha
-    instead of T. That is the least it can store, whatever the budget.
+    instead of T. That is the least it can store, whatever the budget. A best path can sweep three
+    times, and store 3 * cbrt(T) rows.
 
     >>> import lattice, torch
     >>> graph = lattice.Graph.from_arcs([(0, 0, 0)], final=0)
@@ -36,38 +39,82 @@ def memory_budget(bytes: float) -> Iterator[None]:  # noqa: A002
         _budget.bytes = before
 
 
+def _budget_for(job: Sweep) -> float:
+    budget: float | None = getattr(_budget, "bytes", None)
+    return (_GPU_BUDGET if job.scores.is_cuda else _CPU_BUDGET) if budget is None else budget
+
+
+def _piece(job: Sweep, begin: int, span: int, **changes: Any) -> Sweep:
+    """Return some steps as a sweep of their own, from the alpha before them to what comes after.
+
+    A sequence that has ended takes no steps in it, and so passes both on unchanged.
+    """
+    steps, direction = slice(begin, begin + span), job.direction
+    if direction is not None:
+        direction = direction._replace(scores=direction.scores[:, steps])
+    job = job._replace(**changes)
+    return job._replace(
+        scores=job.scores[:, steps], lengths=job.lengths - begin, direction=direction
+    )
+
+
+def _checkpoints(backend: Backend, job: Sweep, span: int) -> list[tuple[int, torch.Tensor]]:
+    """Return where each piece begins, with its alpha."""
+    steps, found = job.scores.shape[1], [(0, job.start)]
+    for begin in range(span, steps, span):
+        piece = _piece(job, begin - span, span, start=found[-1][1])
+        found.append((begin, backend.advance(piece, steps - begin)))
+    return found
+
+
 def posteriors_within_budget(backend: Backend, job: Sweep, width: int) -> Posteriors:
-    """Return what `backend.posteriors` does."""
-    size, steps, _ = job.scores.shape
-    budget = getattr(_budget, "bytes", None)
-    if budget is None:
-        budget = _GPU_BUDGET if job.scores.is_cuda else _CPU_BUDGET
+    """Return what `backend.posteriors` does, with beta if arcs are counted."""
+    (size, steps, _), budget = job.scores.shape, _budget_for(job)
     if backend.row_bytes(job) * (steps + 1) <= budget or steps < 4:
-        return backend.posteriors(job, width, budget, False)
+        return backend.posteriors(job, width, budget, job.counts)
 
-    # A piece is a sweep of its own, from the alpha before it to the beta after it. A sequence
-    # that has ended takes no steps in it, and so passes both on unchanged.
     span, lengths = math.isqrt(steps - 1) + 1, job.lengths.clamp(0, steps)
-
-    def piece(begin: int, start: torch.Tensor, final: torch.Tensor) -> Sweep:
-        scores = job.scores[:, begin : begin + span]
-        return job._replace(scores=scores, lengths=lengths - begin, start=start, final=final)
-
-    begins, starts = range(0, steps, span), [job.start]
-    anywhere = torch.zeros_like(job.start[:1])
-    for begin in begins[:-1]:
-        starts.append(backend.advance(piece(begin, starts[-1], anywhere)))
-    last = found = backend.posteriors(
-        piece(begins[-1], starts.pop(), job.final), width, budget, True
-    )
-    values = last.values.new_empty(size, steps, width)
-    values[:, begins[-1] :] = last.values
-    is_spoiled = last.total.isnan()[:, None] & (
-        torch.arange(steps, device=values.device) < lengths[:, None]
-    )
-    lengths = lengths * last.total.isfinite()
-    for begin in reversed(begins[:-1]):
-        assert found.beta is not None
-        found = backend.posteriors(piece(begin, starts.pop(), found.beta), width, budget, True)
+    job = job._replace(lengths=lengths)
+    starts = _checkpoints(backend, job, span)
+    begin, start = starts.pop()
+    last = found = backend.posteriors(_piece(job, begin, span, start=start), width, budget, True)
+    values, counts = last.values.new_empty(size, steps, width), last.counts
+    values[:, begin:] = last.values
+    is_real = torch.arange(steps, device=values.device) < lengths[:, None]
+    job = job._replace(lengths=lengths * last.total.isfinite())
+    while starts:
+        begin, start = starts.pop()
+        piece = _piece(job, begin, span, start=start, final=found.beta)
+        found = backend.posteriors(piece, width, budget, True)
         values[:, begin : begin + span] = found.values.nan_to_num(0)
-    return last._replace(values=values.masked_fill_(is_spoiled[:, :, None], math.nan), beta=None)
+        if counts is not None and found.counts is not None:
+            counts += found.counts
+    values.masked_fill_((last.total.isnan()[:, None] & is_real)[:, :, None], math.nan)
+    return last._replace(values=values, beta=found.beta, counts=counts)
+
+
+def best_path_within_budget(backend: Backend, job: Sweep, incoming: Incoming) -> Path:
+    """Return what `backend.best_path` does. A piece that is still too long is cut up again."""
+    job = job._replace(lengths=job.lengths.clamp(0, job.scores.shape[1]))
+    (size, steps, _), states = job.scores.shape, job.start.shape[1]
+    # The checkpoints of two levels and the rows of one piece are alive at once.
+    share = _budget_for(job) / 3
+    most_pieces = max(share / (8 * size * states), steps ** (1 / 3), 2)
+    most_steps = max(share / backend.row_bytes(job) - 1, steps ** (1 / 3), 2)
+    state = torch.arange(states, device=job.scores.device)
+
+    def trace(part: Sweep) -> Path:
+        length = part.scores.shape[1]
+        if length <= most_steps:
+            return backend.best_path(part, incoming, share)
+        span = -(-length // int(min(most_pieces, length // int(most_steps) + 1)))
+        starts, paths, final = _checkpoints(backend, part, span), [], part.final
+        while starts:
+            begin, start = starts.pop()
+            paths.append(trace(_piece(part, begin, span, start=start, final=final)))
+            final = (state == paths[-1].first[:, None]).double().log()
+        return Path(
+            paths[0].total, torch.cat([each.arcs for each in paths[::-1]], 1), paths[-1].first
+        )
+
+    return trace(job)

@@ -28,7 +28,8 @@ def operator(
     """Turn an annotated function, whose first argument is a tensor, into an operator.
 
     `fake` gives the results' shapes. `backward(ctx, *gradients)` returns the gradient by the first
-    argument, whose `shape` and `dtype` are in `ctx`; `save(ctx, inputs, output)` may add more.
+    argument, whose `shape` and `dtype` are in `ctx`, or a tuple for the first few.
+    `save(ctx, inputs, output)` may add more to `ctx`.
     `torch.library.custom_op` does much the same, but adds seconds to the first call.
     """
 
@@ -70,6 +71,10 @@ def _with_derivative(
     def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.set_materialize_grads(False)
         ctx.shape, ctx.dtype = list(inputs[0].shape), inputs[0].dtype
+        ctx.leading = [
+            (list(each.shape), each.dtype) if isinstance(each, torch.Tensor) else None
+            for each in inputs[:2]
+        ]
         if save is not None:
             save(ctx, inputs, output)
 
@@ -78,7 +83,9 @@ def _with_derivative(
         rest = [
             [None] * len(each) if isinstance(each, list) else None for each in ctx.needs_input_grad
         ]
-        return None if is_unused else backward(ctx, *gradients), *rest[1:]
+        found = None if is_unused else backward(ctx, *gradients)
+        found = found if isinstance(found, tuple) else (found,)
+        return *found, *rest[len(found) :]
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         output = function(*inputs)
@@ -109,5 +116,15 @@ def _refuse(
 
 
 def refusal(what: str) -> Callable[..., Any]:
-    """Return a backward pass that raises when it runs, rather than when it is traced."""
-    return lambda ctx, gradient: _refuse(gradient.detach(), ctx.shape, ctx.dtype, what)
+    """Return a backward pass that raises when it runs, rather than when it is traced.
+
+    It does so for the first two arguments.
+    """
+
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return tuple(
+            _refuse(gradient.detach(), like[0], like[1], what) if is_needed is True else None
+            for like, is_needed in zip(ctx.leading, ctx.needs_input_grad, strict=False)
+        )
+
+    return backward

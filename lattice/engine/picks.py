@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lattice.engine.backends import backend_for, kernels
-from lattice.engine.library import operator, refusal
+from lattice.engine.library import operator
 from lattice.kernels.interface import Pick
 
 Tensor = torch.Tensor
@@ -71,7 +71,24 @@ def _pick(
     return picked, picked.new_zeros(len(picked)), normalisers
 
 
-@operator(lambda logits, *_: logits.new_empty(logits.shape), refusal("second derivative"))
+def _save_unpick(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:7])
+    ctx.skew, ctx.normalise = inputs[7:9]
+
+
+def _unpick_backward(ctx: Any, by_result: Tensor) -> tuple[Tensor | None, ...]:
+    """A second derivative is rare enough to be left to autograd, on the reference's plain torch."""
+    logits, columns, lengths, last_rows, normalisers, gradient, limit = ctx.saved_tensors
+
+    def unpick(logits: Tensor, gradient: Tensor, limit: Tensor) -> Tensor:
+        job = Pick(logits, columns, lengths, last_rows, ctx.skew, ctx.normalise)
+        return kernels("reference").unpick(job, normalisers, gradient, limit)
+
+    by_logits, by_gradient, by_limit = torch.func.vjp(unpick, logits, gradient, limit)[1](by_result)
+    return by_logits, None, None, None, None, by_gradient, by_limit
+
+
+@operator(lambda logits, *_: logits.new_empty(logits.shape), _unpick_backward, _save_unpick)
 def _unpick(
     logits: Tensor,
     columns: Tensor,

@@ -64,8 +64,9 @@ def _check_sweep(
     offsets: list[int] | None,
     steps: int,
     classes: int,
+    tropical: bool,
 ) -> torch.Tensor:
-    largest, values = fetch_with_labels(unpack(graphs, offsets), lengths)
+    largest, values = fetch_with_labels(unpack(graphs, offsets, tropical), lengths)
     require_lengths(values, "lengths", steps, f"scores has {steps} steps")
     require_labels(largest, "graphs", "scores", classes)
     return lengths.clone()
@@ -73,4 +74,5 @@ def _check_sweep(
 
 def check_sweep(scores: torch.Tensor, graphs: Packed, lengths: torch.Tensor) -> torch.Tensor:
     """Check a query's lengths and labels."""
-    return _check_sweep(lengths, graphs.tensors, graphs.offsets, scores.shape[1], scores.shape[2])
+    sizes = scores.shape[1], scores.shape[2]
+    return _check_sweep(lengths, graphs.tensors, graphs.offsets, *sizes, graphs.tropical)

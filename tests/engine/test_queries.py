@@ -85,10 +85,11 @@ def test_a_stochastic_graph_does_not_drift(backend, leak):
     )
 
 
-@pytest.mark.parametrize("query", [lattice.posteriors, lattice.forward_scores])
-def test_a_derivative_that_does_not_exist_raises(query):
-    result = query(torch.zeros(1, 2, 2, requires_grad=True), LOOP)
-    with pytest.raises(NotImplementedError, match=f"derivative of {query.__name__}"):
+@pytest.mark.parametrize("learned", [False, True])
+def test_forward_scores_have_no_derivative(learned):
+    graph = LOOP.replace(weight=torch.zeros(2, requires_grad=learned))
+    result = lattice.forward_scores(torch.zeros(1, 2, 2, requires_grad=not learned), graph)
+    with pytest.raises(NotImplementedError, match="derivative of forward_scores"):
         result.sum().backward()
 
 
@@ -134,6 +135,8 @@ def test_stored_alpha_is_bounded():
             r"graphs\[1\] has label 2",
         ),
         (lambda x: total_score(x, LOOP, semiring=Log), "semiring is .*, but must be Log"),
+        (lambda x: lattice.expected_cost(x, x[:1], LOOP), r"costs must have the shape of scores"),
+        (lambda x: lattice.best_path(x[..., :1], LOOP), "graphs has label 1"),
         (lambda x: Leaky(-0.1), "coefficient is -0.1, but must be a finite number, 0 or more"),
         (lambda x: lattice.memory_budget(-1).__enter__(), "bytes is -1"),
         (

@@ -211,13 +211,35 @@ def test_same_bits_at_every_call_and_without_a_gradient(backend, loss):
     assert torch.equal(on(backend, loss)(scores.detach(), *BATCH, reduction="sum"), value)
 
 
-def test_a_second_derivative_raises(backend, loss):
-    scores = random_scores(loss).requires_grad_()
+def test_gradgradcheck(backend, loss):
+    def losses(scores):
+        return on(backend, loss)(scores, *BATCH, reduction="none").clamp(max=1e3)
+
+    scores = random_scores(loss).double().requires_grad_()
     with running_on(backend):
-        value = on(backend, loss)(scores, *BATCH, reduction="sum")
-        (gradient,) = torch.autograd.grad(value, scores, create_graph=True)
-        with pytest.raises(NotImplementedError, match="second derivative"):
-            (gradient.square().sum() + value).backward()
+        if is_interpreted(backend):  # One difference along one direction, as a full check is slow.
+            direction = torch.randn_like(scores)
+            ahead, behind = (
+                value_and_gradient(backend, losses, scores + step * direction)[1]
+                for step in (1e-5, -1e-5)
+            )
+            found = torch.autograd.functional.vhp(lambda x: losses(x).sum(), scores, direction)[1]
+            torch.testing.assert_close(found, (ahead - behind) / 2e-5)
+        else:
+            assert torch.autograd.gradgradcheck(losses, scores, fast_mode=backend != "cpu")
+
+
+def test_a_second_derivative_skips_padding_and_a_third_raises(loss):
+    scores = random_scores(loss)
+    for row, length in zip(scores, BATCH[1], strict=True):
+        row[length:] = math.nan
+    value = loss(scores.requires_grad_(), *BATCH, reduction="sum")
+    (gradient,) = torch.autograd.grad(value, scores, create_graph=True)
+    (second,) = torch.autograd.grad(gradient.square().sum(), scores, create_graph=True)
+    assert second.isfinite().all()
+    assert not second[scores.isnan()].any()
+    with pytest.raises(NotImplementedError, match="third derivative"):
+        second.square().sum().backward()
 
 
 def test_forward_mode_raises(loss):

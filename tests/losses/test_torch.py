@@ -114,6 +114,30 @@ def test_queries_compile_and_follow_the_back_end(compiled, query):
     assert "reference" in seen
 
 
+@pytest.mark.parametrize("container", [lambda graphs: graphs[0], list, GraphBatch])
+def test_every_question_compiles_with_learned_weights(compiled, container):
+    graphs = random_batch("sparse", 2, 5, 3, by_state=False)
+    weight = graphs[0].weight.requires_grad_()
+    graphs = container([graphs[0].replace(weight=weight), graphs[1]])
+
+    def answers(x):
+        path = lattice.best_path(x, graphs)
+        means = lattice.entropy(x, graphs) + lattice.expected_cost(x, x.sin(), graphs)
+        shares = lattice.posteriors(x, graphs).square().sum((1, 2))
+        return lattice.total_score(x, graphs) + path.score * path.labels[:, 0] + means + shares
+
+    def results(function, x):
+        value = function(x)
+        return value, torch.autograd.grad(value.sum(), (x, weight))
+
+    function = compiled(answers, backend="aot_eager")
+    for steps in 4, 6:
+        with torch.no_grad():
+            weight.normal_()
+        scores = torch.randn(2, steps, 3, requires_grad=True)
+        torch.testing.assert_close(results(function, scores), results(answers, scores))
+
+
 class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -136,7 +160,9 @@ def test_opcheck(backend):
             run(rnnt_loss, torch.randn(1, 2, 2, 3, device=device), [[1]], [2], [1])
             lattice.total_score(torch.randn(2, 3, 3, device=device), graphs)
             lattice.forward_scores(torch.randn(2, 3, 3, device=device), graphs)
-        assert len(recorder.calls) == 10
+            run(lattice.entropy, torch.randn(2, 3, 3, device=device), graphs)
+            lattice.align.forced_align(torch.randn(1, 3, 3, device=device), [[1]])
+        assert len(recorder.calls) == 14
         for op, args in recorder.calls.items():
             plain = [arg.detach() if torch.is_tensor(arg) else arg for arg in args]
             torch.library.opcheck(op, tuple(plain))

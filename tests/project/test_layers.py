@@ -14,6 +14,7 @@ LAYERS = (
     "kernels",
     "engine",
     "semirings",
+    "paths",
     "queries",
     "losses",
     "align",

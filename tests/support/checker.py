@@ -94,7 +94,8 @@ def _spoiled(allocate):
     def spoiled(*args, **kwargs):
         tensor = allocate(*args, **kwargs)
         if type(tensor) is torch.Tensor and tensor.dtype != torch.bool and not tensor.requires_grad:
-            tensor.fill_(math.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max)
+            is_float = tensor.is_floating_point() or tensor.is_complex()
+            tensor.fill_(math.nan if is_float else torch.iinfo(tensor.dtype).max)
         return tensor
 
     return spoiled

@@ -1,0 +1,70 @@
+"""From what a sweep found for each sequence to the gradients of its arguments."""
+
+from typing import Any
+
+import torch
+
+from lattice.engine.backends import kernels
+from lattice.engine.jobs import Setting
+from lattice.engine.library import operator
+from lattice.graphs.constants import has_modes
+from lattice.graphs.handles import owner_of
+from lattice.kernels.interface import empty_gradient
+
+Tensor = torch.Tensor
+
+
+def remember_sweep(ctx: Any, scores: Tensor, learned: Tensor | None, setting: Setting) -> None:
+    """Keep what `gradients` needs, and what it takes to sweep again for a second derivative."""
+    ctx.time_major = bool(scores.stride(0) < scores.stride(1))
+    ctx.setting, ctx.learned_rows = setting, 0 if learned is None else learned.shape[0]
+    if setting.offsets is None and not has_modes():
+        ctx.owners = [owner_of(handle) for handle in setting.graphs]
+
+
+def gradients(
+    ctx: Any, values: Tensor, columns: Tensor, counts: Tensor, upstream: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    """Return those by the scores and by the learned weights, given [B] `upstream`."""
+    by_scores = by_learned = None
+    if ctx.needs_input_grad[0]:
+        by_scores = dense(ctx, values, columns, upstream)
+    if ctx.needs_input_grad[1]:
+        is_idle = (upstream == 0)[:, None] & counts.isnan()
+        by_learned = upstream[:, None] * torch.where(is_idle, 0.0, counts)
+        by_learned = by_learned.sum(0, keepdim=True) if ctx.learned_rows == 1 else by_learned
+    return by_scores, by_learned
+
+
+def dense(ctx: Any, values: Tensor, columns: Tensor, upstream: Tensor) -> Tensor:
+    """Return `values` times `upstream`, shaped like the scores."""
+    layout = ctx.shape, ctx.dtype, ctx.time_major
+    return _spread(values, upstream, columns, *layout, ctx.setting.backend)
+
+
+def _spread_backward(ctx: Any, by_result: Tensor) -> tuple[Tensor, Tensor]:
+    values, upstream, columns = ctx.saved_tensors
+    if columns.shape[1] > 0:
+        chosen = columns[:, None].expand(values.shape)
+        by_result = torch.where(chosen < 0, 0.0, by_result.gather(2, chosen.clamp(min=0)))
+    is_void = (values == 0) & ~by_result.isfinite()
+    by_upstream = (by_result.masked_fill(is_void, 0).double() * values).sum((1, 2))
+    return (by_result * upstream[:, None, None]).to(values.dtype), by_upstream
+
+
+@operator(
+    lambda values, upstream, columns, *rest: empty_gradient(values, *rest[:3]),
+    _spread_backward,
+    lambda ctx, inputs, output: ctx.save_for_backward(*inputs[:3]),
+)
+def _spread(
+    values: Tensor,
+    upstream: Tensor,
+    columns: Tensor,
+    shape: list[int],
+    dtype: torch.dtype,
+    time_major: bool,
+    backend: str,
+) -> Tensor:
+    posteriors = values.detach(), columns
+    return kernels(backend).spread(*posteriors, upstream.detach(), shape, dtype, time_major)
