@@ -1,0 +1,102 @@
+"""Find when each word of a transcript is spoken, with a Hugging Face CTC model."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from lattice import InputError
+
+try:
+    from aligner.formats import FORMATS, Alignment
+    from aligner.model import DEFAULT_MODEL, Model
+    from aligner.picture import PICTURE_TYPES, draw_words
+    from aligner.sound import read_recording
+    from aligner.spelling import require_language
+    from aligner.transcript import read_transcript
+    from aligner.words import WINDOW, align_words
+except ModuleNotFoundError as missing:
+    sys.exit(f"{missing}: this example needs `pip install 'lattice-fb[align]'`")
+
+
+def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("audio", type=Path, help="a WAV, FLAC, Ogg or MP3 file, at any sample rate")
+    add("transcript", help="a file of ordinary text, or - for standard input")
+    add("-o", "--output", type=Path, action="append", default=[], metavar="FILE",
+        help="a .ctm, .json or .TextGrid file; may be repeated (default: print)")  # fmt: skip
+    add("--format", type=str.lower, choices=FORMATS, help="if no file's name says (default: ctm)")
+    add("--picture", type=Path, metavar="FILE", help="a .png, .svg or .pdf file: up to a minute")
+    add("--picture-from", type=float, default=0, metavar="SECONDS", help="where that begins")
+    add("--model", default=DEFAULT_MODEL, help="a name or a folder (default: %(default)s)")
+    add("--language", default="en", help="in which numbers are read (default: %(default)s)")
+    add("--channel", type=int, help="counting from 1 (default: the mean of all)")
+    add("--window", type=float, default=WINDOW, metavar="SECONDS",
+        help="how much the model hears at once (default: %(default)s)")  # fmt: skip
+    add("--device", default="cpu", help="on which the model runs (default: %(default)s)")
+    return parser.parse_args(arguments)
+
+
+def check_output(
+    path: Path, types: Collection[str], default: str | None, inputs: Sequence[str | Path]
+) -> str:
+    """Return the type of a file to write. A mistake in its name must not cost a whole run."""
+    suffix = path.suffix.lower().removeprefix(".")
+    kind = suffix if suffix in types else default
+    if kind is None:
+        raise InputError(f"{path}: the name must end in .{' or .'.join(types)}")
+    if path.exists() and any(os.path.exists(each) and path.samefile(each) for each in inputs):
+        raise InputError(f"{path}: this is an input, and would be overwritten")
+    is_allowed = os.access(path if path.exists() else path.parent, os.W_OK)
+    if path.is_dir() or not path.parent.is_dir() or not is_allowed:
+        raise InputError(f"{path}: must be a file in a folder that exists and can be written to")
+    return kind
+
+
+def run(options: argparse.Namespace) -> None:
+    inputs = options.audio, options.transcript
+    outputs = {path: check_output(path, FORMATS, options.format, inputs) for path in options.output}
+    if options.picture:
+        check_output(options.picture, PICTURE_TYPES, None, inputs)
+    if not 1 <= options.window < 1e6:
+        raise InputError(f"--window is {options.window}, but must be 1 second or more")
+    require_language(options.language)
+    recording = read_recording(options.audio, options.channel)
+    text = read_transcript(options.transcript)
+    if not 0 <= options.picture_from < recording.seconds:
+        raise InputError(
+            f"--picture-from is {options.picture_from}, but the audio has {recording.seconds:.2f} s"
+        )
+
+    model = Model(options.model, options.device)
+    words = align_words(model, recording, text, options.language, options.window)
+
+    name = os.fsencode(options.audio.stem).decode(errors="replace")
+    alignment = Alignment(name, options.channel or 1, recording.seconds, words)
+    for path, kind in outputs.items():
+        path.write_bytes(FORMATS[kind](alignment).encode())
+    if not outputs:
+        sys.stdout.buffer.write(FORMATS[options.format or "ctm"](alignment).encode())
+    if options.picture:
+        draw_words(recording, words, options.picture, options.picture_from)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = parse_arguments(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"note: {message}", file=sys.stderr)
+            run(options)
+    except InputError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {error.filename}: {error.strerror}" if error.filename else str(error))
+    except ModuleNotFoundError as error:
+        sys.exit(f"{error}: this example needs `pip install 'lattice-fb[align]'`")
+
+
+if __name__ == "__main__":
+    main()

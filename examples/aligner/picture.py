@@ -1,0 +1,44 @@
+"""A picture of the waveform with its words."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib import cm, colors
+from matplotlib.figure import Figure
+
+from aligner.sound import Recording
+from aligner.words import Word
+
+PICTURE_TYPES = ("png", "svg", "pdf")
+_ROW_SECONDS, _MOST_ROWS, _COLUMNS = 6.0, 10, 1000
+
+
+def draw_words(recording: Recording, words: Sequence[Word], path: Path, begin: float = 0) -> None:
+    """Draw up to a minute from `begin` on, in rows. A word's colour is its score."""
+    width = min(_ROW_SECONDS, recording.seconds - begin)
+    rows = min(math.ceil((recording.seconds - begin) / width), _MOST_ROWS)
+    figure = Figure(figsize=(11, 0.5 + 1.3 * rows), layout="constrained")
+    shades = cm.ScalarMappable(colors.Normalize(0, 1), "coolwarm_r")
+    all_axes = figure.subplots(rows, squeeze=False)[:, 0]
+    for row, axes in enumerate(all_axes):
+        left = begin + row * width
+        samples = recording.samples[int(left * recording.rate) :][: int(width * recording.rate)]
+        edges = np.arange(0, len(samples), max(int(width * recording.rate) // _COLUMNS, 1))
+        peaks = np.maximum.reduceat(np.abs(samples), edges)
+        peaks /= peaks.max(initial=1e-9)
+        axes.fill_between(left + edges / recording.rate, -peaks, peaks, color="0.25", linewidth=0)
+        shown = [word for word in words if word.end > left and word.start < left + width]
+        for at, (word, start, end, score) in enumerate(shown):
+            axes.axvspan(
+                start, end, color=shades.cmap(float(score)), alpha=0.6, zorder=0, linewidth=0
+            )
+            if left <= (middle := (start + end) / 2) < left + width:
+                height = 1.15 + 0.45 * (at % 2)  # Two levels keep short words apart.
+                axes.text(middle, height, word[:30], ha="center", parse_math=False, usetex=False)
+        axes.set(xlim=(left, left + width), ylim=(-1.1, 2.1), yticks=[])
+        axes.ticklabel_format(axis="x", useOffset=False)
+    all_axes[-1].set_xlabel("seconds")
+    figure.colorbar(shades, ax=all_axes, label="score", alpha=0.6, aspect=12 * rows, pad=0.01)
+    figure.savefig(path)
