@@ -114,6 +114,24 @@ def test_alternative_spellings(page):
         assert_sums(total_score(scores[None], graph), scores, weigh)
 
 
+def test_an_hmm_with_learned_transitions(page):
+    scores, odds = random_scores(9, 6), random_scores(3, 2)
+    columns, totals = [3, 4, 5, 0, 1, 2], []
+    for cuts in itertools.combinations(range(1, 9), 5):
+        total = 0
+        for column, (begin, end) in zip(columns, itertools.pairwise([0, *cuts, 9]), strict=True):
+            stay = odds[column % 3, column // 3].sigmoid()
+            total += (
+                scores[begin:end, column].sum() + (stay ** (end - begin - 1) * (1 - stay)).log()
+            )
+        totals.append(total)
+    both = total_of(page.hmm(odds), scores, [1, 0]), torch.stack(totals).logsumexp(0)
+    torch.testing.assert_close(*both)
+    torch.testing.assert_close(*(torch.autograd.grad(each, [scores, odds]) for each in both))
+    likeliest = torch.tensor([[3 / 4, 1 / 2], [1 / 2, 4 / 5], [1 / 2, 3 / 4]])
+    torch.testing.assert_close(page.odds.detach().sigmoid(), likeliest, rtol=0, atol=1e-4)
+
+
 def test_the_pictures_show_the_examples(ran):
     assert sorted(ran[1]) == sorted((DOCS / "topologies").iterdir())
     for file, picture in ran[1].items():
