@@ -12,8 +12,9 @@ from lattice.graphs.batch import GraphBatch
 from lattice.graphs.constants import moved
 from lattice.graphs.expansion import expand_graph, unit_fault
 from lattice.graphs.graph import FORMAT_VERSION, Graph, check_version
+from lattice.graphs.learned import Held
 from lattice.graphs.periodic import Period
-from lattice.graphs.unit import Held, Weight, read_unit, truth, whole
+from lattice.graphs.unit import Weight, read_unit, truth, whole
 from lattice.graphs.values import States
 
 

@@ -11,30 +11,13 @@ import torch
 from lattice.errors import InputError
 from lattice.graphs.arcs import LARGEST_INDEX
 from lattice.graphs.constants import moved
+from lattice.graphs.learned import Held, hold
 
 Weight = float | torch.Tensor
 """A log weight: a number, or a tensor with one number or with one for each unit."""
 
 CERTAIN, NEVER = 0, 1
 """The first two of every unit's `weights`."""
-
-
-class Held(NamedTuple):
-    """A weight that is a tensor, or the numbers of a parameter at the flat indices `places`.
-
-    A view is not kept itself: moving or copying its module would leave it on the old values.
-    """
-
-    tensor: torch.Tensor
-    places: torch.Tensor | None = None
-
-    def size(self) -> int:
-        return (self.tensor if self.places is None else self.places).numel()
-
-    def read(self) -> torch.Tensor:
-        """Return [size], as it is now."""
-        flat = self.tensor.reshape(-1)
-        return flat if self.places is None else flat[moved(self.places, flat.device)]
 
 
 class Unit(NamedTuple):
@@ -170,17 +153,6 @@ def _require_path(
         )
 
 
-def _held(tensor: torch.Tensor) -> Held:
-    base = None if torch.compiler.is_compiling() else tensor._base
-    if not isinstance(base, torch.nn.Parameter):
-        return Held(tensor)
-    # Lay the flat indices out as the parameter's numbers are, and look at them as the view does.
-    places = torch.empty_strided(base.shape, base.stride(), dtype=torch.int64, device="cpu")
-    places.copy_(torch.arange(base.numel(), device="cpu").view(base.shape))
-    offset = tensor.storage_offset() - base.storage_offset()
-    return Held(base, places.as_strided(tensor.shape, tensor.stride(), offset).flatten().clone())
-
-
 def _weight(value: Any, name: str) -> float | Held:
     if isinstance(value, Held):
         return value
@@ -190,7 +162,7 @@ def _weight(value: Any, name: str) -> float | Held:
                 f"{name} must hold one floating-point number, or one for each unit, "
                 f"but is {value.dtype} with shape {list(value.shape)}"
             )
-        return _held(value)
+        return hold(value)
     if not isinstance(value, (float, Real)) or not value < math.inf:
         raise InputError(f"{name} is {value!r}, but must be a tensor, a finite number or -inf")
     return float(value)

@@ -13,7 +13,7 @@ import torch
 
 from lattice import Graph, InputError, Leaky, total_score
 from lattice.graphs import Topology, topologies
-from lattice.losses import TopologyLoss
+from lattice.losses import LFMMILoss, TopologyLoss
 from tests.support.backends import assert_accurate, is_interpreted, on, value_and_gradient
 from tests.support.paths import enumerated_total, sum_paths
 from tests.support.relations import arc_list, line, paths, random_transducer, summed
@@ -307,6 +307,16 @@ def test_slices_of_a_parameter_follow_it(change):
     graph = loss.topology.expand(line([1]))
     assert paths(graph, 2) == [((1,), (1,), 50), ((1, 1), (1,), 70)]
     assert torch.autograd.grad(graph.weight.sum(), table)[0].tolist() == [[0, 1, 0], [0, 0, 0]]
+
+
+@pytest.mark.parametrize("change", [torch.nn.Module.double, deepcopy, saved_and_loaded, assigned])
+def test_a_graphs_slices_of_a_parameter_follow_it_too(change):
+    table = torch.nn.Parameter(torch.arange(6.0).view(2, 3))
+    graph = Graph.from_arcs([(0, 1, 0, table[1, 2]), (1, 1, 0, -1.0)], final=1)
+    loss = change(LFMMILoss(graph.replace(final=table[:, 1])))
+    with torch.no_grad():
+        loss.weights[0].mul_(10)
+    assert (loss.den_graph.weight.tolist(), loss.den_graph.final.tolist()) == ([50, -1], [10, 40])
 
 
 def test_a_module_uses_the_parameters_that_torch_puts_in():
