@@ -79,7 +79,7 @@ def posteriors(job: Sweep, width: int, budget: float, with_beta: bool) -> Poster
     sites = job.start.shape[1] if arcs.by_state else arcs.num_slots
     is_wide = job.precise or job.direction is not None or sites > _MOST_NARROW_SITES
     sums = job.scores.new_zeros(job.scores.shape, dtype=torch.int64 if is_wide else torch.int32)
-    counts = sums.new_zeros(size, arcs.num_slots, dtype=torch.float64) if job.counts else None
+    counts = sums.new_zeros(size, arcs.num_slots, dtype=torch.int64) if job.counts else None
     units = None if job.direction is None else 1 / _largest_derivative(job)
     totals, beta = _sweep(job, _Wanted(_empty_rows(job, steps + 1), sums, units, counts))
     if units is None:
@@ -88,6 +88,8 @@ def posteriors(job: Sweep, width: int, budget: float, with_beta: bool) -> Poster
         is_real = torch.arange(steps, device=sums.device) < job.lengths[:, None]
         scale = torch.where(is_real & totals.isnan()[:, None], math.nan, 2.0**-62 / units[:, None])
         values = (sums * scale[:, :, None]).to(job.result_type)
+    if counts is not None:
+        counts = counts.double() * (steps * 2.0**-62) / (1 if units is None else units[:, None])
     columns = job.lengths.new_empty(size, 0)
     return Posteriors(
         totals, values, columns, _logs(job, beta)[:, 0] if with_beta else None, counts

@@ -52,7 +52,7 @@ def tiled_sweep(
     first_stride: tl.int64,
     changes: tl.tensor,  # the direction of the scores, in the dual format
     units: tl.tensor,  # [B] float64: what a derivative is scaled by in `sums`, likewise
-    counts: tl.tensor,  # [B, slots] float64 zeros, if `COUNT`
+    counts: tl.tensor,  # [B, slots] fixed-point zeros, if `COUNT`: each count, divided by T
     counts_stride: tl.int64,
     K: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -117,6 +117,7 @@ def tiled_sweep(
     else:
         total = numbers.as_divisor(numbers.load(spare, 2 * states, size >= 0, FORMAT), FORMAT)
         unit = tl.load(units + member) if FORMAT == "dual" else 1
+        tally = (counts + member * counts_stride, 1 / steps.to(tl.float64))
         beta, ready = spare, spare + pitch
         _fill(beta, final, size, BLOCK, FORMAT)
         step = tl.where(tl.abs(tl.load(totals + member * WORDS)) < INFINITY, length, 0) - 1
@@ -135,7 +136,7 @@ def tiled_sweep(
                 ready, beta = beta, ready
             _pull(
                 ready, beta, arcs, size, frame, shares,
-                counts + member * counts_stride if COUNT else None, K, BLOCK, BY_STATE, FORMAT,
+                tally if COUNT else None, K, BLOCK, BY_STATE, FORMAT,
             )  # fmt: skip
             step -= 1
         tl.debug_barrier()
@@ -228,9 +229,9 @@ def _score(frame: tl.tuple, labels: tl.tensor, mask: tl.tensor, FORMAT: tl.const
 def _collect(
     shares: tl.tuple, paths: tl.tuple, column: tl.tensor, mask: tl.tensor, FORMAT: tl.constexpr
 ) -> Any:
-    """Add the posteriors of `paths` to their columns' sums, and return them."""
-    share = numbers.posterior(paths, shares[2], FORMAT)
-    numbers.collect(shares[1] + column, share * shares[3], mask, FORMAT == "dual")
+    """Add the posteriors of `paths` to their columns' sums, and return them in those units."""
+    share = numbers.posterior(paths, shares[2], FORMAT) * shares[3]
+    numbers.collect(shares[1] + column, share, mask, FORMAT == "dual")
     return share
 
 
@@ -274,7 +275,7 @@ def _pull(
     size: tl.tensor,
     frame: tl.tuple,
     shares: tl.tuple,
-    counts: tl.tensor,
+    counts: tl.tuple,
     K: tl.constexpr,
     BLOCK: tl.constexpr,
     BY_STATE: tl.constexpr,
@@ -318,9 +319,10 @@ def _pull(
                     if shares is not None:
                         paths = numbers.times(alpha, value, FORMAT)
                         share = _collect(shares, paths, column, is_column, FORMAT)
-                        if counts is not None:  # A slot belongs to one thread.
-                            so_far = tl.load(counts + slot, is_column, other=0)
-                            tl.store(counts + slot, so_far + share, is_column)
+                        if counts is not None:
+                            numbers.collect(
+                                counts[0] + slot, share * counts[1], is_column, FORMAT == "dual"
+                            )
                 arrived = numbers.plus(arrived, value, FORMAT)
             group += min(GROUP, K) if K else GROUP
         if BY_STATE and shares is None:

@@ -9,6 +9,7 @@ from tests.support.random_graphs import random_batch
 
 SCORE_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 QUERIES = ("gradient", "total_score", "forward_scores")
+QUESTIONS = ("best path", "entropy", "counts", "second derivative")
 
 
 def sweep(layout, by_state, leak, dtype, states, query):
@@ -28,6 +29,23 @@ def sweep(layout, by_state, leak, dtype, states, query):
     result = function(scores, graphs, semiring=lattice.Leaky(leak), validate=False)
     if query == "gradient":
         result.sum().backward()
+
+
+def ask(layout, by_state, dtype, states, question):
+    graphs = random_batch(layout, 2, states, 5, by_state=by_state, degree=9 if states > 999 else 2)
+    scores = torch.zeros(2, 3, 5, dtype=dtype, requires_grad=True)
+    if question == "best path":
+        lattice.best_path(scores, graphs, validate=False)
+        return
+    if question == "entropy":
+        lattice.entropy(scores, graphs, validate=False).sum().backward()
+        return
+    learned = {id(g): g.replace(weight=g.weight.requires_grad_()) for g in graphs}
+    ring = lattice.Leaky(0.0 if question == "counts" else 0.1)
+    total = lattice.total_score(scores, [learned[id(g)] for g in graphs], semiring=ring)
+    (gradient,) = torch.autograd.grad(total.sum(), scores, create_graph=True)
+    if question == "second derivative":
+        gradient.sum().backward()
 
 
 def ctc(steps, size, classes, width, dtype=torch.float32, **options):

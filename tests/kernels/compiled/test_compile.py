@@ -22,6 +22,7 @@ SWEEPS = {
     "leak": (0.0, 0.1),
     "dtype": launches.SCORE_TYPES,
 }
+FLOAT64 = ("logs", "dual")
 STATES = (9, 200, 500, 1000, 1100)
 
 
@@ -32,7 +33,7 @@ def check(target, launch, *args, **options):
     assert driver.launches
     for variant in driver.variants if target == "sm_90" else []:
         used = resources(variant)
-        is_float64 = variant.constants.get("PRECISE", variant.score_type == "fp64")
+        is_float64 = variant.score_type == "fp64" or variant.constants.get("FORMAT") in FLOAT64
         assert is_float64 or used["spills"] == 0, (variant[:3], used)
         if variant.name == "small_band":
             assert 0 < max(barriers for _, barriers in used["loops"]) <= 2, (variant[:3], used)
@@ -52,6 +53,17 @@ def test_every_semiring_layout_and_type_for_sm_90(layout, by_state, leak, dtype)
 )
 def test_every_size_and_query_for_sm_90(layout, by_state, leak, dtype, states, query):
     check("sm_90", launches.sweep, layout, by_state, leak, dtype, states, query)
+
+
+@combinations(
+    layout=SWEEPS["layout"],
+    by_state=SWEEPS["by_state"],
+    dtype=launches.SCORE_TYPES[:2],
+    states=(9, 1000),
+    question=launches.QUESTIONS,
+)
+def test_best_paths_expectations_and_counts_for_sm_90(layout, by_state, dtype, states, question):
+    check("sm_90", launches.ask, layout, by_state, dtype, states, question)
 
 
 @pytest.mark.parametrize("layout", ["ctc", "grid"])
@@ -78,6 +90,8 @@ def test_a_sample_for_other_targets(target):
     for classes, dtype in zip((500, 3, 28, 100), launches.SCORE_TYPES, strict=True):
         check(target, launches.rnnt, 1, 2, 3, classes, dtype)
     check(target, launches.ctc, 2, 1, 5, 500)
+    for question in launches.QUESTIONS[:2]:
+        check(target, launches.ask, "neighbours", True, torch.float32, 200, question)
 
 
 def test_a_stream_of_batches_compiles_few_variants():
