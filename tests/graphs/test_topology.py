@@ -238,6 +238,44 @@ def test_the_loss_of_any_topology_with_a_delay_penalty(backend):
         assert_accurate(found, truth)
 
 
+def test_learned_weights_get_their_gradients(backend):
+    rng, seen = np.random.default_rng(4), 0
+    for _ in range(4 if is_interpreted(backend) else 12):
+        description, scores = random_description(rng), torch.randn(4, 5, 13, dtype=torch.float64)
+        given = [*(arc[2] for arc in description["arcs"])]
+        given += [*description["enter"].values(), *description["leave"].values()]
+        weights = [each.requires_grad_() for each in given if torch.is_tensor(each)]
+        if not weights:
+            continue
+        topology, upstream = Topology(**description), torch.randn(4, dtype=torch.float64)
+        loss, lengths = TopologyLoss(topology, "none", delay_penalty=0.3), [5, 4, 3, 0]
+        graphs = [topology.expand(line(y[:n])) for y, n in zip(TARGETS, COUNTS, strict=True)]
+        for found, penalty in [
+            (on(backend, loss)(scores, TARGETS, lengths, COUNTS), 0.3),
+            (-on(backend, total_score)(scores, graphs, lengths), 0.0),
+        ]:
+            expected = described_losses(description, scores, penalty)
+            torch.testing.assert_close(found, expected)
+            anchor, real = 0 * sum(each.sum() for each in weights), expected < math.inf
+            gradients = [
+                torch.autograd.grad((each * upstream)[real].sum() + anchor, weights, None, True)
+                for each in (found, expected)
+            ]
+            torch.testing.assert_close(*gradients)
+            seen += sum(each.count_nonzero() for each in gradients[0])
+    assert seen > 4
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
+def test_a_bad_weight_shows_only_where_it_is_used(backend, bad):
+    stay = torch.tensor([0.0, bad, 0.0], requires_grad=True)
+    loss = TopologyLoss(Topology(labels=[0], arcs=[(0, 0, stay)]), "none")
+    losses = on(backend, loss)(torch.zeros(2, 3, 3), [[1, 0], [2, 1]], [3, 3], [1, 1])
+    assert losses[0] == math.inf if bad == -math.inf else losses[0].isnan()
+    assert losses[1] == 0
+    assert torch.autograd.grad(losses[1], stay)[0].tolist() == [0, 0, -2]
+
+
 @pytest.mark.parametrize("penalty", [0.0, 0.1])
 def test_compact_ctc_matches_k2(data, backend, penalty):
     golden = {k: torch.tensor(v) for k, v in np.load(data / "golden/k2_ctc.npz").items()}
