@@ -14,8 +14,14 @@ BENCH_VENV ?= .venv-bench
 
 .PHONY: demo test test-full lint bench kernel-report gpu-check FORCE
 
+# ARGS go to the speech recipe, unless they name OpenFst files.
+ifeq ($(filter-out -%,$(firstword $(ARGS)))$(filter --frames% --acceptor --no-acceptor,$(ARGS)),)
+demo: $(VENV)/recipe.done
+	$(RUN) examples/lfmmi/run.py $(ARGS)
+else
 demo: $(VENV)/base.done
 	$(RUN) examples/demo.py $(ARGS)
+endif
 
 # Compiling for a GPU and interpreting cannot share a process.
 test: $(VENV)/test.done
@@ -53,6 +59,10 @@ $(VENV)/torch.txt: FORCE
 $(VENV)/base.done: $(VENV)/torch.txt pyproject.toml
 	$(RUN) -m pip install --quiet $$(cat $<)
 	$(RUN) -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/recipe.done: $(VENV)/base.done
+	$(RUN) -m pip install --quiet --editable ".[recipe]"
 	touch $@
 
 # Triton exists only for Linux. pip leaves the one that came with torch as it is.

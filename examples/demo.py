@@ -1,6 +1,7 @@
 """Fit a small model with CTC, RNN-T and LF-MMI on generated data.
 
 Given a denominator and numerators as OpenFst files, fit LF-MMI on those instead.
+For a whole speech recogniser, see lfmmi/run.py.
 """
 
 import argparse

@@ -87,6 +87,22 @@ def test_the_demo_takes_fst_files(data, tmp_path):
     assert "absent.fst" in python("examples/demo.py", den, tmp_path / "absent.fst", fails=True)
 
 
+@pytest.mark.skipif(not shutil.which("make"), reason="make is not installed")
+@pytest.mark.parametrize(
+    ("arguments", "program"),
+    [
+        ("", "lfmmi/run.py"),
+        ("--data digits --loss ctc", "lfmmi/run.py"),
+        ("den.fst num.fst", "demo.py"),
+        ("--frames 9 den.fst num.fst", "demo.py"),
+    ],
+)
+def test_make_demo_runs_the_recipe_unless_given_fst_files(arguments, program):
+    command = ["make", "--dry-run", "--no-print-directory", "demo", f"ARGS={arguments}"]
+    last = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()[-1]
+    assert last.split()[1:] == [f"examples/{program}", *arguments.split()]
+
+
 def test_the_workloads_run_and_a_wrong_result_fails_their_check():
     graph = workloads.left_to_right(4)
     works = (
