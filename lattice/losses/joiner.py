@@ -18,6 +18,7 @@ from lattice.engine.picks import pick_log_probs
 from lattice.errors import InputError
 from lattice.kernels.interface import Pick
 from lattice.losses.grid import with_blanks
+from lattice.losses.heap import Heap
 
 Tensor = torch.Tensor
 Joiner = Callable[[Tensor, Tensor], Tensor]
@@ -31,6 +32,7 @@ class TileJoiner:
     def __init__(self, joiner: Joiner, encoded: Tensor, predicted: Tensor, blank: int) -> None:
         self.blank, self.backend = blank, backend_for(encoded)
         self.types = encoded.dtype, predicted.dtype
+        self.heap = Heap()
         self.output: Tensor | None = None  # [0, V], typed as the logits
         # This wrapper must run once a step, however many tiles a rank has, and never in a replay.
         self.wrapper = joiner if isinstance(joiner, DistributedDataParallel) else None
@@ -80,6 +82,9 @@ class TileJoiner:
                 f"{list(encoded[:, :, None].shape)} and {list(predicted[:, None].shape)}, "
                 f"but has {list(logits.shape)}"
             )
+        if logits.is_cpu:
+            widest = max(encoded.shape[2], predicted.shape[2], logits.shape[3])
+            self.heap.note(logits.nbytes // logits.shape[3] * widest)
         blank = class_index(self.blank, "blank", logits.shape[3], OUTPUT, from_end=True)
         with use_backend(self.backend):
             columns = with_blanks(labels, blank)
