@@ -4,6 +4,7 @@ import torch
 from torch.nn.functional import pad
 
 from lattice.engine.arguments import Integers, companion, flag, floating, integers
+from lattice.engine.backends import widened
 from lattice.errors import InputError
 from lattice.graphs.constants import moved
 from lattice.losses.grid import Grid
@@ -80,8 +81,9 @@ def gather_ranges(
     u = read_ranges(ranges, size, frames)
     u = moved(check_rows(u, rows) if flag(validate, "validate") else u, encoded.device)
     place = u.clamp(0, rows - 1) + rows * torch.arange(size, device=u.device)[:, None, None]
-    gathered = predicted.flatten(0, 1).index_select(0, place.flatten())
+    # A row's gradient is a sum over many frames, too many for a half type.
+    gathered = widened(predicted).flatten(0, 1).index_select(0, place.flatten())
     return (
         encoded[:, :, None].expand(-1, -1, u.shape[2], -1),
-        gathered.view(*u.shape, predicted.shape[2]),
+        gathered.to(predicted.dtype).view(*u.shape, predicted.shape[2]),
     )

@@ -99,6 +99,20 @@ def test_dropout_has_the_same_mask_in_both_passes():
     assert value != joint_rnnt_loss(encoded, predicted, joiner, *batch, tile_size=20)
 
 
+def test_a_gradient_penalty_reaches_the_joiner():
+    encoded, predicted, joiner, *batch = problem(torch.float64)
+    inputs = encoded.requires_grad_(), predicted.requires_grad_(), *joiner.parameters()
+
+    def penalty(loss):
+        gradients = torch.autograd.grad(loss, inputs, create_graph=True)
+        return torch.autograd.grad(sum(each.square().sum() for each in gradients), inputs)
+
+    torch.testing.assert_close(
+        penalty(joint_rnnt_loss(encoded, predicted, joiner, *batch, tile_size=20)),
+        penalty(plain(encoded, predicted, joiner, *batch)),
+    )
+
+
 def test_a_joiner_that_cannot_be_replayed_is_refused():
     encoded, predicted, joiner, *batch = problem(dropout=0.5)
     loss = joint_rnnt_loss(encoded, predicted, joiner, *batch)

@@ -119,6 +119,19 @@ def test_am_and_lm_that_mask_each_others_peak(mask):
     assert_accurate(found, enumerated(am, lm))
 
 
+def test_a_second_derivative_is_right_or_raises_where_they_peak_far_apart():
+    def loss(am, lm):
+        return simple_rnnt_loss(am, lm, *BATCH, 0, lm_only_scale=0.25)
+
+    am, lm = pair(torch.float64)
+    am[..., 1] += 280
+    lm[..., 2] += 280
+    inputs = am.requires_grad_(), lm.requires_grad_()
+    assert torch.autograd.gradgradcheck(loss, inputs, eps=1e-5, fast_mode=True)
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        torch.autograd.functional.vhp(loss, (am * 2, lm * 2), inputs)
+
+
 def test_a_node_where_am_and_lm_share_no_class_is_impossible():
     am, lm = pair()
     am[0, 1, :2] = lm[0, 0, 2:] = -math.inf
@@ -199,6 +212,27 @@ def test_a_whole_step_on_nothing(size, frames, variant):
     loss.backward()
     assert loss == 0
     assert not lm.grad.any()
+
+
+def test_a_gathered_row_adds_up_its_gradient_in_float32():
+    predicted = torch.zeros(1, 2, 3, dtype=torch.bfloat16, requires_grad=True)
+    _, rows = gather_ranges(torch.zeros(1, 1024, 3), predicted, torch.zeros(1, 1024, 1).long())
+    rows.sum().backward()
+    assert rows.dtype == torch.bfloat16
+    assert predicted.grad[0, :, 0].tolist() == [1024, 0]
+
+
+def test_a_long_sequence_keeps_its_accuracy():
+    am, lm = torch.randn(1, 3900, 6) * 3, torch.randn(1, 101, 6) * 3
+    batch = torch.randint(1, 6, (1, 100)), [3900], [100]
+    losses, gradient = simple(am, lm, batch)
+    expected = run(
+        lambda am, lm: rnnt_loss(am[:, :, None] + lm[:, None], *batch, **EACH),
+        am.double(),
+        lm.double(),
+    )
+    torch.testing.assert_close(losses.double(), expected[0], rtol=1e-6, atol=0)
+    torch.testing.assert_close(gradient.double(), expected[1], rtol=1e-6, atol=2e-5)
 
 
 def step(am, lm, targets, *lengths):

@@ -1,8 +1,10 @@
 """The shared contract, for the joint, simple, pruned, TDT and multi-blank transducers.
 
-The cpu back end runs everything. The reference takes one loss in turn for each test, and Triton's
-interpreter only a few tests, unless LATTICE_TEST_FULL is set.
+The cpu back end runs nearly everything. The reference takes one loss in turn for each test, and
+Triton's interpreter only a few tests, unless LATTICE_TEST_FULL is set.
 """
+
+import math
 
 import pytest
 import torch
@@ -36,7 +38,9 @@ def pytest_generate_tests(metafunc):
         return
     in_turn = losses[list(SHARED).index(name) % len(losses)]
     cases = [(backend, loss) for backend in BACKENDS for loss in losses]
-    if not FULL:
+    if not FULL and name.endswith("gradcheck"):  # On the cpu back end, these try every element.
+        cases = [("reference", loss) for loss in losses]
+    elif not FULL:
         cases = [
             (backend, loss)
             for backend, loss in cases
@@ -45,6 +49,21 @@ def pytest_generate_tests(metafunc):
             or (backend == "triton" and repr(loss) in INTERPRETED.get(name, ()))
         ]
     metafunc.parametrize(("backend", "loss"), cases, ids=str)
+
+
+@pytest.mark.parametrize("hole", [-math.inf, -1e30])
+def test_a_second_derivative_beside_masks_and_padded_rows(loss, hole):
+    def total(x):
+        return loss(x, *test_contract.BATCH, reduction="sum")
+
+    scores = test_contract.random_scores(loss, torch.float64)
+    direction = torch.randn_like(scores)
+    scores[0, ..., 3] = scores[3, 1, ..., 2] = -200
+    holed = scores.masked_fill(scores == -200, hole)
+    holed[test_contract.padding_of(loss, scores)] = math.nan
+    ahead, behind = (test_torch.run(total, scores + step * direction)[1] for step in (1e-5, -1e-5))
+    found = torch.autograd.functional.vhp(total, holed, direction)[1]
+    torch.testing.assert_close(found, (ahead - behind) / 2e-5)
 
 
 def test_within_torch(loss):
