@@ -15,9 +15,10 @@ from lattice.engine.paths import best_paths, scores_along
 from lattice.engine.validation import on_host
 from lattice.errors import InputError
 from lattice.graphs import topologies
+from lattice.losses.rnnt_alignment import rnnt_align
 from lattice.losses.transcripts import Names, read_transcripts
 
-__all__ = ["TokenSpan", "forced_align", "merge_tokens"]
+__all__ = ["TokenSpan", "forced_align", "merge_tokens", "rnnt_align"]
 
 _NAMES = Names("log_probs", "input_lengths")
 

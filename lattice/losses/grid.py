@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from lattice.engine import sweeps
 from lattice.engine.arguments import number, one_of
 from lattice.engine.packing import Packed, pack
+from lattice.graphs.batch import GraphBatch
 from lattice.graphs.transducer import transducer_grid
 from lattice.kernels.interface import NO_COLUMN
 from lattice.losses.transcripts import Transcripts
@@ -41,10 +42,10 @@ class Grid(NamedTuple):
         """Return where a sequence's flattened scores have the blank; the label is `rows` later."""
         return (t + u if self.skew else t) * (2 * rows) + u
 
-    def sweep(self, scores: Tensor, batch: Transcripts) -> tuple[Tensor, Packed, Tensor]:
+    def query(self, scores: Tensor, batch: Transcripts) -> tuple[Tensor, GraphBatch, Tensor]:
         """Return the arcs' scores, the graphs and their numbers of steps."""
         lengths, _, target_lengths = batch
-        size, rows = scores.shape[0], scores.shape[2] // 2
+        rows = scores.shape[2] // 2
         if self.fastemit != 0 or self.delay_penalty != 0 or self.variant == "constrained":
             blanks, emits = scores[:, :, :rows], scores[:, :, rows:]
             if self.fastemit != 0:
@@ -58,8 +59,13 @@ class Grid(NamedTuple):
             if self.variant == "constrained":
                 emits = emits + pad(blanks[:, :, 1:], (0, 1), value=-math.inf)
             scores = torch.cat([blanks, emits], dim=2)
-        graphs = pack(transducer_grid(target_lengths, rows - 1), "targets", size)
+        graphs = transducer_grid(target_lengths, rows - 1)
         return scores, graphs, lengths + target_lengths if self.skew else lengths
+
+    def sweep(self, scores: Tensor, batch: Transcripts) -> tuple[Tensor, Packed, Tensor]:
+        """As `query`, for the engine's own functions."""
+        scores, graphs, steps = self.query(scores, batch)
+        return scores, pack(graphs, "targets", scores.shape[0]), steps
 
     def totals(self, scores: Tensor, batch: Transcripts, like: Tensor) -> Tensor:
         """Return [B] float64, as precise as the type of `like` needs."""

@@ -12,7 +12,7 @@ from lattice.losses.module import LossModule
 from lattice.losses.reduction import read_reduction, reduce
 from lattice.losses.transcripts import Names, Transcripts, read_transcripts
 
-_NAMES = Names("logits", "logit_lengths")
+NAMES = Names("logits", "logit_lengths")
 
 
 def rnnt_loss(
@@ -55,9 +55,7 @@ def rnnt_loss(
     """
     scores, reduction = read_grid(logits, "logits"), read_reduction(reduction)
     blank = class_index(blank, "blank", scores.shape[3], "logits", from_end=True)
-    batch = read_transcripts(
-        scores, logit_lengths, targets, target_lengths, blank, _NAMES, validate
-    )
+    batch = read_transcripts(scores, logit_lengths, targets, target_lengths, blank, NAMES, validate)
     totals = transducer_totals(
         scores,
         batch,
