@@ -6,12 +6,14 @@ import platform
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 import torch
 
+import lattice
 from benchmarks import workloads
 from benchmarks.measure import Work, best_times, header, megabytes, milliseconds, peak_bytes, row
 from benchmarks.workloads import Workload, ctc, on_graph, rnnt
@@ -191,6 +193,32 @@ def scaling(rounds: int) -> None:
     limit(f"{huge.name}: time for each cell, over T=4000", ours / theirs * share, 1.7)
 
 
+def questions(rounds: int) -> None:
+    print(header("Measure", "Found", "At most"))
+    work, peer = workloads.alignment(3000, 800, 32)
+    if peer is not None:
+        torch.testing.assert_close(*(each()[1].double().sum() for each in (work, peer)))
+        ours, theirs = best_times([work, peer], rounds)
+        times = f"{milliseconds(ours)} ms, over torchaudio's {milliseconds(theirs)} ms"
+        limit(f"`forced_align` T=3000 U=800 C=32: {times}", ours / theirs, 0.333)
+    work()
+    hour, _ = workloads.alignment(180_000, 50_000, 32)
+    begin = time.perf_counter()
+    limit("`forced_align` T=180000 U=50000 C=32: peak MB", peak_bytes(hour) / 1e6, 1000)
+    limit("`forced_align` T=180000 U=50000 C=32: seconds", time.perf_counter() - begin, 120)
+    for name, scores, graphs in workloads.for_entropy():
+        works = [
+            partial(workloads.differentiate, partial(query, graphs=graphs), scores)
+            for query in (lattice.entropy, lattice.total_score)
+        ]
+        with lattice.use_backend("reference"):
+            last = graphs if isinstance(graphs, lattice.Graph) else graphs[-1]
+            expected = workloads.differentiate(partial(lattice.entropy, graphs=last), scores[-1:])
+        torch.testing.assert_close([each[-1:] for each in works[0]()], list(expected))
+        ours, theirs = best_times(works, rounds)
+        limit(f"{name}: `entropy` over `total_score`, with gradients", ours / theirs, 3)
+
+
 FIRST_USE = """
 import time, torch
 begin = time.perf_counter()
@@ -234,7 +262,7 @@ def describe_machine() -> str:
 
 
 def main() -> None:
-    tables = {each.__name__: each for each in (peers, hmm, scaling, first_use)}
+    tables = {each.__name__: each for each in (peers, hmm, scaling, questions, first_use)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(tables), default=list(tables))
     parser.add_argument("--rounds", type=int, default=3)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +12,9 @@ import torch
 
 import lattice
 from benchmarks.measure import Work
-from lattice import Graph, Leaky, Log
-from lattice.graphs import read_fst
+from lattice import Graph, GraphBatch, Leaky, Log
+from lattice.align import forced_align
+from lattice.graphs import read_fst, topologies
 from lattice.losses import ctc_loss, rnnt_loss
 
 Loss = Callable[[torch.Tensor, slice], torch.Tensor]
@@ -132,6 +133,39 @@ def numerators(size: int, steps: int, *, spread: float = 1) -> Workload:
 
     peers = {"SciPy": bare_products(den, 16, 150)}
     return Workload(f"{size} copies of the {name}, Log, T={steps}", scores, 0, loss, peers)
+
+
+Aligning = Callable[[], tuple[torch.Tensor, torch.Tensor]]
+
+
+def alignment(steps: int, width: int, classes: int) -> tuple[Aligning, Aligning | None]:
+    """Return `forced_align` of one recording, and torchaudio's if that is installed."""
+    log_probs = torch.randn(1, steps, classes).log_softmax(2)
+    targets = torch.randint(1, classes, (1, width), dtype=torch.int32)
+
+    def work() -> tuple[torch.Tensor, torch.Tensor]:
+        labels, scores = forced_align(log_probs, targets)
+        spelled = labels[0].unique_consecutive()
+        assert torch.equal(spelled[spelled != 0], targets[0])
+        return labels, scores
+
+    try:
+        from torchaudio.functional import forced_align as theirs
+    except (ImportError, OSError):
+        return work, None
+    return work, lambda: theirs(log_probs, targets)
+
+
+def for_entropy() -> Iterator[tuple[str, torch.Tensor, Graph | GraphBatch]]:
+    """Yield scores and graphs in each layout."""
+    for steps, size, classes, width in (500, 32, 32, 150), (400, 32, 500, 80), (4000, 4, 32, 1000):
+        graphs = topologies.ctc().expand(torch.randint(1, classes, (size, width)))
+        name = f"CTC T={steps} B={size} C={classes} U={width}"
+        yield name, torch.randn(size, steps, classes).log_softmax(2), graphs
+    (den_name, den), (num_name, num) = wsj("den"), wsj("num")
+    yield f"{den_name}, B=32 T=150", torch.randn(32, 150, 84), den
+    copies = GraphBatch([num.replace() for _ in range(16)])
+    yield f"16 copies of the {num_name}, T=700", torch.randn(16, 700, 84), copies
 
 
 def bare_products(graph: Graph, size: int, steps: int) -> Work:

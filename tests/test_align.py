@@ -81,12 +81,12 @@ def test_a_long_recording_takes_bounded_memory_and_the_same_path():
     with lattice.memory_budget(math.inf):
         expected = forced_align(*arguments)
     tracemalloc.start()
-    with lattice.memory_budget(1e6):
+    with lattice.memory_budget(5e5):
         found = forced_align(*arguments)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
-    assert peak < 4000 * 2001 * 8 / 20
+    assert peak < 2e6
 
 
 def test_it_compiles_whole():

@@ -13,6 +13,8 @@ from lattice.kernels.interface import Path, Sweep
 
 _NO_INTEGERS = np.zeros((0, 0), np.int64)
 
+_WIDEST_CONE = 24
+
 
 def directed_plan(plan: Plan, job: Sweep, span: int) -> Plan:
     """Return `plan` with the derivatives of its weights."""
@@ -29,6 +31,16 @@ def apart(job: Sweep, ends: tuple[Array, ...]) -> tuple[tuple[Array, ...], Tange
     assert job.direction is not None
     derivatives = Tangents(flat(job.direction.scores), *(np.array(each.imag) for each in ends))
     return tuple(np.array(each.real) for each in ends), derivatives
+
+
+def cone_of(job: Sweep) -> tuple[int, int]:
+    """Return the steps between stored rows of alpha, and the numbers that a trace recomputes."""
+    band = job.graphs._compiled.arcs
+    if not (job.tropical and isinstance(band, Band)):
+        return 1, 0
+    spread = max(band.offsets[-1], 0) - min(band.offsets[0], 0)
+    steps = max(_WIDEST_CONE // max(spread, 2), 1)
+    return steps, steps * (steps * spread + 1)
 
 
 def trace_of(plan: Plan, job: Sweep, wanted: tuple[Incoming, Path] | None) -> Trace:

@@ -87,7 +87,8 @@ def row_bytes(job: Sweep) -> int:
     """See `Backend.row_bytes`. That is for one thread, so results do not depend on their number."""
     is_across = job.graphs._layout == "shared" and len(job.scores) >= _FEWEST_ACROSS
     parts: int = _exact_format(job).PARTS
-    return 8 * parts * job.start.shape[1] * (split.LANES if is_across else 1)
+    row: int = 8 * parts * job.start.shape[1] * (split.LANES if is_across else 1)
+    return -(-row // extras.cone_of(job)[0])
 
 
 def posteriors(job: Sweep, width: int, budget: float, with_beta: bool) -> Posteriors:
@@ -206,6 +207,7 @@ def _run(
         plan = extras.directed_plan(plan, job, variant.SPAN)
     ends = packed(job.start), packed(job.final), results.total, results.edge
     logs, derivatives = (ends, None) if job.direction is None else extras.apart(job, ends)
+    spacing, cone = extras.cone_of(job)
     task = sweep.Job(
         scores=flat(scores),
         batch_stride=scores.stride(0),
@@ -219,6 +221,7 @@ def _run(
         least_mass=least_mass,
         negligible=_NEGLIGIBLE[job.result_type],
         steps=scores.shape[1],
+        keep_every=spacing if results.posteriors.size or results.path else 0,
         later_steps=results.later_steps,
         total=logs[2],
         posteriors=results.posteriors.reshape(-1),
@@ -229,13 +232,13 @@ def _run(
         trace=extras.trace_of(plan, job, results.path) if job.tropical else None,
     )
     longest = int(lengths[members[0]])
-    kept = longest + 1 if results.posteriors.size or results.path else 2
+    kept = longest // spacing + 1 if task.keep_every else 2
 
     def work(counter: Array) -> None:
-        variant.run(plan, task, _scratch(plan, variant, kept), counter)
+        variant.run(plan, task, _scratch(plan, variant, kept, cone), counter)
 
     arcs = len(plan.arcs.weight[0]) // (2 * len(plan.num_states)) * variant.LANES // variant.SPAN
-    most_threads = int(min(len(items), budget / (row_bytes(job) * kept)))
+    most_threads = int(min(len(items), budget / (row_bytes(job) * kept * spacing)))
     threads.run(work, most_threads, len(items) * longest * arcs // 2)
     if derivatives is not None:
         results.total.real, results.total.imag = task.total, derivatives.total
@@ -247,7 +250,7 @@ def _run(
     return plan.columns.used
 
 
-def _scratch(plan: Plan, variant: ModuleType, kept: int) -> sweep.Scratch:
+def _scratch(plan: Plan, variant: ModuleType, kept: int, cone: int) -> sweep.Scratch:
     lanes, parts, dtype = variant.LANES, variant.numbers.PARTS, variant.numbers.DTYPE
     row_size = plan.blocks * lanes + 2 * plan.margin
     in_pairs = variant.numbers.IN_PAIRS and not variant.ACROSS
@@ -257,6 +260,6 @@ def _scratch(plan: Plan, variant: ModuleType, kept: int) -> sweep.Scratch:
     (frame,) = aligned(1, (parts + 1) * size, dtype)
     frame.fill(0)
     table = tuple(frame[size:].reshape(1 if in_pairs else parts, -1))
-    raw, frames = np.empty(row_size + 2 * lanes), np.zeros(lanes, np.int64)
-    lengths, log_scale = raw[row_size:].reshape(2, lanes)
+    raw, frames = np.empty(max(row_size, cone) + 2 * lanes), np.zeros(lanes, np.int64)
+    lengths, log_scale = raw[-2 * lanes :].reshape(2, lanes)
     return sweep.Scratch(rows, row_size, table, frame[:size], raw, frames, lengths, log_scale)

@@ -12,7 +12,7 @@ item run back to back, so alpha is reused scratch and stays near the processor.
 
 On a band, a sweep skips the states that lie on no path from a start to a final state. The backward
 sweep also drops the edges of its row where posteriors are negligible: what it loses is at most the
-sum of the posteriors that it drops.
+sum of the posteriors that it drops. A leak widens the row only at steps where it lies on a path.
 """
 
 import math
@@ -28,7 +28,7 @@ from lattice.kernels.cpu.plan import Plan, Values
 from lattice.kernels.cpu.pull import Shares, Step, pull, pull_by_arc, weigh_arcs, weigh_states
 from lattice.kernels.cpu.rows import clear, dot, leak, load_logs, overwrite, store_logs, tidy
 from lattice.kernels.cpu.tangents import direct_frame, direct_row, store_derivatives
-from lattice.kernels.cpu.trace import best_end, follow
+from lattice.kernels.cpu.trace import best_end, cross_cone, step_back
 
 BAND = ACROSS = TROPICAL = DUAL = False
 LANES = SPAN = 8
@@ -56,6 +56,7 @@ class Job(NamedTuple):
     least_mass: float  # see `scaled.py`
     negligible: float  # a posterior
     steps: int  # T
+    keep_every: int  # the steps from one stored row of alpha to the next; 0 if none is needed again
     later_steps: int  # the most steps that may follow this sweep, before the final weights
     total: Array  # [B]
     posteriors: Array  # [B * T * W] zeros
@@ -69,11 +70,11 @@ class Job(NamedTuple):
 class Scratch(NamedTuple):
     """One thread's memory."""
 
-    rows: Values  # after the fixed ones, alpha: of every step if it is needed again, else two
+    rows: Values  # after the fixed ones, alpha: those that are kept, or else two
     row_size: int
     table: Values  # a frame's scores
     sums: Array  # a frame's posteriors
-    raw: Array  # [row_size] float64
+    raw: Array  # float64: room for a row, or for a cone
     frames: Array  # [LANES] int64
     lengths: Array  # [LANES] float64
     log_scale: Array  # [LANES] float64
@@ -90,9 +91,8 @@ def run(plan: Plan, job: Job, scratch: Scratch, counter: Array) -> None:
         members = job.members[item]
         for lane in range(LANES):
             scratch.lengths[lane] = job.lengths[members[lane // SPAN]]
-        keeps = len(job.trace.first if TROPICAL else job.posteriors) > 0
-        total, ends = forward(plan, job, scratch, members, keeps)
-        if keeps and (ACROSS or math.isfinite(job.total[members[0]])):
+        total, ends = forward(plan, job, scratch, members)
+        if job.keep_every and (ACROSS or math.isfinite(job.total[members[0]])):
             if TROPICAL:
                 trace_back(plan, job, scratch, members, ends)
             else:
@@ -103,7 +103,9 @@ def run(plan: Plan, job: Job, scratch: Scratch, counter: Array) -> None:
 @inline
 def window(ends: tuple[int, ...], step: int) -> tuple[int, int]:
     """Return the range of blocks that paths can visit after `step` steps."""
-    size, steps, start_low, start_high, final_low, final_high, least, most = ends
+    size, steps, start_low, start_high, final_low, final_high, least, most, leaks_until = ends
+    if step <= leaks_until:
+        start_low, final_low, final_high = 0, 0, size
     low = max(0, start_low + step * least, final_low - (steps - step) * most)
     high = min(size, start_high + step * most, final_high - (steps - step) * least)
     return (low // SPAN, (high + SPAN - 1) // SPAN) if low < high else (0, 0)
@@ -116,6 +118,14 @@ def clear_around(
     """Make the blocks that the next step reads valid, where `low` to `high` already are."""
     clear(rows, row, wanted_low, min(low, wanted_high))
     clear(rows, row, max(high, wanted_low), wanted_high)
+
+
+@inline
+def row_number(job: Job, step: int) -> int:
+    """Return which row holds alpha at `step`."""
+    if job.keep_every < 2:
+        return FIXED_ROWS + (step if job.keep_every else step & 1)
+    return 2 + (step & 1) if step % job.keep_every else FIXED_ROWS + step // job.keep_every
 
 
 @inline
@@ -158,9 +168,7 @@ def store_edge(
 
 
 @inline
-def forward(
-    plan: Plan, job: Job, scratch: Scratch, members: Array, keeps: bool
-) -> tuple[Any, tuple[int, ...]]:
+def forward(plan: Plan, job: Job, scratch: Scratch, members: Array) -> tuple[Any, tuple[int, ...]]:
     """Fill the rows of alpha and write the totals. Returns those too, and `window`'s argument."""
     arcs, columns, rows, log_scale = plan.arcs, plan.columns, scratch.rows, scratch.log_scale
     graph = members[0] % len(plan.num_states)
@@ -183,21 +191,27 @@ def forward(
     least, most = arcs.offsets[0], arcs.offsets[-1]
     final_low -= job.later_steps * max(most, 0)
     final_high -= job.later_steps * min(least, 0)
-    ends = size, steps, start_low, start_high, final_low, final_high, least, most
+    leaks_until = steps if job.leak > 0 else -1
     if not BAND:
-        ends = size, steps, 0, size, 0, size, 0, 0
-    elif job.leak > 0 or job.alphas.size:  # Every state that can be reached counts.
-        ends = size, steps, 0, max(start_high, plan.support), 0, size, min(least, 0), max(most, 0)
+        start_low, start_high, final_low, final_high = 0, size, 0, size
+    elif job.leak > 0 or job.alphas.size:
+        start_low, start_high = 0, max(start_high, plan.support)
+        least, most = min(least, 0), max(most, 0)
+        if job.alphas.size:  # Every state that can be reached counts.
+            final_low, final_high = 0, size
+        elif final_low >= plan.support:  # What leaks too late reaches no final state.
+            leaks_until -= (final_low - plan.support) // most + 1 if most else steps + 1
+    ends = size, steps, start_low, start_high, final_low, final_high, least, most, leaks_until
 
     low, high = window(ends, 0)
     total = numbers.zero()
     for step in range(steps + 1):
         ending = memory.load(scratch.lengths, 0, LANES) == step
-        if job.edge.size and not keeps:
+        if job.edge.size and not job.keep_every:
             for lane in range(LANES // SPAN):
                 if simd.lane(ending, lane):
                     store_edge(plan, job, scratch, members[lane], lane, (row, low, high, base))
-        if job.leak > 0:
+        if step <= leaks_until:
             # Posteriors by state need alpha as the arcs left it.
             out = spare if plan.by_state else row
             leak(
@@ -226,9 +240,7 @@ def forward(
         next_low, next_high = window(ends, step + 1)
         clear_around(rows, row, low, high, next_low - reach, next_high + reach)
         low, high, origin = next_low, next_high, row
-        row = (
-            plan.margin + (FIXED_ROWS + (step + 1 if keeps else (step + 1) & 1)) * scratch.row_size
-        )
+        row = plan.margin + row_number(job, step + 1) * scratch.row_size
         move = Step(origin, row, plan.margin, base, low, high, True)
         load_frame(plan, job, scratch, members, step, move)
         if plan.by_state:
@@ -249,12 +261,25 @@ def trace_back(
     for lane in range(LANES // SPAN):
         member = members[lane]
         if math.isfinite(job.total[member]) and job.trace.first[member] < 0:
-            row = plan.margin + (FIXED_ROWS + job.lengths[member]) * scratch.row_size + lane
-            low, high = window(ends, job.lengths[member])
-            final = job.final[member % len(job.final)]
+            step, final = job.lengths[member], job.final[member % len(job.final)]
+            row = plan.margin + row_number(job, step) * scratch.row_size + lane
+            low, high = window(ends, step)
             state = best_end(alpha, row, low, high, plan.state, base, final)
-            if state >= 0:
-                follow(job, member, state, alpha, row, scratch.row_size)
+            while step > 0 and state >= 0:
+                end, step = step, (step - 1) // job.keep_every * job.keep_every
+                row = plan.margin + row_number(job, step) * scratch.row_size + lane
+                if BAND:
+                    low, high = window(ends, step)
+                    state = cross_cone(
+                        job, member, (step, end), state, alpha[row:], (low * SPAN, high * SPAN),
+                        (ends[0], ends[6], ends[7]), scratch.raw,
+                    )  # fmt: skip
+                else:
+                    state = step_back(job, member, step, state, alpha, row)
+            job.trace.first[member] = state
+            if state < 0:  # Only where a NaN and a huge mask have cancelled.
+                job.total[member] = math.nan
+                job.trace.arcs[member] = -1
 
 
 @inline
@@ -270,7 +295,7 @@ def backward(
         columns.users[len(plan.num_states) + graph],
     )
     blocks, reach = (ends[0] + SPAN - 1) // SPAN, plan.margin // LANES - 1
-    width, narrows = columns.used.shape[1], BAND and job.leak == 0
+    width, support = columns.used.shape[1], (plan.support + SPAN - 1) // SPAN
     final = plan.margin
     row, next_row = plan.margin + 2 * scratch.row_size, plan.margin + 3 * scratch.row_size
     shift = load_logs(job.final, members, plan.state, base, blocks, scratch.raw, rows, final)[0]
@@ -286,14 +311,17 @@ def backward(
             memory.store(
                 log_scale, 0, simd.select(waiting, shift, memory.load(log_scale, 0, LANES))
             )
-        if job.leak > 0:
+        if step <= ends[8] and (not BAND or low < min(support, high)):
+            reached = window(ends, step)[1]
+            clear_around(rows, row, low, high, 0, reached)
+            low, high = 0, reached
             leak(
-                rows, row, row, high, plan.leak, (plan.support + SPAN - 1) // SPAN, base, False,
-                job.leak, log_scale, job.least_mass,
+                rows, row, row, high, plan.leak, support, base, False, job.leak, log_scale,
+                job.least_mass,
             )  # fmt: skip
 
         # By state, this step's sites are the states that arcs enter; else, those that they leave.
-        next_low, next_high = sources(ends, step, low, high) if narrows else window(ends, step - 1)
+        next_low, next_high = sources(ends, step, low, high) if BAND else window(ends, step - 1)
         site_low, site_high = (low, high) if plan.by_state else (next_low, next_high)
         move = Step(row, row, plan.margin, base, site_low, site_high, False)
         load_frame(plan, job, scratch, members, step - 1, move)
@@ -304,7 +332,7 @@ def backward(
         )  # fmt: skip
         if plan.by_state:
             kept = weigh_states(rows, move, scratch.table, columns.in_table, shares)
-            if narrows:
+            if BAND:
                 low, high = kept
                 next_low, next_high = sources(ends, step, low, high)
         clear_around(rows, row, low, high, next_low - reach, next_high + reach)
@@ -314,7 +342,7 @@ def backward(
             pull(rows, arcs, move, scratch.table, columns.in_table)
         else:
             kept = weigh_arcs(rows, arcs, move, scratch.table, columns.in_table, shares)
-            low, high = kept if narrows else (low, high)
+            low, high = kept if BAND else (low, high)
         row, next_row = next_row, row
         if step % _TIDY_EVERY == 0 and numbers.NEEDS_TIDYING:
             tidy(rows, row, low, high)

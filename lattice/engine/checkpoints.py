@@ -97,8 +97,12 @@ def best_path_within_budget(backend: Backend, job: Sweep, incoming: Incoming) ->
     """Return what `backend.best_path` does. A piece that is still too long is cut up again."""
     job = job._replace(lengths=job.lengths.clamp(0, job.scores.shape[1]))
     (size, steps, _), states = job.scores.shape, job.start.shape[1]
+    budget = _budget_for(job)
+    if backend.row_bytes(job) * (steps + 1) <= budget:
+        return backend.best_path(job, incoming, budget)
+
     # The checkpoints of two levels and the rows of one piece are alive at once.
-    share = _budget_for(job) / 3
+    share = budget / 4
     most_pieces = max(share / (8 * size * states), steps ** (1 / 3), 2)
     most_steps = max(share / backend.row_bytes(job) - 1, steps ** (1 / 3), 2)
     state = torch.arange(states, device=job.scores.device)

@@ -6,12 +6,17 @@ import torch
 
 from lattice.engine.backends import kernels
 from lattice.engine.jobs import Setting
-from lattice.engine.library import operator
+from lattice.engine.library import is_plain, operator
 from lattice.graphs.constants import has_modes
 from lattice.graphs.handles import owner_of
 from lattice.kernels.interface import empty_gradient
 
 Tensor = torch.Tensor
+
+_WORTH_OVERWRITING = 2**18
+
+# This is private to torch. Where it is missing, every graph counts as retained.
+_keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
 
 
 def remember_sweep(ctx: Any, scores: Tensor, learned: Tensor | None, setting: Setting) -> None:
@@ -27,13 +32,29 @@ def gradients(
 ) -> tuple[Tensor | None, Tensor | None]:
     """Return those by the scores and by the learned weights, given [B] `upstream`."""
     by_scores = by_learned = None
-    if ctx.needs_input_grad[0]:
+    if ctx.needs_input_grad[0] and _may_overwrite(ctx, values):
+        by_scores = values.detach()
+        if (upstream != 1).any():
+            by_scores.mul_(upstream.to(values.dtype)[:, None, None])[upstream == 0] = 0
+    elif ctx.needs_input_grad[0]:
         by_scores = dense(ctx, values, columns, upstream)
     if ctx.needs_input_grad[1]:
         is_idle = (upstream == 0)[:, None] & counts.isnan()
         by_learned = upstream[:, None] * torch.where(is_idle, 0.0, counts)
         by_learned = by_learned.sum(0, keepdim=True) if ctx.learned_rows == 1 else by_learned
     return by_scores, by_learned
+
+
+def _may_overwrite(ctx: Any, values: Tensor) -> bool:
+    """Whether the gradient can take the place of `values`, which saves touching fresh memory."""
+    return (
+        getattr(ctx, "owns_values", False)
+        and is_plain(values)
+        and values.is_cpu
+        and values.numel() > _WORTH_OVERWRITING
+        and (list(values.shape), values.dtype, False) == (ctx.shape, ctx.dtype, ctx.time_major)
+        and not (torch.is_grad_enabled() or _keeps_graph())
+    )
 
 
 def dense(ctx: Any, values: Tensor, columns: Tensor, upstream: Tensor) -> Tensor:

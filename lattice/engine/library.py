@@ -48,14 +48,15 @@ def operator(
                 return dispatched(*args)
             if _is_transformed():
                 return transformable(*args)
-            return (direct if _is_plain(args[0]) else dispatched)(*args)
+            return (direct if is_plain(args[0]) else dispatched)(*args)
 
         return cast(Function, call)
 
     return register
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Return whether `tensor` has values of its own, and nothing traces what is done with it."""
     is_watched = has_modes() or _is_tracing()
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (is_watched or tensor.is_meta)
 

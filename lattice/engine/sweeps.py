@@ -31,7 +31,7 @@ def totals(
     counts = needs_gradient(learned)
     if not (counts or needs_gradient(scores)):
         return _total(scores, learned, *setting)
-    return _posteriors(scores, learned, *setting, narrow_width(scores, graphs), counts)[0]
+    return _posteriors(scores, learned, *setting, narrow_width(scores, graphs), counts, True)[0]
 
 
 def totals_and_posteriors(
@@ -39,7 +39,7 @@ def totals_and_posteriors(
 ) -> tuple[Tensor, Tensor]:
     """Return [B] and [B, T, C], both differentiable."""
     scores, learned, setting = arguments(scores, graphs, lengths, leak)
-    return _posteriors(scores, learned, *setting, None, needs_gradient(learned))[:2]
+    return _posteriors(scores, learned, *setting, None, needs_gradient(learned), False)[:2]
 
 
 def alphas(scores: Tensor, graphs: Packed, lengths: Tensor, leak: float = 0.0) -> Tensor:
@@ -57,12 +57,12 @@ def _empty_alphas(scores: Tensor, *rest: Any) -> Tensor:
 
 
 def _empty_posteriors(scores: Tensor, learned: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    return empty_posteriors(scores, learned, rest[-4], *rest[-2:])
+    return empty_posteriors(scores, learned, rest[4], *rest[7:9])
 
 
 def _save_posteriors(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     remember_sweep(ctx, inputs[0], inputs[1], Setting(*inputs[2:9]))
-    ctx.counts = inputs[10]
+    ctx.counts, ctx.owns_values = inputs[10:]
     ctx.save_for_backward(*inputs[:2], *output[1:])
 
 
@@ -132,8 +132,12 @@ def _posteriors(
     backend: str,
     width: int | None,
     counts: bool,
+    private: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """With a `width`, only the columns that each graph uses are kept."""
+    """With a `width`, only the columns that each graph uses are kept.
+
+    If the posteriors are `private`, the caller never looks at them.
+    """
     if len(scores) == 0:
         return empty_posteriors(scores, learned, precise, width, counts)
     setting = Setting(lengths, graphs, offsets, leak, tropical, precise, backend)

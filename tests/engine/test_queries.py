@@ -9,7 +9,7 @@ import lattice
 from lattice import Graph, InputError, Leaky, Log, total_score
 from lattice.graphs import for_chunks, leak_distribution, read_fst, transducer_grid
 from tests.support.backends import assert_accurate, is_interpreted, value_and_gradient
-from tests.support.random_graphs import random_batch
+from tests.support.random_graphs import random_batch, random_graph
 
 LOOP = Graph.from_arcs([(0, 0, 0), (0, 0, 1)], final=0)
 
@@ -98,6 +98,37 @@ def test_the_gradient_has_the_layout_of_time_major_scores():
     assert torch.autograd.grad(total_score(scores.transpose(0, 1), LOOP).sum(), scores)[
         0
     ].is_contiguous()
+
+
+def test_large_posteriors_become_the_gradient_only_when_nothing_else_needs_them():
+    scores = torch.randn(3, 50_000, 2)
+    scores[1, 7] = math.nan
+    upstream = torch.tensor([2.0, 0.0, -1.0])
+    expected = scores.softmax(2).nan_to_num(0) * upstream[:, None, None]
+    total = total_score(scores.requires_grad_(), LOOP)
+    for retain in True, True, False:
+        (gradient,) = torch.autograd.grad(total, scores, upstream, retain_graph=retain)
+        torch.testing.assert_close(gradient, expected)
+    total = total_score(scores, LOOP)
+    place = total.grad_fn.next_functions[0][0].saved_tensors[2].data_ptr()
+    assert torch.autograd.grad(total, scores, upstream)[0].data_ptr() == place
+
+
+@pytest.mark.parametrize("by_state", [True, False])
+@pytest.mark.parametrize("offsets", [(0, 1), (0, 1, 2), (-1, 0, 1, 3), (1, 2)])
+@pytest.mark.parametrize("budget", [math.inf, 0])
+def test_a_leak_into_the_first_states_of_a_long_band(by_state, offsets, budget):
+    """The CPU drops such a leak at the steps where it lies on no path."""
+    graph = random_graph(np.random.default_rng(0), 90, 5, offsets=offsets, by_state=by_state)
+    leak = torch.zeros(90).index_fill(0, torch.arange(3, 19), 1 / 16)
+    graph = graph.replace(start=0, final=[80, 89], leak=leak)
+    scores = torch.randn(8, 150, 5, dtype=torch.float64) * torch.tensor([1, 30] * 4)[:, None, None]
+    arguments, options = (graph, [150, 149, 90, 80, 63, 62, 31, 21]), {"semiring": Leaky(0.01)}
+    expected = value_and_gradient("reference", total_score, scores, *arguments, **options)
+    with lattice.memory_budget(budget):
+        found = value_and_gradient("cpu", total_score, scores, *arguments, **options)
+    assert expected[0].isfinite().sum() >= 4
+    assert_accurate(found, expected, scale=30)
 
 
 def peak_bytes(function):
