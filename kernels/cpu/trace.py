@@ -46,7 +46,7 @@ def best_end(
 
 @inline
 def best_arc(job: Any, member: int, step: int, state: int, alpha: Array, row: int) -> Any:
-    """Return the first best arc into `state` from `row`, which is alpha at `step`, and its value."""
+    """Return the first best arc into `state` from `row`, alpha at `step`, and its value."""
     trace = job.trace
     graph = member % len(trace.first_arc)
     frame = member * job.batch_stride + step * job.step_stride
