@@ -42,7 +42,7 @@ lint: $(VENV)/test.done
 	$(RUN) -m mypy --strict examples benchmarks
 
 bench:
-	$(MAKE) $(BENCH_VENV)/base.done VENV=$(BENCH_VENV) TORCH="torch torchaudio"
+	$(MAKE) $(BENCH_VENV)/recipe.done VENV=$(BENCH_VENV) TORCH="torch torchaudio"
 	$(BENCH_VENV)/bin/python -m benchmarks.cpu $(ARGS)
 
 kernel-report: $(VENV)/test.done

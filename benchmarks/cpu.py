@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import lattice
-from benchmarks import workloads
+from benchmarks import floors, workloads
 from benchmarks.measure import Work, best_times, header, megabytes, milliseconds, peak_bytes, row
 from benchmarks.workloads import Workload, ctc, on_graph, rnnt
 
@@ -57,7 +57,8 @@ def on_threads(count: int, work: Work) -> Work:
     return run
 
 
-def peers(rounds: int) -> None:
+def peers(rounds: int, chart: Path | None = None) -> None:
+    bars = []
     print(
         header(
             "Work",
@@ -69,6 +70,7 @@ def peers(rounds: int) -> None:
             "Target",
             "Peaked",
             "2 threads",
+            "Times the floor",
         )
     )
     for make, peer, least in targets():
@@ -83,7 +85,9 @@ def peers(rounds: int) -> None:
             f"{least:.3g}, {verdict(theirs / ours >= least)}",
         ]
         beside = beside if peer in work.peers else ["not installed", "", ""]
-        memory = megabytes(peak_bytes(work.run))
+        memory, (floor, kind) = megabytes(peak_bytes(work.run)), floors.floor_of(work)
+        if peer in work.peers:
+            bars.append(floors.Bar(work.name, ours, peer, theirs, floor))
         print(
             row(
                 work.name,
@@ -93,9 +97,19 @@ def peers(rounds: int) -> None:
                 *beside,
                 f"{sharp / ours:.2f}",
                 f"{ours / two:.2f}",
+                f"{ours / floor:.2g}, {kind}"
+                if ours < 99 * floor
+                else f"{ours / floor:.0f}, {kind}",
             ),
             flush=True,
         )
+    one = floors.multiply_adds_a_second()
+    torch.set_num_threads(2)
+    gain = floors.multiply_adds_a_second() / one
+    torch.set_num_threads(1)
+    print(f"\nA matrix product: {one:.2g} multiply-adds a second, {gain:.2f}x on 2 threads.")
+    if chart is not None:
+        floors.draw(bars, chart)
 
 
 def hmm(rounds: int) -> None:
@@ -262,11 +276,14 @@ def describe_machine() -> str:
 
 
 def main() -> None:
-    tables = {each.__name__: each for each in (peers, hmm, scaling, questions, first_use)}
+    every = peers, hmm, scaling, questions, first_use
+    tables: dict[str, Callable[[int], None]] = {each.__name__: each for each in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(tables), default=list(tables))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart", type=Path, help="draw the peers' table into this file")
     options = parser.parse_args()
+    tables["peers"] = partial(peers, chart=options.chart)
     torch.set_num_threads(1)
     print(describe_machine())
     for name in options.only:

@@ -27,6 +27,7 @@ class Workload(NamedTuple):
     batch_axis: int
     loss: Loss
     peers: dict[str, Work]
+    arc_steps: int = 0  # arcs times steps, over the whole batch
 
     def run(self) -> tuple[torch.Tensor, torch.Tensor]:
         return differentiate(lambda x: self.loss(x, slice(None)), self.scores)
@@ -77,7 +78,8 @@ def ctc(
     def loss(x: torch.Tensor, which: slice) -> torch.Tensor:
         return ctc_loss(x, targets[which], lengths[which], counts[which], reduction="none")
 
-    return Workload(f"CTC T={steps} B={size} C={classes} U={width}", log_probs, 1, loss, peers)
+    name = f"CTC T={steps} B={size} C={classes} U={width}"
+    return Workload(name, log_probs, 1, loss, peers, size * steps * 5 * width)
 
 
 def rnnt(
@@ -101,7 +103,8 @@ def rnnt(
     def loss(x: torch.Tensor, which: slice) -> torch.Tensor:
         return rnnt_loss(x, batch[0][which], batch[1][which], batch[2][which], reduction="none")
 
-    return Workload(f"RNN-T B={size} T={steps} U={width} V={classes}", logits, 0, loss, peers)
+    name = f"RNN-T B={size} T={steps} U={width} V={classes}"
+    return Workload(name, logits, 0, loss, peers, size * steps * (2 * width + 1))
 
 
 def on_graph(
@@ -118,9 +121,11 @@ def on_graph(
     semiring = Leaky(leak) if leak else Log()
     name = f"{name}, {type(semiring).__name__}, B={size} T={steps}"
     peers = {"SciPy": bare_products(graph, size, steps)} if device == "cpu" else {}
-    return Workload(
-        name, scores, 0, lambda x, _: lattice.total_score(x, graph, semiring=semiring), peers
-    )
+
+    def loss(x: torch.Tensor, _: slice) -> torch.Tensor:
+        return lattice.total_score(x, graph, semiring=semiring)
+
+    return Workload(name, scores, 0, loss, peers, size * steps * graph.num_arcs)
 
 
 def numerators(size: int, steps: int, *, spread: float = 1) -> Workload:
@@ -132,7 +137,8 @@ def numerators(size: int, steps: int, *, spread: float = 1) -> Workload:
         return lattice.total_score(x, [num.replace() for _ in range(len(x))])
 
     peers = {"SciPy": bare_products(den, 16, 150)}
-    return Workload(f"{size} copies of the {name}, Log, T={steps}", scores, 0, loss, peers)
+    name = f"{size} copies of the {name}, Log, T={steps}"
+    return Workload(name, scores, 0, loss, peers, size * steps * num.num_arcs)
 
 
 Aligning = Callable[[], tuple[torch.Tensor, torch.Tensor]]

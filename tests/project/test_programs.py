@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import measure, workloads
+from benchmarks import floors, measure, workloads
 from tests.support.backends import HAS_TRITON
 
 ROOT = Path(__file__).parents[2]
@@ -120,6 +120,15 @@ def test_the_workloads_run_and_a_wrong_result_fails_their_check():
         )
         with pytest.raises(AssertionError):
             wrong.check()
+
+
+def test_the_floor_is_found_and_drawn(tmp_path):
+    pytest.importorskip("matplotlib")
+    work = workloads.ctc(9, 2, 5, 3)
+    floor, kind = floors.floor_of(work._replace(arc_steps=10**12))
+    assert kind == "arithmetic"
+    floors.draw([floors.Bar(work.name, 2 * floor, "torch", 9 * floor, floor)], tmp_path / "a.svg")
+    assert f"{work.name} (torch)" in (tmp_path / "a.svg").read_text()
 
 
 needs_compiler = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
