@@ -6,13 +6,11 @@ import sys
 from unicodedata import normalize
 
 import numpy as np
-import ranks
 from audio import HOP, RATE
-from corpus import Corpus, Utterance
+from corpus import Corpus, Utterance, read_kaldi
 from digits import PRONUNCIATIONS, read_fsdd, synthetic_digits
-from kaldi import read_kaldi
-from network import steps
-from objective import CTC, LFMMI, Objective, fits
+from model import CTC, LFMMI, Objective, fits, steps
+from training import RANK
 
 from lattice import InputError
 from lattice.graphs import Lexicon, read_lexicon
@@ -91,7 +89,7 @@ def _fault(utterance: Utterance, objective: Objective) -> str | None:
 
 def _warn(prefix: str, lines: list[str]) -> None:
     more = [f"{len(lines) - MOST_SHOWN} more"] if len(lines) > MOST_SHOWN else []
-    if ranks.RANK == 0:
+    if RANK == 0:
         for line in lines[:MOST_SHOWN] + more:
             print(prefix, line, file=sys.stderr)
 

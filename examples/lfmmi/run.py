@@ -10,14 +10,11 @@ import time
 from pathlib import Path
 
 import numpy as np
-import ranks
 import torch
-from network import TDNN
-from objective import word_loop
+from model import TDNN, Recogniser, word_loop
 from prepare import fingerprint, prepare
-from recogniser import Recogniser
 from report import report
-from training import train
+from training import RANK, device, joined, train
 
 from lattice import InputError
 from lattice.graphs import read_arpa
@@ -49,7 +46,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 
 def run(options: argparse.Namespace) -> None:
     begin = time.perf_counter()
-    say = print if ranks.RANK == 0 else lambda *_, **__: None
+    say = print if RANK == 0 else lambda *_, **__: None
     say("The first run also compiles lattice's kernels, which are then kept on disk.", flush=True)
     corpus, lexicon, objective = prepare(options)
     transcripts = [one.words for one in corpus.train(np.random.default_rng(0))]
@@ -70,14 +67,14 @@ def run(options: argparse.Namespace) -> None:
     out = options.out or Path("build", f"{options.loss}-{digest}")
     out.mkdir(parents=True, exist_ok=True)
     say(f"Data: {corpus.description}; {len(transcripts)} utterances to train on")
-    say(f"Training with {type(objective).__name__} on {ranks.device()}, into {out}", flush=True)
+    say(f"Training with {type(objective).__name__} on {device()}, into {out}", flush=True)
 
     torch.manual_seed(options.seed)
-    network = TDNN(len(objective.column_phones), options.width).to(ranks.device())
+    network = TDNN(len(objective.column_phones), options.width).to(device())
     recogniser = Recogniser(network, objective.graphs.decoding_graph(grammar), list(lexicon.words))
-    with ranks.joined():
+    with joined():
         history = train(recogniser, objective, corpus, settings, out)
-    if ranks.RANK == 0:
+    if RANK == 0:
         report(recogniser, objective.column_phones, corpus, settings, history, out)
         say(f"Finished in {time.perf_counter() - begin:.0f} s: see {out}")
 

@@ -1,23 +1,26 @@
-"""The training loop."""
+"""The training loop, alone or as one of torchrun's processes."""
 
+import contextlib
+import os
 import statistics
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import checkpoint
 import numpy as np
-import ranks
 import torch
 from augment import augmented_features
 from corpus import Corpus, Utterance
-from objective import Objective, Words
-from recogniser import Recogniser
+from model import Objective, Recogniser, Words
+from torch import distributed
 from tqdm import tqdm
 
 from lattice import InputError
 
 LEARNING_RATE, WARM_UP, WEIGHT_DECAY = 3e-3, 0.1, 0.05
+RANK, RANKS = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 
 
 class Step(NamedTuple):
@@ -45,10 +48,12 @@ def backward(
     (gradient,) = torch.autograd.grad(losses[is_fit].sum(), scores)
     seconds = _clock() - begin
 
-    sums = torch.stack([losses[is_fit].sum(), lengths[is_fit].sum(), (~is_fit).sum()])
-    loss, frames, unfit = ranks.summed(sums.detach()).tolist()
+    sums = torch.stack([losses[is_fit].sum(), lengths[is_fit].sum(), (~is_fit).sum()]).detach()
+    if RANKS > 1:
+        distributed.all_reduce(sums)
+    loss, frames, unfit = sums.tolist()
     # DistributedDataParallel divides by the number of ranks, which this undoes.
-    scores.backward(gradient * (ranks.COUNT / max(frames, 1)))
+    scores.backward(gradient * (RANKS / max(frames, 1)))
     return Step(loss, frames, unfit, (losses / lengths).min().item(), seconds)
 
 
@@ -68,21 +73,24 @@ def train(
     )
 
     def save() -> None:
-        if ranks.RANK == 0:
+        if RANK == 0:
             progress = {"optimiser": optimiser.state_dict(), "history": history}
             checkpoint.save(out, {"settings": settings, **recogniser.state_dict(), **progress})
 
-    if state := ranks.from_first(checkpoint.resume(out, settings) if ranks.RANK == 0 else None):
+    found = [checkpoint.resume(out, settings) if RANK == 0 else None]
+    if RANKS > 1:
+        distributed.broadcast_object_list(found)
+    if state := found[0]:
         recogniser.network.load_state_dict(state["network"])
         optimiser.load_state_dict(state["optimiser"])
         history = state["history"]
         save()  # The grammar may be new.
-        if ranks.RANK == 0:
+        if RANK == 0:
             print(f"Resuming after epoch {len(history)} of {epochs}", flush=True)
-    network = ranks.replicated(recogniser.network)
+    network = replicated(recogniser.network)
 
     layout = "{percentage:3.0f}%|{bar}| epoch {n:.1f}/{total}{postfix}, {remaining} left"
-    is_quiet = ranks.RANK > 0 or len(history) == epochs
+    is_quiet = RANK > 0 or len(history) == epochs
     with tqdm(
         total=epochs, initial=len(history), bar_format=layout, mininterval=1, disable=is_quiet
     ) as bar:
@@ -93,7 +101,7 @@ def train(
             steps, shares = [], []
             for number, batch in enumerate(batches):
                 own = list(zip(batch, random.spawn(len(batch)), strict=True))
-                own = own[ranks.RANK :: ranks.COUNT]
+                own = own[RANK::RANKS]
                 features = [augmented_features(one.samples, chance) for one, chance in own]
                 done = (epoch + (number + 0.5) / len(batches)) / epochs
                 rate = LEARNING_RATE * min(done / WARM_UP, (1 - done) / (1 - WARM_UP))
@@ -129,8 +137,8 @@ def _batches(
     """Return batches of about `size` utterances of similar length, in random order."""
     order = np.argsort([len(one.samples) * random.uniform(0.9, 1.1) for one in utterances])
     groups = np.array_split(order, max(len(order) // size, 1))
-    if len(groups[-1]) < ranks.COUNT:
-        raise InputError(f"{ranks.COUNT} processes cannot share a batch of {len(groups[-1])}")
+    if len(groups[-1]) < RANKS:
+        raise InputError(f"{RANKS} processes cannot share a batch of {len(groups[-1])}")
     return [[utterances[at] for at in groups[group]] for group in random.permutation(len(groups))]
 
 
@@ -138,3 +146,28 @@ def _clock() -> float:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+def device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    index, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+    if index >= count:
+        raise InputError(f"each process needs a GPU of its own, but this machine has {count}")
+    return torch.device("cuda", index)
+
+
+@contextlib.contextmanager
+def joined() -> Iterator[None]:
+    if device().type == "cuda":
+        torch.cuda.set_device(device())
+    if RANKS > 1:
+        distributed.init_process_group("nccl" if device().type == "cuda" else "gloo")
+    yield
+    if RANKS > 1:
+        distributed.destroy_process_group()
+
+
+def replicated(network: torch.nn.Module) -> torch.nn.Module:
+    """Return the network, wrapped so that the ranks average its gradients."""
+    return torch.nn.parallel.DistributedDataParallel(network) if RANKS > 1 else network

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 import checkpoint
-import ranks
 from audio import read_audio
-from recogniser import Recogniser
+from model import Recogniser
+from training import device
 
 from lattice import InputError
 
@@ -24,7 +24,7 @@ def main(arguments: list[str] | None = None) -> int:
         sys.exit(f"error: {error}")
     if (done := len(state["history"])) < (epochs := state["settings"]["epochs"]):
         print(f"warning: training has done only {done} of {epochs} epochs", file=sys.stderr)
-    recogniser, status = Recogniser.from_state_dict(state, ranks.device()), 0
+    recogniser, status = Recogniser.from_state_dict(state, device()), 0
     for path in options.files:
         try:
             (words,) = recogniser.transcribe([read_audio(path)])

@@ -18,7 +18,6 @@ import audio  # noqa: E402
 import augment  # noqa: E402
 import corpus  # noqa: E402
 import digits  # noqa: E402
-import kaldi  # noqa: E402
 
 
 def tone(hertz=500, rate=8000, seconds=0.5):
@@ -137,7 +136,7 @@ def test_a_kaldi_folder_names_what_it_skips_and_runs_no_command(tmp_path, encodi
     texts = ["a one  zwölf", "b", "c two", "d two", "f two"]
     for name, lines in ("wav.scp", files), ("text", texts):
         (tmp_path / name).write_bytes(end.join(lines).encode(encoding))
-    read = kaldi.read_kaldi(tmp_path)
+    read = corpus.read_kaldi(tmp_path)
     assert [one.words for one in read.test + read.train(None)] == [("one", "zwölf"), ()]
     causes = {"c": "never run", "d": "gone.wav", "e": "text", "f": "wav.scp"}
     for line, (name, cause) in zip(read.skipped, causes.items(), strict=True):
@@ -145,7 +144,7 @@ def test_a_kaldi_folder_names_what_it_skips_and_runs_no_command(tmp_path, encodi
     assert not ran.exists()
     (tmp_path / "text").write_text("a one\nb two\na three\n")
     with pytest.raises(InputError, match="line 3: a is listed twice"):
-        kaldi.read_kaldi(tmp_path)
+        corpus.read_kaldi(tmp_path)
 
 
 def test_segments_cut_a_recording(tmp_path):
@@ -153,6 +152,6 @@ def test_segments_cut_a_recording(tmp_path):
     (tmp_path / "wav.scp").write_text("all all.wav")
     (tmp_path / "segments").write_text("a all 0 0.1\nb all .2 -1\nc all 3 4\nd all 1\ne x 0 1")
     (tmp_path / "text").write_text("".join(f"{name} one\n" for name in "abcde"))
-    read = kaldi.read_kaldi(tmp_path)
+    read = corpus.read_kaldi(tmp_path)
     assert [len(one.samples) for one in read.test + read.train(None)] == [800, 2400]
     assert [line[0] for line in read.skipped] == ["c", "d", "e"]

@@ -25,8 +25,7 @@ sys.path.insert(0, str(RECIPE))
 
 import checkpoint  # noqa: E402
 import digits  # noqa: E402
-import network  # noqa: E402
-import objective  # noqa: E402
+import model  # noqa: E402
 import run  # noqa: E402
 import transcribe  # noqa: E402
 from corpus import word_error_rate  # noqa: E402
@@ -124,7 +123,7 @@ def test_ctc_learns_too(tmp_path):
 
 def test_the_ctc_objective_is_torchs():
     lexicon, transcripts = Lexicon(digits.PRONUNCIATIONS), [("nine", "nine"), ("two",)]
-    ctc, lengths = objective.CTC(lexicon, transcripts), torch.tensor([9, 4])
+    ctc, lengths = model.CTC(lexicon, transcripts), torch.tensor([9, 4])
     scores = torch.randn(2, 9, len(ctc.column_phones))
     targets = torch.tensor(lexicon.phones.encode(["N", "AY", "N"] * 2 + ["T", "UW"]))
     expected = torch.nn.functional.ctc_loss(
@@ -134,7 +133,7 @@ def test_the_ctc_objective_is_torchs():
 
 
 def test_scores_do_not_depend_on_the_batch():
-    tdnn, features = network.TDNN(5, 8), [torch.randn(frames, 40) for frames in (1, 9, 10, 11, 30)]
+    tdnn, features = model.TDNN(5, 8), [torch.randn(frames, 40) for frames in (1, 9, 10, 11, 30)]
     scores, lengths = tdnn(features)
     assert lengths.tolist() == [1, 3, 4, 4, 10]
     for row, length, alone in zip(scores, lengths, features, strict=True):
@@ -282,20 +281,20 @@ def test_a_checkpoint_is_whole_and_versioned(tmp_path, monkeypatch):
 
 # The ranks get 3 and 2 utterances, and 45 and 16 steps. One transcript does not fit.
 BATCH = """
-import sys, torch, digits, network, objective, ranks, training
+import sys, torch, digits, model, training
 from lattice.graphs import Lexicon
 torch.manual_seed(0)
 transcripts = [("one", "two"), ("six",), ("nine",), ("seven", "seven"), ("zero", "two")]
 features = [torch.randn(frames, 40) for frames in (60, 36, 30, 12, 45)]
-lfmmi = objective.LFMMI(Lexicon(digits.PRONUNCIATIONS, silence="SIL"), transcripts)
-tdnn = network.TDNN(len(lfmmi.column_phones), 16)
+lfmmi = model.LFMMI(Lexicon(digits.PRONUNCIATIONS, silence="SIL"), transcripts)
+tdnn = model.TDNN(len(lfmmi.column_phones), 16)
 """
 SHARED = """
-with ranks.joined():
-    own, replica = slice(ranks.RANK, None, 2), ranks.replicated(tdnn)
+with training.joined():
+    own, replica = slice(training.RANK, None, 2), training.replicated(tdnn)
     step = training.backward(replica, lfmmi, features[own], transcripts[own])
     gradients = [parameter.grad for parameter in tdnn.parameters()]
-    torch.save((step.loss / step.frames, gradients), f"{sys.argv[1]}/{ranks.RANK}.pt")
+    torch.save((step.loss / step.frames, gradients), f"{sys.argv[1]}/{training.RANK}.pt")
 """
 
 
