@@ -30,8 +30,10 @@ def read_audio(path: str | Path) -> Samples:
         raise InputError(f"{path}: not readable as audio: {error.error_string}") from None
     if len(channels) == 0:
         raise InputError(f"{path}: holds no samples")
-    if not np.isfinite(channels).all():
-        raise InputError(f"{path}: holds NaN or infinite samples")
+    if not (abs(channels) < 1e12).all():  # Their energies must fit float32.
+        raise InputError(f"{path}: holds NaN, infinite or huge samples")
+    if not 1000 <= rate <= 768_000:
+        raise InputError(f"{path}: has a sample rate of {rate} Hz, so its header is damaged")
     samples: Samples = channels.mean(1)
     samples -= samples.mean()  # An offset would click where recordings are joined.
     return samples if rate == RATE else scipy.signal.resample_poly(samples, RATE, rate)

@@ -2,6 +2,7 @@
 
 import io
 import os
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from lattice import InputError
 
 NAME, FORMAT_VERSION = "checkpoint.pt", 1
+KEYS = {"format_version", "settings", "network", "graph", "words", "optimiser", "history"}
 
 
 def write(path: Path, content: bytes) -> None:
@@ -36,13 +38,15 @@ def load(folder: Path) -> dict[str, Any]:
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     try:
-        state = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        state = dict(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True))
+        is_whole = zipfile.ZipFile(io.BytesIO(content)).testzip() is None  # torch checks no sums.
     except Exception:  # torch raises many kinds, by where the damage is.
-        raise InputError(f"{path}: damaged, or not a checkpoint of this recipe") from None
-    version = state.get("format_version") if isinstance(state, dict) else None
-    if version != FORMAT_VERSION:
+        state, is_whole = {}, False
+    if is_whole and (version := state.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise InputError(f"{path}: has format version {version}, but {FORMAT_VERSION} is expected")
-    return dict(state)
+    if not is_whole or KEYS - state.keys():
+        raise InputError(f"{path}: damaged, or not a checkpoint of this recipe")
+    return state
 
 
 def resume(folder: Path, settings: dict[str, Any]) -> dict[str, Any] | None:

@@ -41,7 +41,9 @@ def test_unreadable_audio_is_named(tmp_path):
     soundfile.write(tmp_path / "empty.wav", np.zeros(0), 8000)
     soundfile.write(tmp_path / "nan.wav", np.full(9, np.nan), 8000, "FLOAT")
     causes = {"text.raw": "as audio", "empty.wav": "no samples", "nan.wav": "NaN", "gone": "such"}
-    for name, cause in causes.items():
+    soundfile.write(tmp_path / "huge.wav", 1e30 * tone(), 8000, "FLOAT")
+    soundfile.write(tmp_path / "rate.wav", tone(), 1_000_003)
+    for name, cause in {**causes, "huge.wav": "huge", "rate.wav": "1000003 Hz"}.items():
         with pytest.raises(InputError, match=f"{name}: .*{cause}"):
             audio.read_audio(tmp_path / name)
 

@@ -261,22 +261,30 @@ def test_a_run_with_other_settings_is_refused(tiny, uninterrupted, tmp_path):
     assert (out / "checkpoint.pt").read_bytes() == stored
 
 
-def test_a_checkpoint_is_whole_and_versioned(tmp_path, monkeypatch):
+def test_a_checkpoint_is_whole_and_versioned(uninterrupted, tmp_path, monkeypatch):
     def full(_):
         raise OSError("the disk is full")
 
-    checkpoint.save(tmp_path, {"epoch": 1})
+    state, path = checkpoint.load(uninterrupted[0]), tmp_path / "checkpoint.pt"
+    checkpoint.save(tmp_path, state)
+    whole = path.read_bytes()
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError):
-        checkpoint.save(tmp_path, {"epoch": 2})
-    assert checkpoint.load(tmp_path) == {"epoch": 1, "format_version": 1}
-    path = tmp_path / "checkpoint.pt"
-    torch.save({"format_version": 2}, path)
-    with pytest.raises(SystemExit, match="format version 2, but 1"):
-        transcribe.main([str(tmp_path), "a.wav"])
-    path.write_bytes(path.read_bytes()[:99])
-    with pytest.raises(SystemExit, match="damaged"):
-        transcribe.main([str(tmp_path), "a.wav"])
+        checkpoint.save(tmp_path, {**state, "history": []})
+    assert path.read_bytes() == whole
+    for stored, message in [
+        ({"format_version": 2}, "format version 2, but 1"),
+        ({"format_version": 1}, "not a checkpoint of this recipe"),
+        (state["network"], "not a checkpoint of this recipe"),
+    ]:
+        torch.save(stored, path)
+        with pytest.raises(SystemExit, match=message):
+            transcribe.main([str(tmp_path), "a.wav"])
+    bias = state["network"]["last.bias"].numpy().tobytes()
+    for damaged in whole[:99], whole.replace(bias, bytes(len(bias))):
+        path.write_bytes(damaged)
+        with pytest.raises(SystemExit, match="damaged"):
+            transcribe.main([str(tmp_path), "a.wav"])
 
 
 # The ranks get 3 and 2 utterances, and 45 and 16 steps. One transcript does not fit.
