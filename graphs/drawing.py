@@ -3,7 +3,7 @@
 import math
 import re
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from lattice.errors import InputError
@@ -13,7 +13,7 @@ from lattice.graphs.graph import Graph, require_graph
 if TYPE_CHECKING:
     import graphviz
 
-Names = Mapping[str, int] | Sequence[str]
+Names = Mapping[str, int] | Iterable[str]
 """A `SymbolTable` or any mapping from symbol to label, or the symbols of labels 0, 1, ..."""
 
 _MOST_STATES_INLINE, _MOST_ARCS_INLINE = 100, 300
@@ -93,7 +93,7 @@ def label_names(symbols: Names | None, argument: str) -> dict[int, str]:
         return {}
     if isinstance(symbols, Mapping) and all(isinstance(symbol, str) for symbol in symbols):
         named = {label: symbol for symbol, label in symbols.items()}
-    elif isinstance(symbols, Sequence):
+    elif isinstance(symbols, Iterable) and not isinstance(symbols, Mapping):
         named = dict(enumerate(map(str, symbols)))
     else:
         raise InputError(

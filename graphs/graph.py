@@ -237,7 +237,7 @@ class Graph(Remembers):
         """Return the graph as a `graphviz.Digraph`, by default with its own symbols."""
         from lattice.graphs.drawing import draw
 
-        return draw(self, symbols=as_table(symbols), output_symbols=as_table(output_symbols))
+        return draw(self, symbols=symbols, output_symbols=output_symbols)
 
     def _repr_svg_(self) -> str | None:
         from lattice.graphs.drawing import svg

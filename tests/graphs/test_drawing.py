@@ -44,6 +44,12 @@ def test_the_picture_holds_every_part():
     assert "b:c/-0.5" in draw(GRAPH, symbols=["b"], output_symbols={"c": 0}).source
 
 
+def test_labels_may_share_a_name():
+    pytest.importorskip("graphviz")
+    graph = Graph.from_arcs([(0, 1, 0), (1, 1, 1)], final=1)
+    assert graph.draw(symbols=["ow", "ow"]).source.count("label=ow") == 2
+
+
 def test_graphviz_shows_symbols_as_they_are():
     pytest.importorskip("graphviz")
     symbols = [*AWKWARD, *SPELLED, "x" * 20_000]
