@@ -14,6 +14,7 @@ class SymbolTable(Mapping[str, int]):
     """An immutable mapping from symbols to labels, and back.
 
     A list of symbols gets the labels 0, 1, ... Label -1 is called `epsilon`, and is not counted.
+    If a real symbol has that name, epsilon's gets more brackets.
 
     >>> table = SymbolTable(["a", "b"])
     >>> table["b"], table.symbol(-1), table.encode(["b", "a"]), table.decode([0, -1, 1])
@@ -49,6 +50,8 @@ class SymbolTable(Mapping[str, int]):
         if EPSILON in self._symbols:
             epsilon = self._symbols[EPSILON]
             del self._labels[epsilon]
+        while epsilon in self._labels:  # Else a file could not tell the two apart.
+            epsilon = f"<{epsilon}>"
         self._symbols[EPSILON] = epsilon
 
     @property

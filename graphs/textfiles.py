@@ -13,6 +13,11 @@ from lattice.errors import InputError
 
 FilePath = str | os.PathLike[str]
 
+LINE_END = re.compile(r"\r\n?|\n")
+_OTHER_PACKERS = re.compile(
+    rb"(?P<bzip2>BZh[1-9]1AY&SY)|(?P<xz>\xfd7zXZ)|(?P<zstd>\x28\xb5\x2f\xfd)|(?P<zip>PK\x03\x04)"
+)
+
 
 @contextlib.contextmanager
 def naming(path: FilePath) -> Iterator[None]:
@@ -28,6 +33,8 @@ def naming(path: FilePath) -> Iterator[None]:
 def read_bytes(path: FilePath) -> bytes:
     """Return a file's content, unzipped if it is gzip."""
     data = Path(path).read_bytes()
+    if packed := _OTHER_PACKERS.match(data):
+        raise InputError(f"{packed.lastgroup} is not read, only gzip: unpack the file first")
     if not data.startswith(b"\x1f\x8b"):
         return data
     try:
@@ -47,12 +54,11 @@ def decode(data: bytes, fallback: str | None = None) -> str:
         return data.decode(fallback)
 
 
-def numbered_fields(data: bytes, fallback: str | None = None) -> list[tuple[int, list[str]]]:
+def numbered_fields(text: str) -> list[tuple[int, list[str]]]:
     """Return the number and the fields of each line that is not blank.
 
     Only spaces and tabs part fields, so a symbol may be any other kind of space.
     """
-    text = decode(data, fallback)
     split = str.split if text.isascii() else re.compile(r"[^ \t\f\v]+").findall
-    lines = enumerate(re.split(r"\r\n?|\n", text), start=1)
+    lines = enumerate(LINE_END.split(text), start=1)
     return [(number, fields) for number, line in lines if (fields := split(line))]

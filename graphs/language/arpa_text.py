@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 
 from lattice.errors import InputError
-from lattice.graphs.language.text import Lines, read_lines
+from lattice.graphs.language.text import Lines, read_text
+from lattice.graphs.textfiles import numbered_fields
 
 Ngram = tuple[str, ...]
 Entries = dict[Ngram, tuple[float, float]]
@@ -18,7 +19,7 @@ _ROUNDING = 1e-3
 
 def parse(data: bytes) -> tuple[Entries, int]:
     """Return the n-grams, shortest first, and the model's order."""
-    sections = _sections(read_lines(data))
+    sections = _sections(numbered_fields(read_text(data)))
     line, _, rows = next(sections)
     counts = [_count(*row, order) for order, row in enumerate(rows, start=1)]
     if not counts:

@@ -6,8 +6,8 @@ import warnings
 
 from lattice.errors import InputError
 from lattice.graphs.language.lexicon import Choices, Lexicon
-from lattice.graphs.language.text import Lines, canonical, read_lines
-from lattice.graphs.textfiles import FilePath, naming, read_bytes
+from lattice.graphs.language.text import Lines, canonical, read_text
+from lattice.graphs.textfiles import LINE_END, FilePath, naming, numbered_fields, read_bytes
 
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?")
 _VARIANT = re.compile(r"(.+)\([0-9]+\)")
@@ -38,9 +38,9 @@ def read_lexicon(
     Lexicon(1 words, 2 pronunciations, 4 phones)
     """
     with naming(path):
-        lines = _entries(_parted(read_lines(read_bytes(path))))
-        if len(lines) > 1 and all(fields[0][0] == fields[-1][-1] == '"' for _, fields in lines):
-            raise InputError("every line is in quotes, as in a CSV file: save it without them")
+        text = read_text(read_bytes(path))
+        lines = _with_phrases(_entries(_parted(numbered_fields(text))), text)
+        _refuse_csv(lines)
         if probabilities is None:
             seconds = {fields[1] for _, fields in lines if len(fields) > 1}
             has_point = any(_NUMBER.fullmatch(field) and not field.isdigit() for field in seconds)
@@ -102,6 +102,40 @@ def _entries(lines: Lines) -> Lines:
         return word[0] == "#" and 2 * sum(field in phones for field in spoken) <= len(spoken)
 
     return [(line, fields) for line, fields in entries if not is_comment(*fields)]
+
+
+def _with_phrases(lines: Lines, text: str) -> Lines:
+    """Keep "new york" as one word, in a file where a tab parts each word from its phones."""
+    rows = LINE_END.split(text)
+    heads = {}  # How many fields stand before each line's tab.
+    for line, fields in lines:
+        head, *columns = filter(None, rows[line - 1].strip(" \t").split("\t"))
+        heads[line] = len(re.findall("[^ ]+", head))
+        is_parted = columns and heads[line] < len(fields)  # by a tab, and not from a comment
+        if not is_parted or not all(map(_NUMBER.fullmatch, columns[:-1])):
+            return lines
+    if 2 * sum(size > 1 for size in heads.values()) > len(lines):
+        return lines
+    phones = {field for line, fields in lines for field in fields[heads[line] :]}
+
+    def joined(fields: list[str], size: int) -> list[str]:
+        if any(field in phones or _NUMBER.fullmatch(field) for field in fields[1:size]):
+            return fields
+        return [" ".join(fields[:size]), *fields[size:]]
+
+    return [(line, joined(fields, heads[line])) for line, fields in lines]
+
+
+def _refuse_csv(lines: Lines) -> None:
+    if len(lines) < 2:
+        return
+    if all(fields[0][0] == fields[-1][-1] == '"' for _, fields in lines):
+        raise InputError("every line is in quotes, as in a CSV file: save it without them")
+    for mark in ",;":
+        if all(mark in fields[0][1:] for _, fields in lines):
+            raise InputError(
+                f"every word has {mark!r} after it, as in a CSV file: save it with tabs or spaces"
+            )
 
 
 def _count_numbers(fields: list[str]) -> int:

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Mapping
 
 from lattice.errors import InputError
-from lattice.graphs.textfiles import decode, numbered_fields
+from lattice.graphs.textfiles import LINE_END, decode
 
 Lines = list[tuple[int, list[str]]]
 
@@ -15,17 +15,17 @@ _WINDOWS = {
 """Where Latin-1 has control characters, Windows has curly quotes and some letters."""
 
 
-def read_lines(data: bytes) -> Lines:
-    """Return `numbered_fields` of Unicode, or of Latin-1 if no part of the file is UTF-8."""
+def read_text(data: bytes) -> str:
+    """Return Unicode, or Latin-1 if no part of the file is UTF-8, as text."""
     try:
-        return numbered_fields(data)
+        return decode(data)
     except InputError:
         text = decode(data, "latin-1")
     if not data.decode("utf-8", "ignore").isascii():
         good = re.split("[\udc80-\udcff]", data.decode("utf-8", "surrogateescape"), maxsplit=1)[0]
-        line = len(re.findall(r"\r\n?|\n", good)) + 1
+        line = len(LINE_END.findall(good)) + 1
         raise InputError(f"line {line} is not UTF-8, but other text is: save it all as UTF-8")
-    return numbered_fields(text.translate(_WINDOWS).encode())
+    return text.translate(_WINDOWS)
 
 
 def canonical(word: str) -> str:

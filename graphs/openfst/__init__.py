@@ -2,6 +2,7 @@
 
 import os
 import re
+import struct
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -14,9 +15,11 @@ from lattice.graphs.openfst.fst import Fst, from_graph, read_label_map, to_graph
 from lattice.graphs.openfst.reader import Reader
 from lattice.graphs.openfst.saving import save
 from lattice.graphs.symbols import SymbolTable, as_table
-from lattice.graphs.textfiles import FilePath, naming, numbered_fields, read_bytes
+from lattice.graphs.textfiles import FilePath, decode, naming, numbered_fields, read_bytes
+from lattice.graphs.unit import truth
 
 _ARC_TYPES = ("standard", "log", "log64")
+_FAR_MAGIC = struct.pack("<i", 2125656924), struct.pack("<i", 5656924)
 
 
 def read_fst(
@@ -50,6 +53,7 @@ def read_fst(
     """
     given = _table(symbols, "symbols"), _table(output_symbols, "output_symbols")
     label_map = read_label_map(label_map)
+    acceptor = None if acceptor is None else truth(acceptor, "acceptor")
     with naming(path):
         return to_graph(parse(read_bytes(path), acceptor, *given), label_map)
 
@@ -87,7 +91,7 @@ def write_fst(
     if text is None:
         text = os.fspath(path).lower().endswith((".txt", ".txt.gz"))
     fst = from_graph(graph)
-    save(text_form.serialise(fst) if text else binary.serialise(fst, arc_type), path)
+    save(text_form.serialise(fst) if truth(text, "text") else binary.serialise(fst, arc_type), path)
 
 
 def read_symbols(path: FilePath) -> SymbolTable:
@@ -107,7 +111,7 @@ def read_symbols(path: FilePath) -> SymbolTable:
         if data.startswith(binary.MAGIC):
             raise InputError("this is an FST: its table is read_fst(path).symbols")
         if not data.startswith(tables.MAGIC):
-            return tables.parse_text(numbered_fields(data))
+            return tables.parse_text(numbered_fields(decode(data)))
         reader = Reader.of(data)
         table = tables.parse_binary(reader)
         _require_end(reader, len(data), "table")
@@ -144,7 +148,9 @@ def parse(
     if not data.startswith(binary.MAGIC):
         if re.match(rb"\S+ (\0B)?" + re.escape(binary.MAGIC), data):
             raise InputError("this is a Kaldi archive: read it with read_ark")
-        if not (lines := numbered_fields(data)):
+        if data.startswith(_FAR_MAGIC):
+            raise InputError("this is an OpenFst archive (FAR): take its FSTs out with farextract")
+        if not (lines := numbered_fields(decode(data))):
             raise InputError("the file is empty")
         return text_form.parse(lines, acceptor, symbols, output_symbols)
     reader = Reader.of(data)

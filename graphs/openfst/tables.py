@@ -83,8 +83,5 @@ def _table(entries: Iterable[_Entry]) -> SymbolTable:
         else:
             continue
         raise InputError(f"{place}: the symbol {symbol[:40]!r} has number {number}, but {fault}")
-    epsilon = symbol_of.get(0, "<eps>")
-    while number_of.get(epsilon, 0) != 0:  # The table names no 0, and uses this name for another.
-        epsilon = f"<{epsilon}>"
     labels = {symbol: number - 1 for symbol, number in number_of.items() if number}
-    return SymbolTable(labels, epsilon=epsilon)
+    return SymbolTable(labels, epsilon=symbol_of.get(0, "<eps>"))

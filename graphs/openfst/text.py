@@ -29,7 +29,7 @@ def parse(
     arcs = [line for line in lines if len(line[1]) > 2]
     finals = [line for line in lines if len(line[1]) <= 2]
     src, dst = _states(arcs, 0, len(lines)), _states(arcs, 1, len(lines))
-    reason = ""
+    ends, reason = _states(finals, 0, len(lines)), ""
     if acceptor is None:
         settling = next((line for line in arcs if len(line[1]) != 4), None)
         if settling is None:
@@ -46,7 +46,6 @@ def parse(
                 f"{'an acceptor' if acceptor else 'a transducer'} has {cost_at} or {cost_at + 1}"
                 + reason
             )
-    ends = _states(finals, 0, len(lines))
     final_cost = np.full(np.concatenate([src, dst, ends]).max(initial=-1) + 1, np.inf)
     final_cost[ends] = _costs(finals, 1)
     inputs = _labels(arcs, 2, symbols, "symbols")
@@ -133,7 +132,11 @@ def _labels(arcs: Sequence[Line], at: int, table: SymbolTable | None, argument: 
         labels = {field: index(field, "label", line, hint) for field, line in first_line.items()}
     for field, line in first_line.items():
         if field not in labels:
-            raise InputError(f"line {line}: the label {field[:40]!r} is not in {argument}")
+            hint = "; if the labels are numbers, name them after reading, with replace"
+            raise InputError(
+                f"line {line}: the label {field[:40]!r} is not in {argument}"
+                + hint * all(map(is_index, first_line))
+            )
     return np.array([labels[field] for field in column], np.int64)
 
 

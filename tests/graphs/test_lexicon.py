@@ -97,6 +97,17 @@ def test_text_from_other_programs(tmp_path):
     assert spellings(read_lexicon(tmp_path / "lexicon"), "é").keys() == {"ã", "ã ã"}
 
 
+def test_a_word_before_a_tab_may_hold_spaces(tmp_path):
+    expected = {"new york": {"N Y": 1}, "to": {"T UW": 1}, "you": {"Y UW": 1}}
+    for content in (
+        "new york\tN Y\nto\tT UW\nyou\tY UW\n",
+        ";;; a note\r\nnew york \t1.0\tN Y\r\nto\t1\tT UW\t\r\nyou\t0.5\tY UW",
+    ):
+        assert read(tmp_path, content) == expected
+    for mixed in "to T\tUW\nyou\tY\tUW\n", "to T\tUW\nyou Y\tUW\n", "to T UW\t# 2\nyou\tY UW\n":
+        assert read(tmp_path, mixed) == {"to": {"T UW": 1}, "you": {"Y UW": 1}}
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -106,6 +117,8 @@ def test_text_from_other_programs(tmp_path):
         (";;; only this\n", "the lexicon has no words"),
         ("é EY\r\n".encode() + "à AA\r\n".encode("latin-1"), "line 2 is not UTF-8"),
         ('"a"\t"AH"\n"to"\t"T UW"\n', "every line is in quotes"),
+        ("at,AE T\nto,T UW\n", "every word has ',' after it"),
+        ("at; AE T\nto; T UW\n", "every word has ';' after it"),
         ("a\0 \0b", "line 1 .* not a text file"),
     ],
 )

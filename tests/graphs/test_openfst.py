@@ -1,4 +1,6 @@
+import bz2
 import gzip
+import lzma
 import math
 import re
 import struct
@@ -78,6 +80,9 @@ def test_label_map(read):
         ("0 1 1 1 0.5\n1 1 1\n", "line 2 has 3 fields, but an arc of a transducer has 4 or 5"),
         ("0 1 1\n1 1 1 1 0.5\n", "line 2 has 5 fields.*an acceptor.*line 1 shows"),
         ("# my graph\n0 1 1 1 0.5\n", "line 1: the state '#'"),
+        ("# mine\n0 1 1 1\n", "line 1: the state '#'"),
+        (bz2.compress(TEXT.encode()), "bzip2 is not read"),
+        (lzma.compress(TEXT.encode()), "xz is not read"),
         ("0 2000000000 1\n", "line 1 names state 2000000000"),
         (b"\x00\xff\xfe\x01", "byte 1 is not text"),
         (FORMS["gzip"][:-5], "the gzip data is damaged"),
@@ -134,6 +139,8 @@ def test_symbolic_text(read, line, options, expected):
         ("0 1 a 7 0", {"output_symbols": DIGITS, "acceptor": True}, "line 1 has 5 fields"),
         ("0 1 a 2", {}, "line 1 has four fields.*acceptor=True"),
         ("0 1 a 2", {"output_symbols": DIGITS}, "line 1 has four fields.*acceptor=True"),
+        ("0 1 2\n1 1 9", {"symbols": DIGITS}, "'9' is not in symbols; if the labels are numbers"),
+        ("0 1 a 2", {"acceptor": "no"}, "acceptor is 'no', but must be True or False"),
         ("0 1 a", {"symbols": 3}, "symbols must be a SymbolTable or its file's path, but is int"),
     ],
 )

@@ -72,6 +72,21 @@ def test_tables_and_learned_weights_are_written(tmp_path):
     assert read_fst(tmp_path / "g").weight.tolist() == [-2]
 
 
+def test_a_real_symbol_may_be_called_eps(tmp_path):
+    graph = Graph.from_arcs([(0, 1, 0), (1, 2, -1)], final=2, symbols=["<eps>"])
+    write_fst(graph, tmp_path / "g.fst")
+    (tmp_path / "g.txt").write_bytes(tool("fstprint", tmp_path / "g.fst"))
+    assert read_fst(tmp_path / "g.txt", symbols=graph.symbols).label.tolist() == [0, -1]
+
+
+@pytest.mark.parametrize("kind", ["sttable", "stlist"])
+def test_a_far_archive_is_named(tmp_path, kind):
+    write_fst(NAMED, tmp_path / "g.fst")
+    tool("farcreate", f"--far_type={kind}", tmp_path / "g.fst", tmp_path / "g.far")
+    with pytest.raises(InputError, match="farextract"):
+        read_fst(tmp_path / "g.far")
+
+
 def test_openfst_prints_what_was_written(tmp_path):
     write_fst(NAMED, tmp_path / "g.fst")
     printed = tool("fstprint", tmp_path / "g.fst")
