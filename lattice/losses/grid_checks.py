@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from lattice.engine.arguments import Integers, flag, integers, length_vector
+from lattice.engine.arguments import Integers, companion, flag, floating, integers, length_vector
 from lattice.engine.library import operator
 from lattice.engine.validation import Array, on_host, require_lengths, same_lengths
 from lattice.errors import InputError
@@ -122,6 +122,15 @@ def require_pair(frames: Tensor, rows: Tensor, of_frames: str, of_rows: str) -> 
             f"{of_rows} has shape {list(rows.shape)}, but needs a row for u = 0, "
             f"and the {frames.shape[0]} sequences of {of_frames}"
         )
+
+
+def read_joiner_inputs(encoded: Tensor, predicted: Tensor) -> tuple[int, int, int]:
+    """Return B, T and U + 1. The features of each may have several axes."""
+    left, right = (", ..." * (getattr(each, "ndim", 0) - 3) for each in (encoded, predicted))
+    floating(encoded, "encoded", "B, T, E" + left)
+    companion(predicted, "predicted", "B, U + 1, P" + right, encoded)
+    require_pair(encoded, predicted, "encoded", "predicted")
+    return encoded.shape[0], encoded.shape[1], predicted.shape[1]
 
 
 def positive(value: object, name: str) -> int:

@@ -4,8 +4,8 @@ Each tile is an activation checkpoint, so the joiner stays in the caller's autog
 it uses gets one summed gradient, as hooks and DistributedDataParallel expect.
 """
 
+import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -19,6 +19,7 @@ from lattice.errors import InputError
 from lattice.kernels.interface import Pick
 from lattice.losses.grid import with_blanks
 from lattice.losses.heap import Heap
+from lattice.losses.joiner_state import HeldModule
 
 Tensor = torch.Tensor
 Joiner = Callable[[Tensor, Tensor], Tensor]
@@ -29,14 +30,18 @@ OUTPUT = "joiner(...)"
 class TileJoiner:
     """A joiner, followed by the pick of the blank and the label."""
 
-    def __init__(self, joiner: Joiner, encoded: Tensor, predicted: Tensor, blank: int) -> None:
+    def __init__(
+        self, joiner: Joiner, encoded: Tensor, predicted: Tensor, blank: int, validate: bool
+    ) -> None:
         self.blank, self.backend = blank, backend_for(encoded)
         self.types = encoded.dtype, predicted.dtype
+        self.may_wait = validate and not encoded.is_cuda
         self.heap = Heap()
         self.output: Tensor | None = None  # [0, V], typed as the logits
         # This wrapper must run once a step, however many tiles a rank has, and never in a replay.
         self.wrapper = joiner if isinstance(joiner, DistributedDataParallel) else None
-        self.joiner = _adding_in_float32(joiner if self.wrapper is None else self.wrapper.module)
+        joiner = joiner if self.wrapper is None else self.wrapper.module
+        self.joiner = HeldModule(joiner) if isinstance(joiner, torch.nn.Module) else joiner
 
     def __call__(self, encoded: Tensor, predicted: Tensor, *tile: Tensor) -> Tensor:
         """Return [N, frames, 2 * rows], given the tile's labels, lengths and last rows."""
@@ -49,11 +54,10 @@ class TileJoiner:
 
         def run(*inputs: Tensor) -> Tensor:
             picks = self._picks(self.joiner, *inputs)
-            if not first:
-                first.append(picks.detach())
-            elif picks.is_cpu:
-                self._require_same(picks.detach(), first[0])
-            return picks
+            if first:
+                return self._if_same(picks, first[0])
+            first.append(picks.detach())
+            return picks if self.may_wait else picks * torch.ones((), device=picks.device)
 
         picks: Tensor = checkpoint(
             run, encoded, predicted, *tile, use_reentrant=False, early_stop=False
@@ -83,7 +87,7 @@ class TileJoiner:
                 f"but has {list(logits.shape)}"
             )
         if logits.is_cpu:
-            widest = max(encoded.shape[2], predicted.shape[2], logits.shape[3])
+            widest = max(encoded.shape[2:].numel(), predicted.shape[2:].numel(), logits.shape[3])
             self.heap.note(logits.nbytes // logits.shape[3] * widest)
         blank = class_index(self.blank, "blank", logits.shape[3], OUTPUT, from_end=True)
         with use_backend(self.backend):
@@ -91,28 +95,16 @@ class TileJoiner:
             job = Pick(to_working_device(logits), columns, lengths, last_rows, False, True)
             return pick_log_probs(job)[0]
 
-    def _require_same(self, again: Tensor, first: Tensor) -> None:
+    def _if_same(self, picks: Tensor, first: Tensor) -> Tensor:
+        """Refuse a replay that differs. Where that would be a wait, make its gradient NaN."""
         assert self.output is not None
         tolerance = max(1e-3, 8 * torch.finfo(self.output.dtype).eps)
-        if not torch.allclose(again, first, tolerance, tolerance, equal_nan=True):
+        is_same = torch.isclose(picks.detach(), first, tolerance, tolerance, equal_nan=True).all()
+        if not self.may_wait:  # The backward pass multiplies by the replay's factor.
+            return picks * torch.where(is_same, 1.0, math.nan)
+        if not is_same:
             raise InputError(
                 "joiner gave other logits in the backward pass than in the forward pass, but must "
                 "keep its weights and mode until then, and use only torch's global random state"
             )
-
-
-def _adding_in_float32(joiner: Joiner) -> Joiner:
-    """Return `joiner`, such that the tiles' gradients by half-type parameters add up in float32."""
-    if not isinstance(joiner, torch.nn.Module) or isinstance(joiner, torch.jit.ScriptModule):
-        return joiner
-    wide = {
-        name: (value.float(), value.dtype)
-        for name, value in joiner.named_parameters()
-        if value.requires_grad and value.dtype.itemsize == 2 and torch.is_grad_enabled()
-    }
-
-    def call(*inputs: Tensor) -> Any:
-        narrow = {name: value.to(dtype) for name, (value, dtype) in wide.items()}
-        return torch.func.functional_call(joiner, narrow, inputs)
-
-    return call if wide else joiner
+        return picks

@@ -5,18 +5,11 @@ import math
 import torch
 
 from lattice.engine import sweeps
-from lattice.engine.arguments import (
-    Integers,
-    class_index,
-    companion,
-    floating,
-    length_vector,
-    one_of,
-)
+from lattice.engine.arguments import Integers, class_index, length_vector, one_of
 from lattice.engine.backends import result_for, to_working_device, widened
 from lattice.errors import InputError
 from lattice.losses.grid import VARIANTS, Grid, next_labels, read_options
-from lattice.losses.grid_checks import Limits, Size, positive, read_batch, require_pair
+from lattice.losses.grid_checks import Limits, Size, positive, read_batch, read_joiner_inputs
 from lattice.losses.joiner import OUTPUT, Joiner, TileJoiner
 from lattice.losses.module import LossModule
 from lattice.losses.reduction import read_reduction, reduce
@@ -54,7 +47,7 @@ def joint_rnnt_loss(
     pass, with the same random numbers and autocast. The other arguments are those of `rnnt_loss`.
 
     Args:
-        encoded: [B, T, E].
+        encoded: [B, T, E]. E and P may each be several axes.
         predicted: [B, U + 1, P].
         joiner: a module or function from [n, t, 1, E] and [n, 1, u, P] to [n, t, u, V] logits,
             which treats each node by itself. Gradients reach every tensor that it uses.
@@ -64,9 +57,7 @@ def joint_rnnt_loss(
     >>> joint_rnnt_loss(encoded, predicted, torch.add, [[1]], [2], [1])  # -ln(2 / 27)
     tensor(2.6027)
     """
-    size, frames, _ = floating(encoded, "encoded", "B, T, E").shape
-    rows = companion(predicted, "predicted", "B, U + 1, P", encoded).shape[1]
-    require_pair(encoded, predicted, "encoded", "predicted")
+    size, frames, rows = read_joiner_inputs(encoded, predicted)
     if not callable(joiner):
         raise InputError(f"joiner must be a module or a function, but is {type(joiner).__name__}")
     grid, reduction = read_options(variant, delay_penalty, fastemit), read_reduction(reduction)
@@ -80,7 +71,8 @@ def joint_rnnt_loss(
         lengths = length_vector(logit_lengths, "logit_lengths", size).clamp(0, frames)
         heights = length_vector(target_lengths, "target_lengths", size).clamp(0, rows - 1) + 1
         tiles = list(cut(encoded, predicted, lengths.tolist(), heights.tolist(), nodes))
-        join, shape = TileJoiner(joiner, encoded, predicted, blank), grid.shape(size, frames, rows)
+        join = TileJoiner(joiner, encoded, predicted, blank, validate)
+        shape = grid.shape(size, frames, rows)
         if tiles:
             picks, places = _join_tiles(join, tiles, batch, grid, shape)
         else:
@@ -98,8 +90,10 @@ def joint_rnnt_loss(
         totals = grid.totals(_assemble(picks, places, shape), batch, like=output)
         return result_for(output, reduce(totals, reduction, zero_infinity))
 
-    # The tiles depend on the lengths' values, so there is no one program to trace.
-    loss: Tensor = (torch.compiler.disable(compute) if torch.compiler.is_compiling() else compute)()
+    if not torch.compiler.is_compiling():
+        return compute()
+    torch._dynamo.graph_break(msg="joint_rnnt_loss's tiles depend on the lengths' values")
+    loss: Tensor = torch.compiler.disable(compute)()
     return loss
 
 

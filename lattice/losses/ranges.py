@@ -3,12 +3,12 @@
 import torch
 from torch.nn.functional import pad
 
-from lattice.engine.arguments import Integers, companion, flag, floating, integers
+from lattice.engine.arguments import Integers, flag, integers
 from lattice.engine.backends import widened
 from lattice.errors import InputError
 from lattice.graphs.constants import moved
 from lattice.losses.grid import Grid
-from lattice.losses.grid_checks import check_rows, require_pair
+from lattice.losses.grid_checks import check_rows, read_joiner_inputs
 from lattice.losses.transcripts import Transcripts
 
 Tensor = torch.Tensor
@@ -67,7 +67,7 @@ def gather_ranges(
 
     Args:
         encoded: [B, T, E]. Its result is a view, which repeats each frame R times.
-        predicted: [B, U + 1, P].
+        predicted: [B, U + 1, P]. E and P may each be several axes.
         ranges: [B, T, R], from `simple_rnnt_loss`. Negative entries are padding.
         validate: whether to check that the rows exist, which on a GPU means waiting for it.
 
@@ -75,15 +75,13 @@ def gather_ranges(
     >>> gather_ranges(torch.zeros(1, 2, 1), predicted, [[[0, 1], [1, 2]]])[1].flatten()
     tensor([10., 11., 11., 12.])
     """
-    size, frames, _ = floating(encoded, "encoded", "B, T, E").shape
-    rows = companion(predicted, "predicted", "B, U + 1, P", encoded).shape[1]
-    require_pair(encoded, predicted, "encoded", "predicted")
+    size, frames, rows = read_joiner_inputs(encoded, predicted)
     u = read_ranges(ranges, size, frames)
     u = moved(check_rows(u, rows) if flag(validate, "validate") else u, encoded.device)
     place = u.clamp(0, rows - 1) + rows * torch.arange(size, device=u.device)[:, None, None]
     # A row's gradient is a sum over many frames, too many for a half type.
     gathered = widened(predicted).flatten(0, 1).index_select(0, place.flatten())
     return (
-        encoded[:, :, None].expand(-1, -1, u.shape[2], -1),
-        gathered.to(predicted.dtype).view(*u.shape, predicted.shape[2]),
+        encoded[:, :, None].expand(*u.shape, *encoded.shape[2:]),
+        gathered.to(predicted.dtype).view(*u.shape, *predicted.shape[2:]),
     )

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lattice import InputError
-from lattice.losses import JointRNNTLoss, joint_rnnt_loss, rnnt_loss
+from lattice.losses import JointRNNTLoss, gather_ranges, joint_rnnt_loss, rnnt_loss
 from tests.support.sampling import combinations
 
 LENGTHS, COUNTS = [9, 3, 0, 7, 7], [4, 5, 0, 0, 3]
@@ -119,6 +119,73 @@ def test_a_joiner_that_cannot_be_replayed_is_refused():
     joiner.out.bias.data[0] += 1
     with pytest.raises(InputError, match="other logits in the backward pass"):
         loss.backward()
+    loss = joint_rnnt_loss(encoded, predicted, joiner, *batch)
+    joiner.out.bias.detach().add_(1e-5)
+    with pytest.raises(InputError, match=r"joiner\.out\.bias was changed in place"):
+        loss.backward()
+
+
+def test_a_replay_that_differs_gives_nan_where_looking_would_be_a_wait():
+    arguments = problem()
+    found = run(joint_rnnt_loss, *arguments, validate=False)
+    torch.testing.assert_close(found, run(plain, *arguments))
+    encoded, predicted, joiner, *batch = problem(dropout=0.5)
+    loss = joint_rnnt_loss(encoded, predicted, joiner, *batch, validate=False)
+    joiner.out.bias.data[0] += 1
+    loss.backward()
+    assert joiner.out.weight.grad.isnan().all()
+
+
+def test_batch_statistics_and_changing_buffers_are_refused():
+    encoded, predicted, joiner, *batch = arguments = problem()
+    norm = nn.BatchNorm1d(8)
+    joiner.dropout = nn.Sequential(norm)
+    joiner.dropout.forward = lambda x: norm(x.flatten(0, 2)).view(x.shape)
+    with pytest.raises(InputError, match=r"joiner\.dropout\.0 is a BatchNorm1d"):
+        joint_rnnt_loss(*arguments)
+    assert norm.num_batches_tracked == 0
+    norm.eval()
+    torch.testing.assert_close(run(joint_rnnt_loss, *arguments), run(plain, *arguments))
+    nn.utils.parametrizations.spectral_norm(joiner.out)
+    with pytest.raises(InputError, match=r"changes its buffer out\."):
+        joint_rnnt_loss(encoded, predicted, joiner, *batch)
+
+
+def test_the_replay_has_the_parameters_of_a_functional_call():
+    encoded, predicted, joiner, *batch = problem(torch.float64)
+    moved = {name: each + torch.randn_like(each) / 1e4 for name, each in joiner.named_parameters()}
+    inside = {f"joiner.{name}": each for name, each in moved.items()}
+    found = torch.func.functional_call(Model(joiner), inside, (encoded, predicted, *batch))
+    expected = plain(
+        encoded, predicted, lambda *x: torch.func.functional_call(joiner, moved, x), *batch
+    )
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x, [*moved.values()]) for x in (found, expected))
+    )
+
+
+def test_a_half_type_joiner_with_shared_layers_keeps_its_parameters():
+    encoded, predicted, joiner, *batch = problem()
+    layer, tied = nn.Linear(8, 8), nn.Linear(8, 8)
+    joiner.dropout, tied.weight = nn.Sequential(layer, layer, tied), layer.weight
+    arguments = encoded.bfloat16(), predicted.bfloat16(), joiner.bfloat16(), *batch
+    before, expected = list(joiner.parameters()), run(plain, *arguments)
+    found = run(joint_rnnt_loss, *arguments, tile_size=10)
+    assert all(a is b for a, b in zip(joiner.parameters(), before, strict=True))
+    for ours, true in zip(found, expected, strict=True):
+        assert (ours - true).norm() < 0.03 * true.norm()
+
+
+def test_features_with_several_axes():
+    encoded, predicted, joiner, *batch = problem()
+    joiner.register_forward_pre_hook(lambda _, inputs: tuple(x.flatten(3) for x in inputs))
+    arguments = encoded[..., None], predicted.unflatten(2, (2, 1, 2)), joiner, *batch
+    torch.testing.assert_close(
+        run(joint_rnnt_loss, *arguments, tile_size=7), run(plain, *arguments)
+    )
+    left, right = gather_ranges(*arguments[:2], torch.arange(6).expand(5, 9, 6))
+    assert torch.equal(left, arguments[0][:, :, None].expand(5, 9, 6, 3, 1))
+    assert torch.equal(right, arguments[1][:, None].expand(5, 9, 6, 2, 1, 2))
 
 
 @pytest.mark.parametrize("how", ["autocast", "weights"])
