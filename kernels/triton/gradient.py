@@ -20,7 +20,7 @@ def spread(
 ) -> torch.Tensor:
     """See `Backend.spread`."""
     gradient = empty_gradient(values, shape, dtype, time_major)
-    size, steps, classes = shape
+    (size, steps, classes), values = shape, values.contiguous()
     block = size_class(classes, (32, 128, _TILE))
     launch(
         scale_frames, size * triton.cdiv(steps, _TILE // block), 128, values, upstream,

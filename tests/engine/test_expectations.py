@@ -48,6 +48,7 @@ def derivatives(value, inputs, order=1):
     generator, found, outputs = torch.Generator().manual_seed(1), [value], [value]
     for _ in range(order):
         upstream = [torch.randn(x.shape, generator=generator).to(x.dtype) for x in outputs]
+        upstream = [x.transpose(0, -1).contiguous().transpose(0, -1) for x in upstream]
         pairs = [pair for pair in zip(outputs, upstream, strict=True) if pair[0].requires_grad]
         outputs, upstream = zip(*pairs, strict=True)
         outputs = torch.autograd.grad(
@@ -130,6 +131,16 @@ def test_a_topology_learns_as_its_graphs_do(backend, query):
     assert_agree(found, expected, torch.float64)
 
 
+def test_an_expanded_gradient_reaches_the_posteriors(backend):
+    scores, graphs = tiny("band", False)
+    upstream = torch.randn(3, dtype=torch.float64).expand_as(scores)
+    cost = enumerated("cost", scores.requires_grad_(), graphs, LENGTHS, upstream)
+    with running_on(backend) as device:
+        shares = posteriors(scores.to(device), graphs, LENGTHS)
+        found = torch.autograd.grad(shares, scores, upstream[0, 0].to(device).expand_as(scores))
+    assert_agree(found, torch.autograd.grad(cost.sum(), scores), torch.float64)
+
+
 def test_a_band_of_one_slot_counts_its_arcs(backend):
     graphs, leaves = learning([Graph.from_arcs([(0, 0, 0, 0.5)], final=0)] * 2)
     with running_on(backend):
@@ -156,15 +167,14 @@ def test_larger_graphs_match_the_reference(backend, layout, by_state, query, bud
 def test_bad_values_spoil_one_sequence(backend, layout, by_state, bad, poison):
     scores, graphs = tiny(layout, by_state)
     given = {"scores": scores, "costs": torch.randn_like(scores)}
-    mean, gradient = value_and_gradient(backend, expected_cost, *given.values(), graphs)
+    mean, gradient = value_and_gradient("reference", expected_cost, *given.values(), graphs)
     given[bad][2, 1], scores[0, 1] = poison, -math.inf
     spoiled, found = value_and_gradient(backend, expected_cost, *given.values(), graphs)
     assert spoiled[2].isnan()
     assert found[2].isnan().any()
     assert spoiled[0] == 0
     assert not found[0].any()
-    assert torch.equal(spoiled[1::2], mean[1::2])
-    assert torch.equal(found[1::2], gradient[1::2])
+    assert_agree([spoiled[1::2], found[1::2]], [mean[1::2], gradient[1::2]], torch.float64)
 
 
 def test_entropy_counts_the_turns_of_an_epsilon_cycle():
