@@ -17,6 +17,7 @@ from lattice.graphs.handles import new_handle
 from lattice.graphs.memo import Remembers, Result
 from lattice.graphs.sparse import stack
 from lattice.graphs.stand_ins import numbered
+from lattice.graphs.transforms import requires_grad
 
 
 class GraphBatch(Remembers):
@@ -117,9 +118,7 @@ class GraphBatch(Remembers):
     def _remember(self, key: Hashable, compute: Callable[[], Result]) -> Result:
         """What is made from a learned band belongs to one call's record for autograd."""
         _, start, final, arcs = self._compiled
-        if isinstance(arcs, Band) and any(
-            each.requires_grad for each in (start, final, arcs.weight)
-        ):
+        if isinstance(arcs, Band) and any(map(requires_grad, (start, final, arcs.weight))):
             return compute()
         return super()._remember(key, compute)
 

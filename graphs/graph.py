@@ -16,6 +16,7 @@ from lattice.graphs.learned import Learned
 from lattice.graphs.memo import Remembers, Result
 from lattice.graphs.occupancy import mean_occupancy
 from lattice.graphs.symbols import SymbolTable, as_table
+from lattice.graphs.transforms import as_array
 
 FORMAT_VERSION = 2
 """Of pickled graphs. Every earlier version must stay readable. 1 had no symbols or learning."""
@@ -296,7 +297,7 @@ class Graph(Remembers):
     @property
     def _arcs(self) -> Arcs:
         """The graph as it is now."""
-        now = {name: each.read().numpy(force=True).copy() for name, each in self._learned.items()}
+        now = {name: as_array(each.read()).copy() for name, each in self._learned.items()}
         return self._given._replace(**now) if now else self._given
 
     def _learned_tensors(self) -> list[torch.Tensor]:

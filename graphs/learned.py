@@ -7,6 +7,7 @@ import torch
 
 from lattice.errors import InputError
 from lattice.graphs.constants import moved
+from lattice.graphs.transforms import refuse_tangent, requires_grad
 
 
 class Held(NamedTuple):
@@ -28,6 +29,7 @@ class Held(NamedTuple):
 
 
 def hold(tensor: torch.Tensor) -> Held:
+    refuse_tangent(tensor, "a weight")
     base = None if torch.compiler.is_compiling() else tensor._base
     if not isinstance(base, torch.nn.Parameter):
         return Held(tensor)
@@ -57,12 +59,11 @@ class Learned(NamedTuple):
         return moved(self.constants, own.device).index_put((moved(self.places, own.device),), own)
 
 
-def requires_grad(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.requires_grad
-
-
 def find_learned(values: Any, name: str) -> tuple[Learned | None, Any]:
     """Return what is learned in `values`, if anything, and `values` with 0 in place of that."""
+    for value in values if isinstance(values, (list, tuple)) else [values]:
+        if isinstance(value, torch.Tensor):
+            refuse_tangent(value, name)
     if requires_grad(values) and values.is_floating_point():
         return _learned([values], None), torch.zeros(values.shape, device="cpu")
     if not isinstance(values, (list, tuple)):

@@ -14,6 +14,7 @@ from lattice.graphs.expansion import expand_graph, unit_fault
 from lattice.graphs.graph import FORMAT_VERSION, Graph, check_version
 from lattice.graphs.learned import Held
 from lattice.graphs.periodic import Period
+from lattice.graphs.transforms import as_array
 from lattice.graphs.unit import Weight, read_unit, truth, whole
 from lattice.graphs.values import States
 
@@ -107,7 +108,7 @@ class Topology:
         if len(lengths) != size:
             raise InputError(f"target_lengths has {len(lengths)} values for {size} transcripts")
         if truth(validate, "validate") and not torch.compiler.is_compiling():
-            self._check(units.numpy(force=True), lengths.numpy(force=True))
+            self._check(as_array(units), as_array(lengths))
         return self._period.expand(units, moved(lengths, units.device))
 
     def _check(self, targets: Any, lengths: Any) -> None:

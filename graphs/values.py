@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from lattice.errors import InputError
 from lattice.graphs.arcs import LARGEST_INDEX, Floats, Integers
-from lattice.graphs.learned import Learned, find_learned, requires_grad
+from lattice.graphs.learned import Learned, find_learned
+from lattice.graphs.transforms import as_array, requires_grad
 
 States = int | Iterable[int] | Mapping[int, float | torch.Tensor]
 """A state, several states (each with weight 0), or {state: weight}."""
@@ -21,7 +22,7 @@ def _numbers(values: Any, name: str) -> NDArray[Any]:
         raise InputError(f"{name} requires a gradient, but only weights can be learned: detach it")
     if isinstance(values, torch.Tensor):
         values = values.cpu().to(torch.float64 if values.is_floating_point() else values.dtype)
-        values = values.numpy()
+        values = as_array(values)
     try:
         array = np.array(values)
     except (TypeError, ValueError) as error:

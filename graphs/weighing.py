@@ -19,6 +19,7 @@ from lattice.graphs.graph import Graph
 from lattice.graphs.incoming import Incoming, incoming_arcs
 from lattice.graphs.sparse import stack
 from lattice.graphs.stand_ins import for_sums
+from lattice.graphs.transforms import refuse_tangent, requires_grad
 
 Tensor = torch.Tensor
 
@@ -29,6 +30,8 @@ def learned_values(graphs: Sequence[Graph]) -> Tensor | None:
     parts = [part for row in rows for part in row]
     if not parts:
         return None
+    for part in parts:
+        refuse_tangent(part, "a weight")
     nothing = parts[0].new_zeros(0)
     joined = [torch.cat([nothing, *[moved(part, nothing.device) for part in row]]) for row in rows]
     longest = max([1] + [row.shape[0] for row in joined])
@@ -39,7 +42,8 @@ def learned_band_values(compiled: Compiled) -> Tensor | None:
     """The same for a band that tensor operations built, all of whose weights count as learned."""
     assert isinstance(compiled.arcs, Band)
     parts = compiled.start, compiled.final, compiled.arcs.weight.flatten(1)
-    if not any(part.requires_grad for part in parts):
+    refuse_tangent(parts[2], "a weight")
+    if not any(map(requires_grad, parts)):
         return None
     size = compiled.num_states.shape[0]
     return torch.cat([part.expand(size, -1) for part in parts], 1)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd import forward_ad
 
 from lattice.errors import InputError
+from lattice.graphs.transforms import refuse_tangent
 
 Integers = torch.Tensor | Sequence[Any] | int
 """A tensor of any integer type on any device, or lists."""
@@ -28,10 +28,7 @@ def floating(value: object, name: str, *axes: str) -> torch.Tensor:
     if value.dim() not in [each.count(",") + 1 for each in axes]:
         expected = " or ".join(f"[{each}]" for each in axes)
         raise InputError(f"{name} must have shape {expected}, but has {list(value.shape)}")
-    if forward_ad.unpack_dual(value).tangent is not None:
-        raise NotImplementedError(
-            f"lattice has no forward-mode derivative, but {name} has a tangent"
-        )
+    refuse_tangent(value, name)
     return value
 
 

@@ -13,6 +13,7 @@ from lattice.engine.checkpoints import posteriors_within_budget
 from lattice.engine.packing import Packed, unpack
 from lattice.graphs.batch import GraphBatch
 from lattice.graphs.constants import moved
+from lattice.graphs.transforms import requires_grad
 from lattice.graphs.weighing import Weighing
 from lattice.kernels.interface import Posteriors, Sweep
 from lattice.kernels.reference.sweeps import end_counts
@@ -47,7 +48,7 @@ def arguments(
 
 
 def needs_gradient(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+    return requires_grad(tensor) and torch.is_grad_enabled()
 
 
 def narrow_width(scores: Tensor, graphs: Packed) -> int | None:

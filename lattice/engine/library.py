@@ -10,14 +10,12 @@ from typing import Any, TypeVar, cast
 import torch
 
 from lattice.graphs.constants import has_modes
+from lattice.graphs.transforms import is_transformed
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# These are private to torch. Where one is missing, every call takes the dispatcher.
-_is_tracing, _is_transformed = (
-    getattr(torch._C, name, lambda: True)
-    for name in ("_is_tracing", "_are_functorch_transforms_active")
-)
+# This is private to torch. Where it is missing, every call takes the dispatcher.
+_is_tracing = getattr(torch._C, "_is_tracing", lambda: True)
 
 
 def operator(
@@ -46,7 +44,7 @@ def operator(
         def call(*args: Any) -> Any:
             if torch.compiler.is_compiling():
                 return dispatched(*args)
-            if _is_transformed():
+            if is_transformed():
                 return transformable(*args)
             return (direct if is_plain(args[0]) else dispatched)(*args)
 

@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 from lattice.engine.arguments import class_index, scores_tensor
 from lattice.engine.backends import backend_for, to_working_device, use_backend
-from lattice.engine.library import _is_transformed
 from lattice.engine.picks import pick_log_probs
 from lattice.errors import InputError
+from lattice.graphs.transforms import is_transformed
 from lattice.kernels.interface import Pick
 from lattice.losses.grid import with_blanks
 from lattice.losses.heap import Heap
@@ -48,7 +48,7 @@ class TileJoiner:
         if self.wrapper is not None:
             wrapper, self.wrapper = self.wrapper, None
             return self._picks(wrapper, encoded, predicted, *tile)
-        if not torch.is_grad_enabled() or _is_transformed():  # torch.func has no checkpoints.
+        if not torch.is_grad_enabled() or is_transformed():  # torch.func has no checkpoints.
             return self._picks(self.joiner, encoded, predicted, *tile)
         first: list[Tensor] = []
 
