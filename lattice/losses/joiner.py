@@ -19,7 +19,7 @@ from lattice.graphs.transforms import is_transformed
 from lattice.kernels.interface import Pick
 from lattice.losses.grid import with_blanks
 from lattice.losses.heap import Heap
-from lattice.losses.joiner_state import HeldModule
+from lattice.losses.joiner_state import HeldFunction, HeldModule
 
 Tensor = torch.Tensor
 Joiner = Callable[[Tensor, Tensor], Tensor]
@@ -41,7 +41,9 @@ class TileJoiner:
         # This wrapper must run once a step, however many tiles a rank has, and never in a replay.
         self.wrapper = joiner if isinstance(joiner, DistributedDataParallel) else None
         joiner = joiner if self.wrapper is None else self.wrapper.module
-        self.joiner = HeldModule(joiner) if isinstance(joiner, torch.nn.Module) else joiner
+        self.joiner = (
+            HeldModule(joiner) if isinstance(joiner, torch.nn.Module) else HeldFunction(joiner)
+        )
 
     def __call__(self, encoded: Tensor, predicted: Tensor, *tile: Tensor) -> Tensor:
         """Return [N, frames, 2 * rows], given the tile's labels, lengths and last rows."""

@@ -1,10 +1,15 @@
-"""Holding a joiner module to the parameters and buffers that it had when the loss was called."""
+"""Holding a joiner's weights over the tiles, so that many runs give what one run would.
 
+Half-type weights pass through float32, so that the tiles' gradients add up in that.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
 from lattice.errors import InputError
 
@@ -12,10 +17,9 @@ Tensor = torch.Tensor
 
 
 class HeldModule:
-    """A module that can run many times, and later, as if it ran once.
+    """A module, with the parameters and buffers that it had when the loss was called.
 
     By the backward pass, the caller's `functional_call` has put other tensors back in the module.
-    Half-type parameters pass through float32, so that the tiles' gradients add up in that.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -59,6 +63,42 @@ class HeldModule:
         }
         now = _tensors(self.module, "parameters") | _tensors(self.module, "buffers")
         return {name: each for name, each in held.items() if each is not now.get(name, each)}
+
+
+class HeldFunction(TorchFunctionMode):
+    """A function, whose half-type weights are only found as it hands them to torch."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self.function = function
+        self.wide: dict[Tensor, Tensor] = {}
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        if all(each.dtype.itemsize > 2 for each in inputs):
+            return self.function(*inputs)
+        with self:
+            return self.function(*inputs)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled() or _is_attribute(func):
+            return func(*args, **kwargs)
+        return func(*self._swap(args), **{key: self._swap(each) for key, each in kwargs.items()})
+
+    def _swap(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._swap, value))
+        is_weight = isinstance(value, Tensor) and value.requires_grad and value.is_leaf
+        if not is_weight or value.dtype.itemsize != 2 or nn.parameter.is_lazy(value):
+            return value
+        if value not in self.wide:
+            self.wide[value] = value.float()
+        return self.wide[value].to(value.dtype)
+
+
+def _is_attribute(func: Any) -> bool:
+    """Return whether `func` reads or sets something like `.grad`, rather than computes."""
+    is_access = getattr(func, "__name__", "") in ("__get__", "__set__")
+    return is_access and func not in (Tensor.T.__get__, Tensor.mT.__get__)  # type: ignore[attr-defined]
 
 
 def _refuse_batch_statistics(module: nn.Module) -> None:

@@ -188,7 +188,7 @@ def test_features_with_several_axes():
     assert torch.equal(right, arguments[1][:, None].expand(5, 9, 6, 2, 1, 2))
 
 
-@pytest.mark.parametrize("how", ["autocast", "weights"])
+@pytest.mark.parametrize("how", ["autocast", "weights", "function"])
 def test_many_tiles_in_bfloat16_lose_no_accuracy(how):
     encoded, predicted = torch.randn(1, 400, 3).bfloat16(), torch.randn(1, 2, 4).bfloat16()
     joiner, batch = Joiner().bfloat16(), ([[1]], [400], [1])
@@ -197,6 +197,7 @@ def test_many_tiles_in_bfloat16_lose_no_accuracy(how):
 
     def loss(encoded, predicted, joiner, *batch, **options):
         joiner.out.register_forward_hook(lambda *call: types.add(call[2].dtype))
+        joiner = joiner.forward if how == "function" else joiner
         with torch.autocast("cpu", torch.bfloat16, enabled=how == "autocast"):
             return joint_rnnt_loss(encoded, predicted, joiner, *batch, **options, tile_size=2)
 
