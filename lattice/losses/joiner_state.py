@@ -4,6 +4,7 @@ Half-type weights pass through float32, so that the tiles' gradients add up in t
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ class HeldModule:
         self.module = module
         self.parameters, self.buffers = _tensors(module, "parameters"), _tensors(module, "buffers")
         self.versions: dict[str, int] = {}
+        self.has_script = any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())
         self.can_swap = not isinstance(module, (torch.jit.ScriptModule, nn.DataParallel))
         self.wide = {
             id(each): each.float()
@@ -41,11 +43,12 @@ class HeldModule:
                 f"joiner.{name} was changed in place, but must be kept until the backward pass"
             )
         before = _versions(self.buffers)
-        if swaps := self._swaps():
-            # With `tie_weights`, torch leaves the swaps in a submodule that has two names.
-            logits = torch.func.functional_call(self.module, swaps, inputs, tie_weights=False)
-        else:
-            logits = self.module(*inputs)
+        with _unoptimised() if self.has_script else nullcontext():
+            if swaps := self._swaps():
+                # With `tie_weights`, torch leaves the swaps in a submodule that has two names.
+                logits = torch.func.functional_call(self.module, swaps, inputs, tie_weights=False)
+            else:
+                logits = self.module(*inputs)
         if name := _changed(self.buffers, before):
             raise InputError(
                 f"joiner changes its buffer {name} when it runs, but must keep no state, as it "
@@ -93,6 +96,11 @@ class HeldFunction(TorchFunctionMode):
         if value not in self.wide:
             self.wide[value] = value.float()
         return self.wide[value].to(value.dtype)
+
+
+def _unoptimised() -> Any:
+    """TorchScript rewrites a module after a few runs, and a replay would save other tensors."""
+    return torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
 
 
 def _is_attribute(func: Any) -> bool:

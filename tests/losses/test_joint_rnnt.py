@@ -176,6 +176,15 @@ def test_a_half_type_joiner_with_shared_layers_keeps_its_parameters():
         assert (ours - true).norm() < 0.03 * true.norm()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_joiner():
+    encoded, predicted, joiner, *batch = problem()
+    joiner.dropout = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.ReLU())
+    found = run(joint_rnnt_loss, encoded, predicted, torch.jit.script(joiner), *batch, tile_size=10)
+    expected = run(plain, encoded, predicted, joiner, *batch)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_features_with_several_axes():
     encoded, predicted, joiner, *batch = problem()
     joiner.register_forward_pre_hook(lambda _, inputs: tuple(x.flatten(3) for x in inputs))
