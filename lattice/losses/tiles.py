@@ -49,7 +49,8 @@ def group_sequences(frames: list[int], rows: list[int], nodes: int) -> list[Grou
                 continue
         groups.append(Group([member], frames[member], rows[member]))
         real = own
-    return groups
+    # A joiner may broadcast a tensor of its own over a tile of the whole batch, so keep the order.
+    return [each._replace(members=sorted(each.members)) for each in groups]
 
 
 def cut(

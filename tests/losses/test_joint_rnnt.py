@@ -185,6 +185,14 @@ def test_a_scripted_joiner():
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_a_tile_of_the_whole_batch_keeps_its_order():
+    encoded, predicted, joiner, targets, *_ = problem()
+    speakers = torch.randn(5, 1, 1, 3)
+    joiner.register_forward_pre_hook(lambda _, inputs: (inputs[0] + speakers, inputs[1]))
+    arguments = encoded, predicted, joiner, targets, [8, 9, 8, 9, 9], [5] * 5
+    torch.testing.assert_close(run(joint_rnnt_loss, *arguments), run(plain, *arguments))
+
+
 def test_features_with_several_axes():
     encoded, predicted, joiner, *batch = problem()
     joiner.register_forward_pre_hook(lambda _, inputs: tuple(x.flatten(3) for x in inputs))
