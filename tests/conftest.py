@@ -30,6 +30,11 @@ def data():
 
 
 def pytest_collection_modifyitems(items):
-    """With LATTICE_TEST_SHARD=i/n, keep every n-th test. That needs no plugin."""
+    """Thin out the interpreted tests. With LATTICE_TEST_SHARD=i/n, keep every n-th of all."""
+    from tests.support.sampling import FULL, needless_interpreted
+
+    if not (FULL or torch.cuda.is_available()):
+        needless = set(needless_interpreted(items))
+        items[:] = [item for item in items if item not in needless]
     shard, count = map(int, os.environ.get("LATTICE_TEST_SHARD", "0/1").split("/"))
     items[:] = items[shard::count]

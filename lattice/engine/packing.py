@@ -7,7 +7,7 @@ import torch
 
 from lattice.errors import InputError
 from lattice.graphs.band import Band
-from lattice.graphs.batch import GraphBatch, batch_of, from_compiled
+from lattice.graphs.batch import GraphBatch, batch_of, batch_of_one, from_compiled
 from lattice.graphs.compiler import Compiled
 from lattice.graphs.graph import Graph, require_graph
 from lattice.graphs.handles import owner_of
@@ -47,7 +47,8 @@ def pack(graphs: Graphs, name: str, size: int, *, tropical: bool = False) -> Pac
             states = max([0] + [graph.num_states for graph in listed])
             handles = [graph._handle for graph in listed]
             return Packed(handles, None, states, None, graphs, learned_values(listed), tropical)
-        graphs = batch_of([for_maxima(graph) for graph in listed] if tropical else listed)
+        listed = [for_maxima(graph) for graph in listed] if tropical else listed
+        graphs = batch_of_one(listed[0]) if isinstance(graphs, Graph) else GraphBatch(listed)
     if graphs._handle is not None:
         most_labels = None if torch.compiler.is_compiling() else graphs._most_labels()
         learned = None if graphs._numbered is None else learned_values(graphs._distinct_graphs())

@@ -37,7 +37,7 @@ def semiring(leak):
 
 
 def every_backend(**options):
-    """The sample of `options` runs whole on each back end."""
+    """Run the sample of `options` on each back end."""
     return lambda test: pytest.mark.parametrize("backend", BACKENDS)(combinations(**options)(test))
 
 
@@ -46,6 +46,7 @@ def tiny(layout, by_state, dtype=torch.float64):
     return torch.randn(4, 3, 3, dtype=dtype), graphs
 
 
+@pytest.mark.unsampled
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("leak", STRUCTURES["leak"])
 @pytest.mark.parametrize("by_state", STRUCTURES["by_state"])

@@ -10,6 +10,7 @@ import torch
 from lattice import Leaky, posteriors, total_score
 from tests.support.backends import assert_accurate, value_and_gradient
 from tests.support.random_graphs import random_batch
+from tests.support.sampling import FULL
 
 
 @pytest.fixture
@@ -79,6 +80,9 @@ def python(*arguments, **environment):
 def test_garbage_with_numbas_bounds_checking_on():
     files = "tests/losses/test_contract.py", "tests/engine/test_contract.py", __file__
     chosen = "cpu and (garbage_without or empty or without_arcs or (larger and float32) or overrun)"
+    if FULL:  # Each number format and layout takes seconds more to compile.
+        files += "tests/engine/test_best_path.py", "tests/engine/test_expectations.py"
+        chosen = f"({chosen}) or (cpu and larger)"
     assert " passed" in python("-m", "pytest", "-q", *files, "-k", chosen, NUMBA_BOUNDSCHECK="1")
 
 

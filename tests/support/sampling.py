@@ -22,6 +22,32 @@ def covering(*options):
     return [tuple(values[at] for values, at in zip(options, row, strict=True)) for row in rows]
 
 
+def needless_interpreted(items):
+    """Return the tests under Triton's slow interpreter that a sample of pairs can do without.
+
+    Where a test also runs on another back end, that one covers the pairs of its other options. The
+    interpreter then needs each value of each option only once.
+    """
+    by_test, needless = {}, []
+    for item in items:
+        if "backend" in getattr(getattr(item, "callspec", None), "params", ()):
+            by_test.setdefault(item.nodeid.partition("[")[0], []).append(item)
+
+    def values(item):
+        return {(name, repr(value)) for name, value in item.callspec.params.items()}
+
+    for cases in by_test.values():
+        left = [item for item in cases if item.callspec.params["backend"] == "triton"]
+        if left and len(left) < len(cases) and not left[0].get_closest_marker("unsampled"):
+            missing = set().union(*map(values, left))
+            while missing:
+                best = max(left, key=lambda item, missing=missing: len(values(item) & missing))
+                missing -= values(best)
+                left.remove(best)
+            needless += left
+    return needless
+
+
 def combinations(**options):
     """Parametrise a test over a covering sample of `options`, or over all their combinations."""
     rows = list(itertools.product(*options.values())) if FULL else covering(*options.values())

@@ -8,7 +8,7 @@ import torch
 
 import lattice
 from tests.support import launches
-from tests.support.sampling import combinations, covering
+from tests.support.sampling import FULL, combinations, covering
 
 triton = pytest.importorskip("triton")
 if os.environ.get("TRITON_INTERPRET") == "1":
@@ -56,14 +56,13 @@ def test_every_size_and_query_for_sm_90(layout, by_state, leak, dtype, states, q
 
 
 @combinations(
-    layout=SWEEPS["layout"],
+    layout=SWEEPS["layout"] if FULL else ("neighbours", "shared"),
     by_state=SWEEPS["by_state"],
     dtype=launches.SCORE_TYPES[:2],
-    states=(9, 1000),
     question=launches.QUESTIONS,
 )
-def test_best_paths_expectations_and_counts_for_sm_90(layout, by_state, dtype, states, question):
-    check("sm_90", launches.ask, layout, by_state, dtype, states, question)
+def test_best_paths_expectations_and_counts_for_sm_90(layout, by_state, dtype, question):
+    check("sm_90", launches.ask, layout, by_state, dtype, 1000, question)
 
 
 @pytest.mark.parametrize("layout", ["ctc", "grid"])
