@@ -69,7 +69,10 @@ def _whole_number(written: str, language: str, kind: str = "cardinal") -> str:
     digits = re.sub(r"\D", "", written)
     if len(digits) > _MOST_DIGITS or int(digits[0]) == 0:
         return _digits(digits, language)
-    return str(num2words(int(digits), lang=language, to=kind))
+    try:
+        return str(num2words(int(digits), lang=language, to=kind))
+    except (OverflowError, TypeError):  # Some languages have no words for some numbers.
+        return _digits(digits, language)
 
 
 def _digits(digits: str, language: str) -> str:

@@ -53,6 +53,10 @@ def test_english(word, expected):
     assert spell(say(word, "en"), ENGLISH) == expected
 
 
+def test_a_number_too_large_for_its_language_is_read_as_digits():
+    assert say("9" * 12, "kn").split() == say("9", "kn").split() * 12
+
+
 def test_other_languages_and_alphabets():
     assert spell(say("1.005", "de"), string.ascii_lowercase + "ü") == "eintausendfünf"
     assert spell("ÉCOLE-l'été", string.ascii_lowercase + "é") == "école lété"
