@@ -23,7 +23,7 @@ def memory_budget(bytes: float) -> Iterator[None]:  # noqa: A002
 
     A call that would need more sweeps forward twice, and stores about 2 * sqrt(T) rows of alpha
     instead of T. That is the least it can store, whatever the budget. A best path can sweep three
-    times, and store 3 * cbrt(T) rows.
+    times, and store 3 * cbrt(T) rows. A backward pass keeps to its forward pass's budget.
 
     >>> import lattice, torch
     >>> graph = lattice.Graph.from_arcs([(0, 0, 0)], final=0)
@@ -31,8 +31,18 @@ def memory_budget(bytes: float) -> Iterator[None]:  # noqa: A002
     ...     lattice.posteriors(torch.zeros(1, 5000, 1), graph).sum()
     tensor(5000.)
     """
-    before = getattr(_budget, "bytes", None)
-    _budget.bytes = number(bytes, "bytes", least=0, finite=False)
+    with using_budget(number(bytes, "bytes", least=0, finite=False)):
+        yield
+
+
+def chosen_budget() -> float | None:
+    """Return this thread's budget, or None for the default."""
+    return getattr(_budget, "bytes", None)
+
+
+@contextlib.contextmanager
+def using_budget(budget: float | None) -> Iterator[None]:
+    before, _budget.bytes = chosen_budget(), budget
     try:
         yield
     finally:
@@ -40,7 +50,7 @@ def memory_budget(bytes: float) -> Iterator[None]:  # noqa: A002
 
 
 def _budget_for(job: Sweep) -> float:
-    budget: float | None = getattr(_budget, "bytes", None)
+    budget = chosen_budget()
     return (_GPU_BUDGET if job.scores.is_cuda else _CPU_BUDGET) if budget is None else budget
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from lattice.engine.checkpoints import using_budget
 from lattice.engine.gradients import dense, gradients, remember_sweep
 from lattice.engine.jobs import (
     Job,
@@ -62,9 +63,10 @@ def second_derivatives(
     width = columns.shape[1] or None
     guard = _guard(scores, learned, "third derivative") if torch.is_grad_enabled() else None
     setting: Setting = ctx.setting
-    mean, values, _, counts = _expectation(
-        scores, learned, change, by_counts, guard, *setting, width, ctx.counts
-    )
+    with using_budget(ctx.budget):
+        mean, values, _, counts = _expectation(
+            scores, learned, change, by_counts, guard, *setting, width, ctx.counts
+        )
     is_used = ~mean.isnan() | (change != 0).flatten(1).any(1)
     if by_counts is not None:
         is_used = is_used | (by_counts != 0).any(1)

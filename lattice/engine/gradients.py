@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from lattice.engine.backends import kernels
+from lattice.engine.checkpoints import chosen_budget
 from lattice.engine.jobs import Setting
 from lattice.engine.library import is_plain, operator
 from lattice.graphs.constants import has_modes
@@ -23,6 +24,7 @@ def remember_sweep(ctx: Any, scores: Tensor, learned: Tensor | None, setting: Se
     """Keep what `gradients` needs, and what it takes to sweep again for a second derivative."""
     ctx.time_major = bool(scores.stride(0) < scores.stride(1))
     ctx.setting, ctx.learned_rows = setting, 0 if learned is None else learned.shape[0]
+    ctx.budget = chosen_budget()  # On a GPU, the backward pass runs in another thread.
     if setting.offsets is None and not has_modes():
         ctx.owners = [owner_of(handle) for handle in setting.graphs]
 

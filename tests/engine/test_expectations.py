@@ -16,6 +16,7 @@ from lattice import (
     total_score,
 )
 from lattice.graphs import Topology, topologies
+from lattice.kernels import cpu
 from tests.engine.test_contract import DTYPES, LENGTHS, every_backend, semiring, tiny
 from tests.support.backends import is_interpreted, on, running_on, value_and_gradient
 from tests.support.random_graphs import LAYOUTS, random_batch
@@ -139,6 +140,21 @@ def test_an_expanded_gradient_reaches_the_posteriors(backend):
         shares = posteriors(scores.to(device), graphs, LENGTHS)
         found = torch.autograd.grad(shares, scores, upstream[0, 0].to(device).expand_as(scores))
     assert_agree(found, torch.autograd.grad(cost.sum(), scores), torch.float64)
+
+
+def test_a_backward_pass_keeps_to_the_budget_of_its_forward_pass(monkeypatch):
+    scores, graph = (
+        torch.zeros(1, 100, 1, requires_grad=True),
+        Graph.from_arcs([(0, 0, 0)], final=0),
+    )
+    with memory_budget(0):
+        shares = posteriors(scores, graph)
+    sweep, steps = cpu.posteriors, []
+    monkeypatch.setattr(
+        cpu, "posteriors", lambda job, *rest: steps.append(job.scores.shape[1]) or sweep(job, *rest)
+    )
+    shares.sum().backward()
+    assert max(steps) == 10
 
 
 def test_a_band_of_one_slot_counts_its_arcs(backend):
