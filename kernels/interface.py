@@ -50,16 +50,12 @@ class Sweep(NamedTuple):
     direction: Direction | None = None
     counts: bool = False  # whether to count each arc, for graphs whose labels go by arc
 
-    @property
-    def result_type(self) -> torch.dtype:
-        return torch.float64 if self.precise else torch.float32
-
 
 class Posteriors(NamedTuple):
     """The result of both sweeps, for W of the C columns. If W is C, they are in their own order."""
 
     total: torch.Tensor  # [B] float64: `-inf` without a path, NaN if one uses NaN or `+inf`
-    values: torch.Tensor  # [B, T, W] of `result_type`: 0 in padding, NaN if the total is
+    values: torch.Tensor  # [B, T, W] of the scores' type: 0 in padding, NaN if the total is
     columns: torch.Tensor  # [B, W] int64: each value's column, or -1; [B, 0] if W is C
     beta: torch.Tensor | None  # [B, S] float64 at step 0, before the leak, if the total is finite
     counts: torch.Tensor | None  # [B, N] float64 in the order of `arc_list`, likewise

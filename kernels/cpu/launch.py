@@ -30,7 +30,8 @@ from lattice.kernels.cpu.jit import specialise
 from lattice.kernels.cpu.plan import Plan, make_plan
 from lattice.kernels.interface import Path, Posteriors, Sweep
 
-_NEGLIGIBLE = {torch.float32: 2.0**-64, torch.float64: 2.0**-100}
+_NEGLIGIBLE = {False: 2.0**-64, True: 2.0**-100}
+"""A posterior, by whether results are precise."""
 
 _FEWEST_ACROSS = 3
 """With fewer sequences than this, gathering states is faster than leaving lanes empty."""
@@ -94,7 +95,7 @@ def row_bytes(job: Sweep) -> int:
 def posteriors(job: Sweep, width: int, budget: float, with_beta: bool) -> Posteriors:
     """See `Backend.posteriors`."""
     size, steps, classes = job.scores.shape
-    values = zeros((size, steps, width), job.result_type)
+    values = zeros((size, steps, width), job.scores.dtype)
     edge = _no_paths(job, size, job.start.shape[1]) if with_beta else _NO_EDGE
     counts = np.zeros((size, job.graphs._compiled.arcs.num_slots)) if job.counts else _NO_EDGE
     results = _Results(_no_paths(job, size), values.numpy(), _NO_ALPHAS, edge, counts)
@@ -120,7 +121,7 @@ def _exact_format(job: Sweep) -> ModuleType:
 
 
 def _forward_only(job: Sweep, budget: float = math.inf, **wanted: Any) -> _Results:
-    no_posteriors = np.zeros((0, 0, 0), np.float64 if job.precise else np.float32)
+    no_posteriors = np.zeros((0, 0, 0), np.float64 if job.scores.itemsize > 4 else np.float32)
     results = _Results(_no_paths(job, len(job.scores)), no_posteriors, _NO_ALPHAS, _NO_EDGE)
     results = results._replace(**wanted)
     _sweep(job, min(job.scores.shape[2], job.graphs._most_labels()), budget, results)
@@ -219,7 +220,8 @@ def _run(
         final=logs[1],
         leak=float(job.leak),
         least_mass=least_mass,
-        negligible=_NEGLIGIBLE[job.result_type],
+        precise=job.precise,
+        negligible=_NEGLIGIBLE[job.precise],
         steps=scores.shape[1],
         keep_every=spacing if results.posteriors.size or results.path else 0,
         later_steps=results.later_steps,

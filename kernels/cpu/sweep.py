@@ -54,6 +54,7 @@ class Job(NamedTuple):
     final: Array  # [B or 1, S] logs
     leak: float
     least_mass: float  # see `scaled.py`
+    precise: bool
     negligible: float  # a posterior
     steps: int  # T
     keep_every: int  # the steps from one stored row of alpha to the next; 0 if none is needed again
@@ -147,7 +148,7 @@ def load_frame(
     point_at_frames(job, members, step, frames)
     read_frame(
         job.scores, frames, ahead, job.in_frame, graph, users, move.low, move.high, scratch.table,
-        scratch.log_scale, job.posteriors.itemsize > 4,
+        scratch.log_scale, job.precise and job.scores.itemsize > 4,
     )  # fmt: skip
     if DUAL:
         direct_frame(

@@ -127,7 +127,7 @@ def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Post
             counts += share
             values[:, step - 1].scatter_add_(1, graphs.label, share)
             values[:, step - 1].masked_fill_(totals.isnan() & (step <= graphs.lengths), math.nan)
-    values = (values if sweep.direction else values.clamp(max=1)).to(sweep.result_type)
+    values = (values if sweep.direction else values.clamp(max=1)).to(sweep.scores.dtype)
     columns = sweep.lengths.new_zeros(len(values), 0)
     return Posteriors(totals.flatten(), values, columns, graphs.edge, counts)
 

@@ -83,11 +83,11 @@ def posteriors(job: Sweep, width: int, budget: float, with_beta: bool) -> Poster
     units = None if job.direction is None else 1 / _largest_derivative(job)
     totals, beta = _sweep(job, _Wanted(_empty_rows(job, steps + 1), sums, units, counts))
     if units is None:
-        values = convert.to_posteriors(sums, totals, job.lengths.contiguous(), job.result_type)
+        values = convert.to_posteriors(sums, totals, job.lengths.contiguous(), job.scores.dtype)
     else:
         is_real = torch.arange(steps, device=sums.device) < job.lengths[:, None]
         scale = torch.where(is_real & totals.isnan()[:, None], math.nan, 2.0**-62 / units[:, None])
-        values = (sums * scale[:, :, None]).to(job.result_type)
+        values = (sums * scale[:, :, None]).to(job.scores.dtype)
     if counts is not None:
         counts = counts.double() * (steps * 2.0**-62) / (1 if units is None else units[:, None])
     columns = job.lengths.new_empty(size, 0)

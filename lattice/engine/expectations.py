@@ -112,7 +112,7 @@ def _backward(
 
 
 def _empty(scores: Tensor, learned: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    return empty_posteriors(scores, learned, rest[-4], *rest[-2:])
+    return empty_posteriors(scores, learned, *rest[-2:])
 
 
 @operator(_empty, _backward, _save)
@@ -138,7 +138,7 @@ def _expectation(
     its surprisal: the total less its own score.
     """
     if len(scores) == 0:
-        return empty_posteriors(scores, learned, precise, width, counts)
+        return empty_posteriors(scores, learned, width, counts)
     if learned is not None and learned_change is not None:
         learned = learned.expand(len(scores), -1)
     if change is not None and change.stride() != scores.stride():
@@ -154,7 +154,7 @@ def _expectation(
     if width == 0:
         total, rest = (
             job.backend.total(job.sweep),
-            empty_posteriors(scores, None, precise, 0, False),
+            empty_posteriors(scores, None, 0, False),
         )
     else:
         rest = job.posteriors(width)

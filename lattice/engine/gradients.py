@@ -37,7 +37,8 @@ def gradients(
     if ctx.needs_input_grad[0] and _may_overwrite(ctx, values):
         by_scores = values.detach()
         if (upstream != 1).any():
-            by_scores.mul_(upstream.to(values.dtype)[:, None, None])[upstream == 0] = 0
+            by_scores.mul_(upstream.to(values.dtype)[:, None, None])
+            by_scores.index_fill_(0, (upstream == 0).nonzero().flatten(), 0)
     elif ctx.needs_input_grad[0]:
         by_scores = dense(ctx, values, columns, upstream)
     if ctx.needs_input_grad[1]:
@@ -54,7 +55,8 @@ def _may_overwrite(ctx: Any, values: Tensor) -> bool:
         and is_plain(values)
         and values.is_cpu
         and values.numel() > _WORTH_OVERWRITING
-        and (list(values.shape), values.dtype, False) == (ctx.shape, ctx.dtype, ctx.time_major)
+        and list(values.shape) == ctx.shape
+        and not ctx.time_major
         and not (torch.is_grad_enabled() or _keeps_graph())
     )
 

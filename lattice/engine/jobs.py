@@ -99,15 +99,14 @@ class Job:
 
 
 def empty_posteriors(
-    scores: Tensor, learned: Tensor | None, precise: bool, width: int | None, counts: bool
+    scores: Tensor, learned: Tensor | None, width: int | None, counts: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return tensors shaped like those of `Job.posteriors`."""
     size, steps, classes = scores.shape
-    dtype = torch.float64 if precise else torch.float32
     places = learned.shape[1] if counts and learned is not None else 0
     return (
         scores.new_empty(size, dtype=torch.float64),
-        scores.new_empty(size, steps, classes if width is None else width, dtype=dtype),
+        scores.new_empty(size, steps, classes if width is None else width),
         scores.new_empty(size, 0 if width is None else width, dtype=torch.int64),
         scores.new_empty(size, places, dtype=torch.float64),
     )

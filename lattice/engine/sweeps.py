@@ -57,7 +57,7 @@ def _empty_alphas(scores: Tensor, *rest: Any) -> Tensor:
 
 
 def _empty_posteriors(scores: Tensor, learned: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    return empty_posteriors(scores, learned, rest[4], *rest[7:9])
+    return empty_posteriors(scores, learned, *rest[7:9])
 
 
 def _save_posteriors(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -139,6 +139,6 @@ def _posteriors(
     If the posteriors are `private`, the caller never looks at them.
     """
     if len(scores) == 0:
-        return empty_posteriors(scores, learned, precise, width, counts)
+        return empty_posteriors(scores, learned, width, counts)
     setting = Setting(lengths, graphs, offsets, leak, tropical, precise, backend)
     return Job(scores, learned, setting, counts=counts).posteriors(width)
