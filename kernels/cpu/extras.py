@@ -6,7 +6,7 @@ import torch
 from lattice.graphs.band import Band
 from lattice.graphs.incoming import Incoming
 from lattice.kernels.cpu.arrays import Array, aligned, flat, packed
-from lattice.kernels.cpu.plan import Plan, regroup
+from lattice.kernels.cpu.plan import NO_VALUES, Plan, plain_weights, regroup
 from lattice.kernels.cpu.tangents import Tangents, direct_weights
 from lattice.kernels.cpu.trace import Trace
 from lattice.kernels.interface import Path, Sweep
@@ -23,7 +23,8 @@ def directed_plan(plan: Plan, job: Sweep, span: int) -> Plan:
     weight = mantissa, exponent, *aligned(1, len(mantissa), np.float64)
     changes = regroup(job.direction.arcs, plan.num_states, span, job.scores.shape[2]).weight
     direct_weights(changes, weight)
-    return plan._replace(arcs=plan.arcs._replace(weight=weight))
+    plain = plain_weights(weight, len(changes)) if len(plan.arcs.plain[0]) else NO_VALUES
+    return plan._replace(arcs=plan.arcs._replace(weight=weight, plain=plain))
 
 
 def apart(job: Sweep, ends: tuple[Array, ...]) -> tuple[tuple[Array, ...], Tangents]:

@@ -14,6 +14,7 @@ from lattice.kernels.cpu import (
     dual,
     extras,
     frames,
+    plain,
     pull,
     rows,
     scaled,
@@ -27,7 +28,7 @@ from lattice.kernels.cpu import (
 from lattice.kernels.cpu.arrays import Array, aligned, flat, packed, zeros
 from lattice.kernels.cpu.indices import frame_index
 from lattice.kernels.cpu.jit import specialise
-from lattice.kernels.cpu.plan import Plan, make_plan
+from lattice.kernels.cpu.plan import NO_VALUES, Plan, make_plan
 from lattice.kernels.interface import Path, Posteriors, Sweep
 
 _NEGLIGIBLE = {False: 2.0**-64, True: 2.0**-100}
@@ -167,7 +168,7 @@ def _least_leak(graphs: GraphBatch) -> float:
 @functools.cache
 def _variant(numbers: ModuleType, layout: str) -> ModuleType:
     return specialise(
-        [pull, rows, frames, tangents, trace, sweep],
+        [pull, plain, rows, frames, tangents, trace, sweep],
         f"{numbers.__name__.rpartition('.')[2]}_{layout}",
         numbers=numbers,
         BAND=layout == "band",
@@ -175,6 +176,7 @@ def _variant(numbers: ModuleType, layout: str) -> ModuleType:
         TROPICAL=numbers is tropical,
         DUAL=numbers is dual,
         CAN_COUNT=numbers in (split, dual),
+        HAS_PLAIN=numbers in (split, dual) and layout != "band",
         LANES=numbers.LANES,
         SPAN=1 if layout == "shared" else numbers.LANES,
     )
@@ -264,4 +266,11 @@ def _scratch(plan: Plan, variant: ModuleType, kept: int, cone: int) -> sweep.Scr
     table = tuple(frame[size:].reshape(1 if in_pairs else parts, -1))
     raw, frames = np.empty(max(row_size, cone) + 2 * lanes), np.zeros(lanes, np.int64)
     lengths, log_scale = raw[-2 * lanes :].reshape(2, lanes)
-    return sweep.Scratch(rows, row_size, table, frame[:size], raw, frames, lengths, log_scale)
+    flat_row = NO_VALUES
+    if len(plan.arcs.plain[0]):
+        flat_row = aligned(2, row_size, np.float64)
+        for part in flat_row:
+            part.fill(0)
+    return sweep.Scratch(
+        rows, row_size, flat_row, table, frame[:size], raw, frames, lengths, log_scale
+    )

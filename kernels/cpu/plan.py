@@ -28,7 +28,14 @@ Values = tuple[Array, ...]
 """Numbers in the format of `split.py`, or of one of its kind."""
 
 _NO_INDEX = Index(np.zeros(0, np.int32), np.zeros(0, np.int32))
+NO_VALUES: Values = (np.zeros(0), np.zeros(0))
 _NO_LABELS = np.zeros((0, 0), np.int64)
+
+_FEWEST_PLAIN = 5
+"""The arcs for each state from which on converting a row to plain numbers pays."""
+
+_LARGEST_PLAIN = 200
+"""A weight's exponent, at most."""
 
 
 class Arcs(NamedTuple):
@@ -38,6 +45,7 @@ class Arcs(NamedTuple):
     source: Index  # by slot, into the previous step's row; empty for a band
     offsets: Array  # [K] a band's, rising
     weight: Values  # [slots * span]
+    plain: Values  # the same as plain numbers, and their derivatives; empty if not worth having
     neighbours: int  # K, if the offsets are 0 to K - 1; else 0
 
 
@@ -66,6 +74,15 @@ def regroup(layout: Band | Sparse, num_states: Array, span: int, classes: int) -
     return slots.from_slices(both, labels, span, classes)
 
 
+def plain_weights(weight: Values, size: int) -> Values:
+    """Return `Arcs.plain` for the first `size` weights, in the split or the dual format."""
+    exponent = weight[1][:size]
+    if (exponent > _LARGEST_PLAIN).any():
+        return NO_VALUES
+    scale = np.exp2(exponent)
+    return weight[0][:size] * scale, weight[2][:size] * scale if len(weight) > 2 else scale[:0]
+
+
 def make_plan(graphs: GraphBatch, classes: int, width: int, leaky: bool, sweep: ModuleType) -> Plan:
     """Plan for `classes` columns, and for a variant of `sweep.py`."""
     layout, lanes, span = graphs._compiled.arcs, sweep.LANES, sweep.SPAN
@@ -91,9 +108,11 @@ def make_plan(graphs: GraphBatch, classes: int, width: int, leaky: bool, sweep: 
         support = int(shares.any((0, 1)).nonzero()[0].max(initial=-1)) + 1
         with np.errstate(divide="ignore"):
             leak = encode(np.log(shares).ravel())
+    is_dense = layout.by_state and found.first[-1] >= _FEWEST_PLAIN * len(found.first)
+    plain = plain_weights(weight, len(found.weight)) if sweep.HAS_PLAIN and is_dense else NO_VALUES
     neighbours = len(offsets) if offsets == tuple(range(len(offsets))) else 0
     return Plan(
-        Arcs(found.first, source, np.array(offsets), weight, neighbours),
+        Arcs(found.first, source, np.array(offsets), weight, plain, neighbours),
         make_columns(found, count, layout.by_state, classes, width, lanes, span),
         found.state,
         leak,

@@ -24,8 +24,9 @@ from lattice.kernels.cpu.arrays import Array
 from lattice.kernels.cpu.frames import read_frame, write_frame
 from lattice.kernels.cpu.indices import Index
 from lattice.kernels.cpu.jit import inline, kernel
+from lattice.kernels.cpu.plain import pull_by_state
 from lattice.kernels.cpu.plan import Plan, Values
-from lattice.kernels.cpu.pull import Shares, Step, pull, pull_by_arc, weigh_arcs, weigh_states
+from lattice.kernels.cpu.pull import Shares, Step, pull_by_arc, weigh_arcs, weigh_states
 from lattice.kernels.cpu.rows import clear, dot, leak, load_logs, overwrite, store_logs, tidy
 from lattice.kernels.cpu.tangents import direct_frame, direct_row, store_derivatives
 from lattice.kernels.cpu.trace import best_end, cross_cone, step_back
@@ -73,6 +74,7 @@ class Scratch(NamedTuple):
 
     rows: Values  # after the fixed ones, alpha: those that are kept, or else two
     row_size: int
+    plain: Values  # a row for `plain.py`
     table: Values  # a frame's scores
     sums: Array  # a frame's posteriors
     raw: Array  # float64: room for a row, or for a cone
@@ -245,7 +247,7 @@ def forward(plan: Plan, job: Job, scratch: Scratch, members: Array) -> tuple[Any
         move = Step(origin, row, plan.margin, base, low, high, True)
         load_frame(plan, job, scratch, members, step, move)
         if plan.by_state:
-            pull(rows, arcs, move, scratch.table, columns.in_table)
+            pull_by_state(rows, scratch.plain, arcs, move, scratch.table, columns.in_table)
         else:
             pull_by_arc(rows, arcs, move, scratch.table, columns.in_table)
         if step % _TIDY_EVERY == 0 and numbers.NEEDS_TIDYING:
@@ -340,7 +342,7 @@ def backward(
         low, high = next_low, next_high
         move = Step(row, next_row, plan.margin, base, low, high, False)
         if plan.by_state:
-            pull(rows, arcs, move, scratch.table, columns.in_table)
+            pull_by_state(rows, scratch.plain, arcs, move, scratch.table, columns.in_table)
         else:
             kept = weigh_arcs(rows, arcs, move, scratch.table, columns.in_table, shares)
             low, high = kept if BAND else (low, high)

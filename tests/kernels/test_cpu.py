@@ -1,14 +1,16 @@
 """What is particular to the CPU back end."""
 
+import math
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 
-from lattice import Leaky, posteriors, total_score
-from tests.support.backends import assert_accurate, value_and_gradient
+from lattice import Leaky, entropy, forward_scores, posteriors, total_score
+from tests.support.backends import assert_accurate, on, value_and_gradient
 from tests.support.random_graphs import random_batch
 from tests.support.sampling import FULL
 
@@ -52,6 +54,31 @@ def test_leaky_is_accurate_however_peaked(size, leak, spread, weights):
     scores, options = torch.randn(size, 60, 25) * spread, {"semiring": Leaky(leak)}
     expected = value_and_gradient("reference", total_score, scores.double(), graph, **options)
     assert_accurate(value_and_gradient("cpu", total_score, scores, graph, **options), expected)
+
+
+@pytest.mark.parametrize(("layout", "size"), [("shared", 11), ("shared", 1), ("sparse", 3)])
+@pytest.mark.parametrize("spread", [1.0, 150.0, 3000.0])
+@pytest.mark.parametrize(("weights", "leak"), [(1.0, 0.0), (30.0, 1e-30), (300.0, 0.0)])
+def test_plain_steps_lose_nothing_however_peaked(layout, size, spread, weights, leak, monkeypatch):
+    from lattice.kernels.cpu import launch
+
+    used, scratch = [], launch._scratch
+    monkeypatch.setattr(
+        launch, "_scratch", lambda plan, *rest: used.append(plan) or scratch(plan, *rest)
+    )
+    graphs = random_batch(layout, size, 60, 25, by_state=True, degree=7)
+    masks = {id(g): -800.0 * (torch.arange(g.num_arcs) % 9 == 0) for g in graphs}
+    scaled = {id(g): g.replace(weight=g.weight * weights + masks[id(g)]) for g in graphs}
+    arguments = [scaled[id(graph)] for graph in graphs], torch.randint(20, 41, (size,))
+    scores = torch.randn(size, 40, 25, dtype=torch.float64) * spread
+    scores[0, 3, :20], scores[-1, 5, 7:] = -math.inf, -1e30
+    for query in partial(total_score, semiring=Leaky(leak)), entropy:
+        expected = value_and_gradient("reference", query, scores, *arguments)
+        found = value_and_gradient("cpu", query, scores, *arguments)
+        torch.testing.assert_close(found, expected, rtol=1e-12, atol=1e-9 * max(spread, weights))
+    alphas = (on(each, forward_scores)(scores, *arguments) for each in ("cpu", "reference"))
+    torch.testing.assert_close(*alphas, rtol=1e-12, atol=1e-11)
+    assert {len(plan.arcs.plain[0]) > 0 for plan in used} == {weights < 300}
 
 
 def test_a_graph_keeps_nothing_for_each_length_or_as_one_of_a_list():
