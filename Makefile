@@ -7,7 +7,8 @@ TORCH ?= torch
 JOBS ?= 2
 
 RUN := $(VENV)/bin/python
-PYTEST := $(RUN) -m pytest -q -n $(JOBS) --dist worksteal --max-worker-restart 0
+# The processes fill the cores, and threads that wait for one another would spin.
+PYTEST := OMP_NUM_THREADS=1 $(RUN) -m pytest -q -n $(JOBS) --dist worksteal --max-worker-restart 0
 OLD_TRITON := $(VENV)/triton-3.6
 # The peers need a torch that torchaudio was built for, so they get an environment of their own.
 BENCH_VENV ?= .venv-bench

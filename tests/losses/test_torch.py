@@ -17,6 +17,7 @@ from lattice.losses import CTCLoss, GaussianCTCLoss, LFMMILoss, RNNTLoss, ctc_lo
 from tests.support.backends import running_on, value_and_gradient
 from tests.support.losses import CLASSES, CTC, LFMMI, LOSSES, RNNT
 from tests.support.random_graphs import random_batch
+from tests.support.sampling import FULL
 
 every_loss = pytest.mark.parametrize("loss", LOSSES, ids=repr)
 
@@ -45,7 +46,8 @@ def compiled():
 
 @pytest.mark.parametrize("loss", [each for each in LOSSES if not isinstance(each, LFMMI)], ids=repr)
 def test_compiles_whole_with_changing_lengths(compiled, loss):
-    function = compiled(lambda *args: loss(*args, reduction="mean"))
+    compiler = "inductor" if FULL or type(loss) in (CTC, RNNT) else "aot_eager"
+    function = compiled(lambda *args: loss(*args, reduction="mean"), backend=compiler)
     for at, (size, steps) in enumerate([(3, 6), (4, 9), (5, 7), (7, 12)]):
         arguments = problem(loss, size, steps)
         with torch.compiler.set_stance("fail_on_recompile" if at > 1 else "default"):
