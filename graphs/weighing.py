@@ -41,12 +41,12 @@ def learned_values(graphs: Sequence[Graph]) -> Tensor | None:
 def learned_band_values(compiled: Compiled) -> Tensor | None:
     """The same for a band that tensor operations built, all of whose weights count as learned."""
     assert isinstance(compiled.arcs, Band)
-    parts = compiled.start, compiled.final, compiled.arcs.weight.flatten(1)
+    parts = compiled.start, compiled.final, compiled.arcs.weight
     refuse_tangent(parts[2], "a weight")
     if not any(map(requires_grad, parts)):
         return None
     size = compiled.num_states.shape[0]
-    return torch.cat([part.expand(size, -1) for part in parts], 1)
+    return torch.cat([part.flatten(1).expand(size, -1) for part in parts], 1)
 
 
 class Weighing:

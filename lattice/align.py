@@ -1,7 +1,6 @@
 """Which frames each token of a transcript takes."""
 
 import itertools
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +11,7 @@ from lattice.engine.backends import to_working_device
 from lattice.engine.library import operator
 from lattice.engine.packing import pack
 from lattice.engine.paths import best_paths, scores_along
-from lattice.engine.validation import on_host
+from lattice.engine.validation import on_host, same_lengths, unaligned
 from lattice.errors import InputError
 from lattice.graphs import topologies
 from lattice.losses.rnnt_alignment import rnnt_align
@@ -73,7 +72,7 @@ def forced_align(
     return frames, scores_along(scores, labels).to(log_probs.device)
 
 
-@operator(lambda labels, *_: labels.new_empty(labels.shape))
+@operator(same_lengths)
 def _check_alignment(
     labels: torch.Tensor,
     total: torch.Tensor,
@@ -89,8 +88,7 @@ def _check_alignment(
                 f"targets[{at}] cannot fit: its {counts[at]} tokens, {repeats} of them repeats, "
                 f"need {counts[at] + repeats} frames, but sequence {at} has {frames[at]}"
             )
-        cause = "NaN or +inf" if math.isnan(totals[at]) else "-inf on every path"
-        raise InputError(f"targets[{at}] cannot be aligned, because log_probs[{at}] has {cause}")
+        raise unaligned(at, totals[at], "log_probs")
     return labels.clone()
 
 

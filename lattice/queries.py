@@ -5,7 +5,13 @@ from typing import NamedTuple
 import torch
 
 from lattice.engine import expectations, sweeps
-from lattice.engine.arguments import Integers, companion, flag, length_vector, scores_tensor
+from lattice.engine.arguments import (
+    Integers,
+    flag,
+    length_vector,
+    require_like_scores,
+    scores_tensor,
+)
 from lattice.engine.backends import result_for, to_working_device
 from lattice.engine.jobs import needs_gradient
 from lattice.engine.packing import Graphs, Packed, pack
@@ -158,11 +164,7 @@ def expected_cost(
     tensor([2.])
     """
     working, packed, lengths, _ = _read(scores, graphs, lengths, _LOG, validate)
-    if companion(costs, "costs", "B, T, C", scores).shape != scores.shape:
-        raise InputError(
-            f"costs must have the shape of scores, {list(scores.shape)}, "
-            f"but has {list(costs.shape)}"
-        )
+    require_like_scores(costs, "costs", "B, T, C", scores)
     costs = costs.to(working.device)
     mean = expectations.means(working, costs, packed, lengths)
     if needs_gradient(costs):  # This term is 0, and its gradient by the costs is the posteriors.

@@ -48,6 +48,15 @@ def companion(value: object, name: str, axes: str, scores: torch.Tensor) -> torc
     return tensor
 
 
+def require_like_scores(value: object, name: str, axes: str, scores: torch.Tensor) -> None:
+    """As `companion`, for a tensor that must have the shape of `scores` too."""
+    shape = companion(value, name, axes, scores).shape
+    if shape != scores.shape:
+        raise InputError(
+            f"{name} must have the shape of scores, {list(scores.shape)}, but has {list(shape)}"
+        )
+
+
 def integers(value: object, name: str, *, floats: bool = False) -> torch.Tensor:
     """Return an int64 tensor on its own device; with `floats`, floating types pass unchanged."""
     if isinstance(value, torch.Tensor):

@@ -87,9 +87,7 @@ def _guard(scores: Tensor, learned: Tensor | None, what: str) -> Tensor:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    remember_sweep(ctx, inputs[0], inputs[1], Setting(*inputs[5:12]))
-    ctx.counts = inputs[13]
-    ctx.save_for_backward(*inputs[:2], *output[1:])
+    remember_sweep(ctx, inputs, output, Setting(*inputs[5:12]), inputs[13])
 
 
 def _backward(
@@ -152,14 +150,10 @@ def _expectation(
         direction=Direction((scores if change is None else change).detach(), along.arcs),
     )
     if width == 0:
-        total, rest = (
-            job.backend.total(job.sweep),
-            empty_posteriors(scores, None, 0, False),
-        )
+        total = job.backend.total(job.sweep)
+        _, values, columns, counted = empty_posteriors(scores, None, 0, False)
     else:
-        rest = job.posteriors(width)
-        total = rest[0]
-    _, values, columns, counted = rest
+        total, values, columns, counted = job.posteriors(width)
     mean = total.imag
     if change is None:
         mean, values, counted = (total.real - mean).clamp(min=0), values.neg_(), counted.neg_()

@@ -20,8 +20,13 @@ _WORTH_OVERWRITING = 2**18
 _keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
 
 
-def remember_sweep(ctx: Any, scores: Tensor, learned: Tensor | None, setting: Setting) -> None:
+def remember_sweep(
+    ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...], setting: Setting, counts: bool
+) -> None:
     """Keep what `gradients` needs, and what it takes to sweep again for a second derivative."""
+    scores, learned = inputs[:2]
+    ctx.save_for_backward(scores, learned, *output[1:])
+    ctx.counts = counts
     ctx.time_major = bool(scores.stride(0) < scores.stride(1))
     ctx.setting, ctx.learned_rows = setting, 0 if learned is None else learned.shape[0]
     ctx.budget = chosen_budget()  # On a GPU, the backward pass runs in another thread.

@@ -61,9 +61,8 @@ def _empty_posteriors(scores: Tensor, learned: Tensor | None, *rest: Any) -> tup
 
 
 def _save_posteriors(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    remember_sweep(ctx, inputs[0], inputs[1], Setting(*inputs[2:9]))
-    ctx.counts, ctx.owns_values = inputs[10:]
-    ctx.save_for_backward(*inputs[:2], *output[1:])
+    remember_sweep(ctx, inputs, output, Setting(*inputs[2:9]), inputs[10])
+    ctx.owns_values = inputs[11]
 
 
 def _backward(

@@ -4,6 +4,7 @@ Each is an operator that returns the lengths. Using those keeps `torch.compile` 
 check. All the values of one call cross to the host together, so a GPU is waited for once.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,6 +49,12 @@ def require_labels(largest: Sequence[int], name: str, of: str, classes: int) -> 
             raise InputError(
                 f"{which} has label {label}, but {of} has {classes} columns (0 to {classes - 1})"
             )
+
+
+def unaligned(at: int, total: float, of: str) -> InputError:
+    """Return the error for a transcript that fits, but whose best path's `total` is not finite."""
+    cause = "NaN or +inf" if math.isnan(total) else "-inf on every path"
+    return InputError(f"targets[{at}] cannot be aligned, because {of}[{at}] has {cause}")
 
 
 def fetch_with_labels(graphs: GraphBatch, *tensors: torch.Tensor) -> list[Any]:

@@ -3,10 +3,15 @@
 import torch
 
 from lattice.engine import sweeps
-from lattice.engine.arguments import Integers, companion, length_vector, number, scores_tensor
+from lattice.engine.arguments import (
+    Integers,
+    length_vector,
+    number,
+    require_like_scores,
+    scores_tensor,
+)
 from lattice.engine.backends import result_for, to_working_device, widened
 from lattice.engine.packing import Graphs, pack
-from lattice.errors import InputError
 from lattice.graphs.constants import moved
 from lattice.graphs.graph import Graph, require_graph
 from lattice.losses.lfmmi_guards import LIMIT, apply_failure_policy, clamp_finite
@@ -97,12 +102,8 @@ def mmi_loss(
     )
     l2, out_of_range = number(l2, "l2", least=0), number(out_of_range, "out_of_range", least=0)
     xent = number(xent, "xent", least=0)
-    if xent != 0 and companion(xent_scores, "xent_scores", "B, T, D", scores).shape != x.shape:
-        assert xent_scores is not None
-        raise InputError(
-            f"xent_scores must have the shape of scores, {list(x.shape)}, "
-            f"but has {list(xent_scores.shape)}"
-        )
+    if xent != 0:
+        require_like_scores(xent_scores, "xent_scores", "B, T, D", scores)
 
     clamped = clamp_finite(x)
     den_totals = sweeps.totals(clamped, denominator, lengths, leaks[1])

@@ -1,7 +1,5 @@
 """The frame at which a transducer's best path emits each token."""
 
-import math
-
 import numpy as np
 import torch
 
@@ -9,7 +7,7 @@ from lattice.engine.arguments import Integers, class_index, flag, one_of
 from lattice.engine.backends import result_for
 from lattice.engine.library import operator
 from lattice.engine.picks import pick_log_probs
-from lattice.engine.validation import on_host, same_lengths
+from lattice.engine.validation import on_host, same_lengths, unaligned
 from lattice.errors import InputError
 from lattice.kernels.interface import Pick
 from lattice.losses.grid import VARIANTS, Grid, next_labels, with_blanks
@@ -75,6 +73,5 @@ def _check_rnnt_paths(
                 f"targets[{at}] cannot fit: its {counts[at]} tokens need {needed} or more frames, "
                 f"but sequence {at} has {sizes[at]}"
             )
-        cause = "NaN or +inf" if math.isnan(totals[at]) else "-inf on every path"
-        raise InputError(f"targets[{at}] cannot be aligned, because logits[{at}] has {cause}")
+        raise unaligned(at, totals[at], "logits")
     return frames.clone()
