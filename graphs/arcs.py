@@ -52,11 +52,17 @@ def rank_within(group: Integers) -> Integers:
     return rank
 
 
+def ranges(begin: Integers, count: Integers) -> tuple[Integers, Integers]:
+    """Return every (i, j) with begin[i] <= j < begin[i] + count[i], in order."""
+    owner = np.arange(len(count)).repeat(count)
+    return owner, np.arange(len(owner)) + (begin + count - count.cumsum())[owner]
+
+
 def join(left: Integers, right: Integers) -> tuple[Integers, Integers]:
     """Return every (i, j) with left[i] == right[j], sorted by i and then by j."""
     order = np.argsort(right, kind="stable")
     ordered = right[order]
     begin = np.searchsorted(ordered, left, side="left")
     count = np.searchsorted(ordered, left, side="right") - begin
-    i = np.repeat(np.arange(len(left)), count)
-    return i, order[np.arange(len(i)) + (begin - np.cumsum(count) + count)[i]]
+    i, place = ranges(begin, count)
+    return i, order[place]

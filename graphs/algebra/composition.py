@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from lattice.graphs.algebra.draft import Draft, finish, outputs, pick, ranges, trimmed
+from lattice.graphs.algebra.draft import Draft, finish, outputs, pick, trimmed
 from lattice.graphs.algebra.tables import merged, output_table
-from lattice.graphs.arcs import EPSILON, Integers
+from lattice.graphs.arcs import EPSILON, Integers, ranges
 from lattice.graphs.graph import Graph, require_graph
 from lattice.graphs.symbols import SymbolTable
 

@@ -63,12 +63,6 @@ def possible(weight: torch.Tensor) -> Integers:
     return np.flatnonzero(weight.detach().numpy() > -np.inf)
 
 
-def ranges(begin: Integers, count: Integers) -> tuple[Integers, Integers]:
-    """Return every (i, j) with begin[i] <= j < begin[i] + count[i], in order."""
-    owner = np.arange(len(count)).repeat(count)
-    return owner, np.arange(len(owner)) + (begin + count - count.cumsum())[owner]
-
-
 def log_sum(group: Integers, weight: torch.Tensor, size: int) -> torch.Tensor:
     """`log_sum_by`, with gradients."""
     real = possible(weight)

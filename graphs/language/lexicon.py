@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from lattice.errors import InputError
-from lattice.graphs.algebra.draft import ranges
-from lattice.graphs.arcs import EPSILON, Floats, Integers
+from lattice.graphs.arcs import EPSILON, Floats, Integers, ranges
 from lattice.graphs.graph import FORMAT_VERSION, Graph, check_version
 from lattice.graphs.language.text import canonical, canonical_labels
 from lattice.graphs.symbols import SymbolTable

@@ -9,9 +9,8 @@ import torch
 
 from lattice.errors import InputError
 from lattice.graphs import values
-from lattice.graphs.algebra.draft import ranges
 from lattice.graphs.algebra.tables import common
-from lattice.graphs.arcs import Arcs, Floats, Integers, join, log_sum_by
+from lattice.graphs.arcs import Arcs, Floats, Integers, join, log_sum_by, ranges
 from lattice.graphs.graph import Graph
 from lattice.graphs.symbols import SymbolTable
 
