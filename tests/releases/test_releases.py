@@ -1,0 +1,120 @@
+"""What each release stored still loads, and programs written against it still run."""
+
+import inspect
+import json
+import pickle
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import lattice
+from tests.releases import samples
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/samples.json"))
+every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+
+def record(release, name):
+    return json.loads((release / f"{name}.json").read_text())
+
+
+def assert_as_recorded(release, loaded):
+    recorded = record(release, "samples")
+    for name, sample in loaded.items():
+        found = samples.describe(sample)
+        assert found["text"] == recorded[name]["text"], name
+        assert found["numbers"] == pytest.approx(recorded[name]["numbers"], abs=1e-11), name
+
+
+@every_release
+@pytest.mark.parametrize("file", ["samples.pickle", "samples.pt"])
+def test_every_stored_object_loads_whole(release, file):
+    with (release / file).open("rb") as stream:
+        is_pickle = file.endswith("pickle")
+        loaded = pickle.load(stream) if is_pickle else torch.load(stream, weights_only=False)
+    assert loaded.keys() == record(release, "samples").keys()
+    assert_as_recorded(release, loaded)
+    assert_as_recorded(release, pickle.loads(pickle.dumps(loaded)))
+
+
+@every_release
+def test_graphs_and_allowed_modules_load_with_weights_only(release):
+    loaded = torch.load(release / "weights_only.pt", weights_only=True)
+    assert {type(each) for each in loaded.values()} == set(samples.WEIGHTS_ONLY)
+    with torch.serialization.safe_globals([lattice.losses.RNNTLoss]):
+        loaded["RNNTLoss"] = torch.load(release / "module.pt", weights_only=True)
+    assert_as_recorded(release, loaded)
+
+
+@every_release
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_state_dicts_load_into_new_and_stored_modules(release, assign, is_stored):
+    stored = release / "samples.pickle"
+    modules = pickle.loads(stored.read_bytes()) if is_stored else samples.make_samples()
+    for name, state in torch.load(release / "states.pt", weights_only=True).items():
+        for parameter in modules[name].parameters():
+            parameter.detach().zero_()
+        modules[name].load_state_dict(state, assign=assign)
+        assert_as_recorded(release, {name: modules[name]})
+
+
+@every_release
+def test_pickled_functions_are_todays(release):
+    today = dict(samples.public())
+    for name, function in pickle.loads((release / "functions.pickle").read_bytes()).items():
+        assert function is today[name]
+
+
+def test_every_public_class_has_a_sample():
+    classes = {value for _, value in samples.public() if isinstance(value, type)}
+    sampled = {type(each) for each in samples.make_samples().values()}
+    assert classes - sampled == {lattice.compat.pychain.ChainFunction}  # It has no instances.
+
+
+@every_release
+def test_every_released_call_still_binds(release):
+    """A signature may gain parameters, if they have defaults and move no old one."""
+    today = samples.signatures()
+    for name, old in record(release, "signatures").items():
+        new = today[name]
+        if old is None:
+            continue
+        positional = [each for each in old if each[1] != "KEYWORD_ONLY"]
+        assert new[: len(positional)] == positional, name
+        assert [each for each in old if each not in new] == [], name
+        assert all(each[2] != repr(inspect.Parameter.empty) for each in new if each not in old)
+
+
+@pytest.mark.parametrize(
+    "blocks",
+    [
+        pytest.param(blocks, id=f"{release.name}-{page}")
+        for release in RELEASES
+        for page, blocks in record(release, "docs").items()
+    ],
+)
+def test_the_code_in_released_docs_runs(blocks, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {}
+    for code in blocks:
+        exec(code, namespace)
+
+
+@every_release
+def test_the_recipes_checkpoint_transcribes_and_resumes(release, tmp_path, monkeypatch, capsys):
+    soundfile, _, _ = map(pytest.importorskip, ("soundfile", "matplotlib", "tqdm"))
+    monkeypatch.setattr(sys, "path", [str(samples.ROOT / "examples/lfmmi"), *sys.path])
+    import run
+    import transcribe
+
+    shutil.copy(release / "checkpoint.pt", tmp_path)
+    soundfile.write(tmp_path / "a.wav", samples.numbers(8000).numpy() / 9, 8000)
+    assert transcribe.main([str(tmp_path), str(tmp_path / "a.wav")]) == 0
+    assert capsys.readouterr().out.startswith(f"{tmp_path / 'a.wav'}\t")
+    run.main(["--width=2", "--epochs=1", "--out", str(tmp_path)])
+    assert (tmp_path / "results.json").exists()
+    assert (tmp_path / "checkpoint.pt").read_bytes() == (release / "checkpoint.pt").read_bytes()
