@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from lattice.errors import InputError
-from lattice.graphs.arcs import EPSILON
+from lattice.graphs.core.arcs import EPSILON
 from lattice.graphs.graph import Graph, require_graph
 
 if TYPE_CHECKING:

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from lattice._torch import as_array
 from lattice.errors import InputError
-from lattice.graphs import values
-from lattice.graphs.arcs import EPSILON, Arcs, Floats
-from lattice.graphs.epsilon import fold_epsilons
-from lattice.graphs.handles import new_handle
-from lattice.graphs.learned import Learned
-from lattice.graphs.memo import Remembers, Result
-from lattice.graphs.occupancy import mean_occupancy
+from lattice.graphs.core import values
+from lattice.graphs.core.arcs import EPSILON, Arcs, FloatArray
+from lattice.graphs.core.epsilon import fold_epsilons
+from lattice.graphs.core.handles import new_handle
+from lattice.graphs.core.learned import Learned
+from lattice.graphs.core.memo import Remembers, Result
+from lattice.graphs.core.occupancy import mean_occupancy
 from lattice.graphs.symbols import SymbolTable, as_table
-from lattice.graphs.transforms import as_array
 
 FORMAT_VERSION = 2
 """Of pickled graphs. Every earlier version must stay readable. 1 had no symbols or learning."""
@@ -131,8 +131,8 @@ class Graph(Remembers):
         """
         if not isinstance(arcs, Iterable):
             raise InputError(f"arcs must be a list of tuples, but is {type(arcs).__name__}")
-        rows = [_four_fields(arc, at) for at, arc in enumerate(arcs)]
-        src, dst, label, weight = ([row[field] for row in rows] for field in range(4))
+        given = [_four_fields(arc, at) for at, arc in enumerate(arcs)]
+        src, dst, label, weight = map(list, zip(*given, strict=True)) if given else ([], [], [], [])
         ends = values.indices(src, "src"), values.indices(dst, "dst")
         starts = values.weighted_states(start, "start")
         finals = values.weighted_states(final, "final")
@@ -318,10 +318,10 @@ class Graph(Remembers):
     def _folded(self) -> Arcs:
         return self._remember("folded", lambda: fold_epsilons(self._arcs))
 
-    def _occupancy(self) -> Floats:
+    def _occupancy(self) -> FloatArray:
         return self._remember("occupancy", lambda: mean_occupancy(self._folded()))
 
-    def _leak_array(self) -> Floats:
+    def _leak_array(self) -> FloatArray:
         return self._occupancy() if self._leak is None else self._leak
 
 
@@ -340,8 +340,13 @@ def require_graph(graph: object, name: str) -> None:
         raise InputError(f"{name} must be a Graph, but is {type(graph).__name__}")
 
 
+def handle_of(graph: Graph) -> torch.Tensor:
+    """Return the tensor that stands for `graph` in a traced program."""
+    return graph._handle
+
+
 def _four_fields(arc: Any, at: int) -> tuple[Any, ...]:
     fields = tuple(arc) if isinstance(arc, Iterable) else ()
     if len(fields) not in (3, 4):
         raise InputError(f"arcs[{at}] is {arc!r}, but must be (src, dst, label[, weight])")
-    return (*fields, 0.0)[:4]
+    return fields if len(fields) == 4 else (*fields, 0.0)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lattice.errors import InputError
-from lattice.graphs.arcs import EPSILON, LARGEST_INDEX
+from lattice.graphs.core.arcs import EPSILON, LARGEST_INDEX
 
 
 class SymbolTable(Mapping[str, int]):

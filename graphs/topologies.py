@@ -2,9 +2,10 @@
 
 import math
 
-from lattice.graphs.constants import remembered
+from lattice._checks import flag
+from lattice._tensors import remembered
+from lattice.graphs.expand.unit import read_index
 from lattice.graphs.topology import Topology
-from lattice.graphs.unit import truth, whole
 
 __all__ = ["chain", "ctc", "hmm"]
 
@@ -20,8 +21,8 @@ def ctc(blank: int = 0, *, self_loops: bool = True, blank_between_repeats: bool 
     """
     return Topology(
         labels=[0],
-        arcs=[(0, 0)] if truth(self_loops, "self_loops") else [],
-        blank=whole(blank, "blank"),
+        arcs=[(0, 0)] if flag(self_loops, "self_loops") else [],
+        blank=read_index(blank, "blank"),
         blank_between_repeats=blank_between_repeats,
     )
 
@@ -39,7 +40,7 @@ def hmm(states: int = 3, *, skips: bool = False) -> Topology:
     A state stays or advances with equal odds. With `skips`, any state but the last may also jump
     over the next, again with equal odds.
     """
-    states, skips = whole(states, "states", least=1), truth(skips, "skips")
+    states, skips = read_index(states, "states", least=1), flag(skips, "skips")
     arcs, leave = [], {}
     for i in range(states):
         ahead = range(i, min(i + (2 if skips else 1), states) + 1)

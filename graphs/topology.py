@@ -7,16 +7,17 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from lattice._checks import flag, shaped_integers
+from lattice._tensors import moved
+from lattice._torch import as_array
 from lattice.errors import InputError
 from lattice.graphs.batch import GraphBatch
-from lattice.graphs.constants import moved
-from lattice.graphs.expansion import expand_graph, unit_fault
+from lattice.graphs.core.learned import Held
+from lattice.graphs.core.values import States
+from lattice.graphs.expand.expansion import expand_graph, unit_fault
+from lattice.graphs.expand.periodic import Period
+from lattice.graphs.expand.unit import Unit, Weight, read_index, read_unit
 from lattice.graphs.graph import FORMAT_VERSION, Graph, check_version
-from lattice.graphs.learned import Held
-from lattice.graphs.periodic import Period
-from lattice.graphs.transforms import as_array
-from lattice.graphs.unit import Weight, read_unit, truth, whole
-from lattice.graphs.values import States
 
 
 class Topology:
@@ -61,7 +62,7 @@ class Topology:
 
     def num_columns(self, num_units: int) -> int:
         """Return how many columns the scores need for the units 0 to `num_units` - 1."""
-        last = whole(num_units, "num_units") - 1
+        last = read_index(num_units, "num_units") - 1
         pairs = zip(self._unit.scale, self._unit.shift, strict=True)
         columns = [last * scale + shift for scale, shift in pairs if last >= 0]
         return 1 + max([*columns, -1 if self.blank is None else self.blank])
@@ -86,8 +87,8 @@ class Topology:
         For [B, U] `targets` with any padding and [B] `target_lengths`, the batch is built on the
         targets' device. Without `target_lengths`, rows are whole, and those of a list may differ in
         length. In each graph, state 0 is the start and the first blank, and each unit follows with
-        its own states and then its blank, if there is one. `validate` checks the values, which on
-        a GPU means waiting for it; `torch.compile` skips that.
+        its own states and then its blank, if there is one. `validate` checks the values, which
+        synchronises a GPU; `torch.compile` skips that.
 
         For a `Graph` whose labels are units, the result is a `Graph` whose labels are columns. It
         keeps the weights, and the output labels (an acceptor's are its units). If any weight is
@@ -98,16 +99,16 @@ class Topology:
                 raise InputError("target_lengths must be None, as targets is a Graph")
             return expand_graph(targets, self._unit)
         if target_lengths is None and isinstance(targets, (list, tuple)) and targets:
-            rows = [_integers(row, f"targets[{at}]", "[U]", 1) for at, row in enumerate(targets)]
+            rows = [shaped_integers(row, f"targets[{at}]", "U") for at, row in enumerate(targets)]
             targets, target_lengths = pad_sequence(rows, True), [len(row) for row in rows]
-        units = _integers(targets, "targets", "[B, U]", 2)
+        units = shaped_integers(targets, "targets", "B, U")
         size, width = units.shape
         if target_lengths is None:
             target_lengths = units.new_full((size,), width)
-        lengths = _integers(target_lengths, "target_lengths", "[B]", 1)
+        lengths = shaped_integers(target_lengths, "target_lengths", "B")
         if len(lengths) != size:
             raise InputError(f"target_lengths has {len(lengths)} values for {size} transcripts")
-        if truth(validate, "validate") and not torch.compiler.is_compiling():
+        if flag(validate, "validate") and not torch.compiler.is_compiling():
             self._check(as_array(units), as_array(lengths))
         return self._period.expand(units, moved(lengths, units.device))
 
@@ -164,18 +165,23 @@ class _Shown(str):
     __repr__ = str.__str__
 
 
-def _integers(value: Any, name: str, axes: str, dimensions: int) -> torch.Tensor:
-    try:
-        tensor = value if isinstance(value, torch.Tensor) else torch.tensor(value, device="cpu")
-    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        raise InputError(f"{name} must be a tensor or a rectangular list: {error}") from None
-    if tensor.numel() == 0 and tensor.dim() < dimensions:
-        tensor = tensor.reshape((0,) * dimensions)
-    is_integer = not (
-        tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool
-    )
-    if tensor.dim() != dimensions or not (is_integer or tensor.numel() == 0):
-        raise InputError(
-            f"{name} must be integers of shape {axes}, but is {tensor.dtype} {list(tensor.shape)}"
-        )
-    return tensor.long()
+def expand_unchecked(
+    topology: Topology,
+    targets: torch.Tensor,
+    target_lengths: torch.Tensor,
+    *,
+    units: torch.Tensor | None = None,
+    pending_weight: float = 0.0,
+) -> GraphBatch:
+    """Return `topology.expand` of int64 tensors on one device. `Period.expand` has the options."""
+    return topology._period.expand(targets, target_lengths, units, pending_weight)
+
+
+def unit_of(topology: Topology) -> Unit:
+    """Return the checked description of the topology's unit."""
+    return topology._unit
+
+
+def held_tensors(owner: Graph | Topology) -> list[torch.Tensor]:
+    """Return the user's tensors from which a graph or a topology reads its weights."""
+    return owner._learned_tensors()

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
-from lattice.errors import InputError
-from lattice.graphs.band import Band
-from lattice.graphs.batch import GraphBatch, from_compiled
-from lattice.graphs.compiler import Compiled
-from lattice.graphs.constants import constant
+from lattice._checks import shaped_integers, whole
+from lattice._tensors import constant
+from lattice.graphs.batch import GraphBatch, as_graph_batch
+from lattice.graphs.layouts.band import Band
+from lattice.graphs.layouts.compiled import CompiledBatch
+from lattice.graphs.layouts.compiler import GraphTensors
 
 
 def transducer_grid(target_lengths: torch.Tensor, width: int) -> GraphBatch:
@@ -26,60 +28,74 @@ def transducer_grid(target_lengths: torch.Tensor, width: int) -> GraphBatch:
     >>> transducer_grid(torch.tensor([2]), 2)[0].label
     tensor([0, 1, 3, 2, 4])
     """
-    lengths = target_lengths if torch.is_tensor(target_lengths) else torch.tensor(target_lengths)
-    if lengths.dim() != 1 or (lengths.is_floating_point() and len(lengths)) or lengths.is_complex():
-        raise InputError(
-            f"target_lengths must be a vector of integers, but is {lengths.dtype} "
-            f"with shape {list(lengths.shape)}"
-        )
-    if not isinstance(width, (int, torch.SymInt)) or width < 0:
-        raise InputError(f"width is {width!r}, but must be an integer, 0 or more")
-    lengths = lengths.long()
+    lengths, width = shaped_integers(target_lengths, "target_lengths", "B"), whole(width, "width")
     state = torch.arange(width + 1, device=lengths.device)[None]
     label = torch.stack([state, state + width], dim=2)
     weight = torch.zeros_like(label, dtype=torch.float64)
     start = torch.where(state == 0, weight[:, :, 0], -math.inf)
     final = torch.where(state == lengths[:, None], weight[:, :, 0], -math.inf)
     band = Band((0, 1), label, weight)
-    return from_compiled(lengths.shape[0], Compiled(lengths + 1, start, final, band))
+    return as_graph_batch(
+        CompiledBatch(lengths.shape[0], GraphTensors(lengths + 1, start, final, band))
+    )
+
+
+class Move(NamedTuple):
+    """How far one kind of a transducer's arcs advances."""
+
+    frames: int
+    labels: int  # 0 or 1
+
+
+class _Arc(NamedTuple):
+    """An arc into one of a position's states. It scores column `kind * positions + u * stride`."""
+
+    offset: int  # dst - src
+    dst: int  # among the position's states
+    kind: int
+    labels: int  # emitted, so that the arc left the position `u = dst's position - labels`
+    stride: int
 
 
 def countdown_grid(
-    target_lengths: torch.Tensor, rows: int, kinds: Sequence[tuple[int, int]]
+    target_lengths: torch.Tensor, positions: int, moves: Sequence[Move]
 ) -> GraphBatch:
     """Return grids whose arcs may last several frames, for sweeps over anti-diagonals.
 
-    An arc of kind k moves by `kinds[k]` = (frames, labels), with labels 0 or 1, and scores column
-    `k * rows + u`. It lasts frames + labels steps: the first enters a countdown state of the row
-    where it lands, and the others count down to that row's node. Those score the last column,
-    `len(kinds) * rows`, which must hold zeros.
+    An arc of kind k leaves position u by `moves[k]`, and scores column `k * positions + u`. It
+    lasts `frames + labels` steps: the first enters a countdown state of the position where it
+    lands, and the others count down to that position's node. Those score the last column,
+    `len(moves) * positions`, which must hold zeros.
 
-    A row's states count down in order, so its node comes last.
+    A position's states count down in order, so its node comes last.
     """
-    period = max([frames + labels for frames, labels in kinds])
-    # One row's arcs: (dst - src, dst's place in the row, kind, labels emitted, columns a row).
-    arcs = [(1, place, len(kinds), 0, 0) for place in range(1, period)]
-    for kind, (frames, labels) in enumerate(kinds):
-        place = period - frames - labels
-        arcs.append((labels * period + place - (period - 1), place, kind, labels, 1))
-    # A slot is an offset, and a rank among parallel arcs. `torch.compile` sorts only integers.
+    period = max([move.frames + move.labels for move in moves])
+    arcs = [_Arc(1, dst, kind=len(moves), labels=0, stride=0) for dst in range(1, period)]
+    for kind, move in enumerate(moves):
+        dst = period - move.frames - move.labels
+        offset = move.labels * period + dst - (period - 1)
+        arcs.append(_Arc(offset, dst, kind=kind, labels=move.labels, stride=1))
+    # A slot is an offset, and a number among parallel arcs. `torch.compile` sorts only integers.
+    ends = [(arc.offset, arc.dst) for arc in arcs]
     keys = [
-        arc[0] * len(arcs) + len([other for other in arcs[:at] if other[:2] == arc[:2]])
+        arc.offset * len(arcs) + len([other for other in ends[:at] if other == ends[at]])
         for at, arc in enumerate(arcs)
     ]
     slots = {key: at for at, key in enumerate(sorted(set(keys)))}
     table = [[(0, 0, 0, 0)] * len(slots) for _ in range(period)]
     for key, arc in zip(keys, arcs, strict=True):
-        table[arc[1]][slots[key]] = (*arc[2:], 1)
+        table[arc.dst][slots[key]] = (arc.kind, arc.labels, arc.stride, 1)
 
     device = target_lengths.device
-    entries = constant(tuple(tuple(row) for row in table), torch.int64, device)
-    block, emitted, stride, is_arc = entries.unbind(2)  # [period, K] each
-    u = torch.arange(rows, device=device)[:, None, None]
-    label = (block * rows + (u - emitted).clamp(min=0) * stride).flatten(0, 1)[None]
-    weight = is_arc.double().log().repeat(rows, 1)[None]
-    state, num_states = torch.arange(rows * period, device=device), (target_lengths + 1) * period
+    entries = constant(tuple(tuple(by_slot) for by_slot in table), torch.int64, device)
+    kinds, emitted, stride, is_arc = entries.unbind(2)  # [period, K] each
+    u = torch.arange(positions, device=device)[:, None, None]
+    label = (kinds * positions + (u - emitted).clamp(min=0) * stride).flatten(0, 1)[None]
+    weight = is_arc.double().log().repeat(positions, 1)[None]
+    state = torch.arange(positions * period, device=device)
+    num_states = (target_lengths + 1) * period
     start = (state[None] == period - 1).double().log()
     final = (state == num_states[:, None] - 1).double().log()
     band = Band(tuple(key // len(arcs) for key in slots), label, weight)
-    return from_compiled(target_lengths.shape[0], Compiled(num_states, start, final, band))
+    tensors = GraphTensors(num_states, start, final, band)
+    return as_graph_batch(CompiledBatch(target_lengths.shape[0], tensors))

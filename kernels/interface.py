@@ -4,21 +4,24 @@ Arguments have the right shapes and types, but their values may be garbage. A ke
 its buffers all the same: it clips lengths, and takes a label that is no column as impossible.
 """
 
+import importlib
+import pkgutil
+from types import ModuleType
 from typing import NamedTuple, Protocol
 
 import torch
 
-from lattice.graphs.band import Band
-from lattice.graphs.batch import GraphBatch
-from lattice.graphs.incoming import Incoming
-from lattice.graphs.sparse import Sparse
+from lattice.graphs.layouts.band import Band
+from lattice.graphs.layouts.compiled import CompiledBatch
+from lattice.graphs.layouts.incoming import Incoming
+from lattice.graphs.layouts.sparse import Sparse
+from lattice.semirings import Semiring
 
 NO_COLUMN = -1
 """A pick of this column is `-inf`."""
 
 TOP_LOGIT = -2
-"""A pick of this column reads the row's maximum, taken as a constant."""
-
+"""A pick of this column reads the node's largest logit, taken as a constant."""
 
 LARGEST_CHANGE = 1e150
 """A finite part of a `Direction` is clipped to this, so that no sum of them overflows."""
@@ -34,20 +37,19 @@ class Direction(NamedTuple):
 class Sweep(NamedTuple):
     """A sum over the paths of B graphs with at most S states.
 
-    With a `direction`, it is in the expectation semiring. Every log, given or returned, is then
-    complex128, with its derivative along the direction as the imaginary part. Posteriors and counts
-    are replaced by their derivatives.
+    In the `Expectation` semiring every log, given or returned, is complex128, with its derivative
+    along `direction` as the imaginary part. Posteriors and counts are replaced by their
+    derivatives. A `Selective` semiring has no posteriors, and no other has a best path.
     """
 
     scores: torch.Tensor  # [B, T, C] float32 or float64, any strides
     lengths: torch.Tensor  # [B] int64
-    graphs: GraphBatch  # B graphs, or one for all
+    graphs: CompiledBatch  # B graphs, or one for all
     start: torch.Tensor  # [B or 1, S] float64, in place of the graphs' own
     final: torch.Tensor  # [B or 1, S] float64, likewise
-    leak: float  # `Leaky`'s coefficient; 0 is `Log`
+    semiring: Semiring
     precise: bool  # whether results need float64's precision, which float64 scores may not
-    tropical: bool = False  # whether a sum is a maximum. There are then no posteriors
-    direction: Direction | None = None
+    direction: Direction | None = None  # given in `Expectation`, and in no other semiring
     counts: bool = False  # whether to count each arc, for graphs whose labels go by arc
 
 
@@ -61,40 +63,57 @@ class Posteriors(NamedTuple):
     counts: torch.Tensor | None  # [B, N] float64 in the order of `arc_list`, likewise
 
 
-class Path(NamedTuple):
-    """The best path of each sequence. Where the total is not finite, all else is -1."""
+class Backtrace(NamedTuple):
+    """The arcs of each sequence's best path. Where the total is not finite, all else is -1."""
 
     total: torch.Tensor  # [B] float64
-    arcs: torch.Tensor  # [B, T] int64: places in `Incoming`; -1 in padding
+    arcs: torch.Tensor  # [B, T] int64: indices into `Incoming`; -1 in padding
     first: torch.Tensor  # [B] int64: the state at step 0
 
 
-class Pick(NamedTuple):
-    """K log-probabilities from each row of logits.
+class GradientShape(NamedTuple):
+    """How the gradient by [B, T, C] scores is stored."""
 
-    Pick k of row (t, u) lands at `[b, t + u * skew, k * U + u]` of a float64 tensor that is `-inf`
-    everywhere else.
+    sizes: list[int]  # B, T and C
+    dtype: torch.dtype
+    time_major: bool  # whether it lies in memory as [T, B, C]
+
+    def empty(self, like: torch.Tensor) -> torch.Tensor:
+        """Return such a tensor, unset, on the device of `like`."""
+        size, steps, classes = self.sizes
+        if self.time_major:
+            return like.new_empty(steps, size, classes, dtype=self.dtype).transpose(0, 1)
+        return like.new_empty(self.sizes, dtype=self.dtype)
+
+
+class Pick(NamedTuple):
+    """Which K log-probabilities to take from each node of [B, T, U, V] logits.
+
+    Node (t, u) is the V logits of frame t at position u. Its pick k lands at
+    `[b, t + u * skew, k * U + u]` of a float64 tensor that is `-inf` everywhere else.
     """
 
-    logits: torch.Tensor  # [B, T, U, V], any floating type and strides
     columns: torch.Tensor  # [B, U, K] int64
-    lengths: torch.Tensor  # [B] int64: later t are padding
-    last_rows: torch.Tensor  # [B] int64: later u are padding
+    lengths: torch.Tensor  # [B] int64: later frames are padding
+    last_positions: torch.Tensor  # [B] int64: later positions are padding
     skew: bool
     normalise: bool  # False if the logits are log-probabilities already
 
-    def picked_shape(self) -> tuple[int, int, int]:
-        size, steps, rows, _ = self.logits.shape
-        return size, steps + rows - 1 if self.skew else steps, self.columns.shape[2] * rows
+    def picked_shape(self, logits: torch.Tensor) -> tuple[int, int, int]:
+        size, frames, positions, _ = logits.shape
+        steps = frames + positions - 1 if self.skew else frames
+        return size, steps, self.columns.shape[2] * positions
 
 
-def empty_gradient(
-    like: torch.Tensor, shape: list[int], dtype: torch.dtype, time_major: bool
-) -> torch.Tensor:
-    """Return [B, T, C], stored as [T, B, C] if `time_major`."""
-    if time_major:
-        return like.new_empty(shape[1], shape[0], shape[2], dtype=dtype).transpose(0, 1)
-    return like.new_empty(shape, dtype=dtype)
+def formats_in(package: str) -> dict[str, ModuleType]:
+    """Return a back end's table of number formats: every module of `package`, by its name.
+
+    Each module says which semirings it serves, so a new format is one new file. A module whose
+    name begins with an underscore holds what formats share, and is left out.
+    """
+    found = pkgutil.iter_modules(importlib.import_module(package).__path__)
+    names = sorted(each.name for each in found if not each.name.startswith("_"))
+    return {name: importlib.import_module(f"{package}.{name}") for name in names}
 
 
 class Backend(Protocol):
@@ -112,8 +131,8 @@ class Backend(Protocol):
         It may be `-inf` for a state that reaches no final state in up to `later_steps` more.
         """
 
-    def best_path(self, sweep: Sweep, incoming: Incoming, budget: float) -> Path:
-        """Trace a tropical sweep back: from the lowest best final state, by the first best arc.
+    def best_path(self, sweep: Sweep, incoming: Incoming, budget: float) -> Backtrace:
+        """Trace a selective sweep back: from the lowest best final state, by the first best arc.
 
         An arc's value is `(alpha + weight) + score` in float64, so that all back ends tie alike.
         """
@@ -132,17 +151,23 @@ class Backend(Protocol):
         values: torch.Tensor,
         columns: torch.Tensor,
         upstream: torch.Tensor,
-        shape: list[int],
-        dtype: torch.dtype,
-        time_major: bool,
+        shape: GradientShape,
     ) -> torch.Tensor:
         """Return [B, T, C]: the posteriors times `upstream` [B], exactly 0 where that is 0."""
 
-    def pick(self, pick: Pick) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the picks, and each row's maximum and sum of exponentials, [B, T, U, 2]."""
+    def pick(self, logits: torch.Tensor, pick: Pick) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the picks, and each node's maximum and sum of exponentials, [B, T, U, 2].
+
+        `logits` has any floating type and strides.
+        """
 
     def unpick(
-        self, pick: Pick, normalisers: torch.Tensor, gradient: torch.Tensor, limit: torch.Tensor
+        self,
+        logits: torch.Tensor,
+        pick: Pick,
+        normalisers: torch.Tensor,
+        gradient: torch.Tensor,
+        limit: torch.Tensor,
     ) -> torch.Tensor:
         """Return the contiguous gradient by the logits, clipped to `limit` [B] float64.
 

@@ -1,7 +1,8 @@
 """Sums over all paths through weighted graphs, and the sequence losses that are made of them."""
 
-from lattice import align, compat, graphs, losses
+from lattice import _moved, align, compat, graphs, losses
 from lattice.engine.backends import use_backend
+from lattice.engine.best_path import BestPath
 from lattice.engine.checkpoints import memory_budget
 from lattice.errors import InputError
 from lattice.graphs.batch import GraphBatch
@@ -13,11 +14,13 @@ from lattice.queries import (
     expected_cost,
     forward_scores,
     posteriors,
+    total_and_posteriors,
     total_score,
 )
 from lattice.semirings import Leaky, Log, Tropical
 
 __all__ = [
+    "BestPath",
     "Graph",
     "GraphBatch",
     "InputError",
@@ -35,6 +38,9 @@ __all__ = [
     "memory_budget",
     "plot_posteriors",
     "posteriors",
+    "total_and_posteriors",
     "total_score",
     "use_backend",
 ]
+
+_moved.keep_old_paths()

@@ -1,25 +1,15 @@
 """Questions about all the paths through a batch of graphs."""
 
-from typing import NamedTuple
-
 import torch
 
+from lattice._checks import Integers, flag, length_vector, require_like_scores, scores_tensor
 from lattice.engine import expectations, sweeps
-from lattice.engine.arguments import (
-    Integers,
-    flag,
-    length_vector,
-    require_like_scores,
-    scores_tensor,
-)
 from lattice.engine.backends import result_for, to_working_device
-from lattice.engine.jobs import needs_gradient
-from lattice.engine.packing import Graphs, Packed, pack
-from lattice.engine.paths import best_paths
-from lattice.engine.validation import check_sweep
+from lattice.engine.best_path import BestPath, as_best_path, decode
+from lattice.engine.call import Query, make_query, needs_gradient
+from lattice.engine.packing import Graphs, read_graphs
 from lattice.errors import InputError
-from lattice.paths import BestPath
-from lattice.semirings import Leaky, Log, Semiring, Tropical
+from lattice.semirings import Expectation, Log, Selective, Semiring, Tropical
 
 _LOG, _TROPICAL = Log(), Tropical()
 
@@ -31,6 +21,7 @@ def total_score(
     *,
     semiring: Semiring = _LOG,
     validate: bool = True,
+    dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
     """Return [B]: the log of the summed probabilities of each sequence's paths.
 
@@ -42,17 +33,20 @@ def total_score(
         graphs: one `Graph` for the whole batch, a list of B graphs, or a `GraphBatch`.
         lengths: [B] steps of each sequence; T by default. Later steps are never read.
         semiring: `Log()`, `Leaky(coefficient)`, or `Tropical()` for the best path alone.
-        validate: whether to check lengths and labels, which on a GPU means waiting for it.
+        validate: whether to check lengths and labels, which synchronises a GPU.
+        dtype: the result's type; by default float64 for float64 scores, and else float32. Totals
+            are added up in float64, so `torch.float64` keeps digits that a later difference or sum
+            may need. `torch.float32` lets float64 scores use the faster kernels of float32.
 
     >>> import lattice, torch
     >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
     >>> lattice.total_score(torch.zeros(1, 3, 2), graph).exp()  # 001, 011 and 111
     tensor([3.])
     """
-    query = _read(scores, graphs, lengths, semiring, validate)
-    if query.graphs.tropical and (needs_gradient(scores) or needs_gradient(query.graphs.learned)):
-        return result_for(scores, best_paths(*query[:3]).total)
-    return result_for(scores, sweeps.totals(*query))
+    query = _read(scores, graphs, lengths, semiring, validate, dtype)
+    if isinstance(semiring, Selective) and any(map(needs_gradient, (scores, query.learned))):
+        return result_for(scores, decode(query).total, dtype)
+    return result_for(scores, sweeps.totals(query), dtype)
 
 
 def posteriors(
@@ -74,12 +68,36 @@ def posteriors(
     tensor([[[0.5000, 0.5000],
              [0.0000, 1.0000]]])
     """
-    query = _read(scores, graphs, lengths, semiring, validate)
-    if query.graphs.tropical:
-        labels = best_paths(*query[:3]).labels
-        is_taken = labels[:, :, None] == torch.arange(scores.shape[2], device=labels.device)
-        return result_for(scores, is_taken.to(scores.dtype))
-    return result_for(scores, sweeps.totals_and_posteriors(*query)[1])
+    return total_and_posteriors(scores, graphs, lengths, semiring=semiring, validate=validate)[1]
+
+
+def total_and_posteriors(
+    scores: torch.Tensor,
+    graphs: Graphs,
+    lengths: Integers | None = None,
+    *,
+    semiring: Semiring = _LOG,
+    validate: bool = True,
+    dtype: torch.dtype | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return `total_score` and `posteriors`, for the price of the second alone.
+
+    The arguments are those of `total_score`. `dtype` is the type of the totals.
+
+    >>> import lattice, torch
+    >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
+    >>> total, shares = lattice.total_and_posteriors(torch.zeros(1, 2, 2), graph)
+    >>> total.exp(), shares[0, 0]
+    (tensor([2.]), tensor([0.5000, 0.5000]))
+    """
+    query = _read(scores, graphs, lengths, semiring, validate, dtype)
+    if isinstance(semiring, Selective):
+        path = decode(query)
+        columns = torch.arange(scores.shape[2], device=path.labels.device)
+        total, shares = path.total, path.labels[:, :, None] == columns
+    else:
+        total, shares = sweeps.totals_and_posteriors(query)
+    return result_for(scores, total, dtype), result_for(scores, shares)
 
 
 def forward_scores(
@@ -103,11 +121,16 @@ def forward_scores(
              [1., 1.],
              [1., 2.]]])
     """
-    return result_for(scores, sweeps.alphas(*_read(scores, graphs, lengths, semiring, validate)))
+    return result_for(scores, sweeps.alphas(_read(scores, graphs, lengths, semiring, validate)))
 
 
 def best_path(
-    scores: torch.Tensor, graphs: Graphs, lengths: Integers | None = None, *, validate: bool = True
+    scores: torch.Tensor,
+    graphs: Graphs,
+    lengths: Integers | None = None,
+    *,
+    validate: bool = True,
+    dtype: torch.dtype | None = None,
 ) -> BestPath:
     """Return each sequence's best path: its `score`, `labels`, `states` and `output_labels`.
 
@@ -123,14 +146,14 @@ def best_path(
     >>> path.score, path.labels, path.output_labels
     (tensor([4.]), tensor([[0, 1, 1]]), [[7]])
     """
-    query = _read(scores, graphs, lengths, _TROPICAL, validate)
-    return BestPath(best_paths(*query[:3]), graphs, scores)
+    decoded = decode(_read(scores, graphs, lengths, _TROPICAL, validate, dtype))
+    return as_best_path(decoded, graphs, result_for(scores, decoded.total, dtype))
 
 
 def entropy(
     scores: torch.Tensor, graphs: Graphs, lengths: Integers | None = None, *, validate: bool = True
 ) -> torch.Tensor:
-    """Return [B], differentiable: the entropy, in nats, of the posterior over each one's paths.
+    """Return [B], differentiable: the entropy, in nats, of the posterior over a sequence's paths.
 
     Paths that differ only in their epsilons count as different. A sequence without a path has
     entropy 0. The arguments are those of `total_score`.
@@ -140,8 +163,8 @@ def entropy(
     >>> lattice.entropy(torch.zeros(1, 3, 2), graph).exp()  # Three paths, equally likely
     tensor([3.])
     """
-    working, packed, lengths, _ = _read(scores, graphs, lengths, _LOG, validate)
-    return result_for(scores, expectations.means(working, None, packed, lengths))
+    query = _read(scores, graphs, lengths, _LOG, validate)
+    return result_for(scores, expectations.means(query, None))
 
 
 def expected_cost(
@@ -163,38 +186,36 @@ def expected_cost(
     >>> lattice.expected_cost(torch.zeros(1, 3, 2), ones, graph)
     tensor([2.])
     """
-    working, packed, lengths, _ = _read(scores, graphs, lengths, _LOG, validate)
+    query = _read(scores, graphs, lengths, _LOG, validate)
     require_like_scores(costs, "costs", "B, T, C", scores)
-    costs = costs.to(working.device)
-    mean = expectations.means(working, costs, packed, lengths)
+    costs = costs.to(query.scores.device)
+    mean = expectations.means(query, costs)
     if needs_gradient(costs):  # This term is 0, and its gradient by the costs is the posteriors.
-        shares = sweeps.totals_and_posteriors(working, packed, lengths)[1]
+        shares = sweeps.totals_and_posteriors(query)[1]
         change = torch.where(costs.isfinite(), costs - costs.detach(), 0.0)
         mean = mean + (shares.nan_to_num(0) * change).sum((1, 2))
     return result_for(scores, mean)
 
 
-class _Query(NamedTuple):
-    scores: torch.Tensor
-    graphs: Packed
-    lengths: torch.Tensor
-    leak: float
-
-
 def _read(
-    scores: torch.Tensor, graphs: Graphs, lengths: Integers | None, semiring: object, validate: bool
-) -> _Query:
+    scores: torch.Tensor,
+    graphs: Graphs,
+    lengths: Integers | None,
+    semiring: object,
+    validate: bool,
+    dtype: object = None,
+) -> Query:
     scores = to_working_device(scores_tensor(scores, "scores", "B, T, C"))
     size, steps, _ = scores.shape
-    if not isinstance(semiring, (Log, Leaky, Tropical)):
+    if not isinstance(semiring, Semiring) or isinstance(semiring, Expectation):
         raise InputError(
             f"semiring is {semiring!r}, but must be Log(), Leaky(coefficient) or Tropical()"
         )
-    packed = pack(graphs, "graphs", size, tropical=isinstance(semiring, Tropical))
+    if dtype not in (None, torch.float32, torch.float64):
+        raise InputError(f"dtype is {dtype!r}, but must be torch.float32, torch.float64 or None")
+    graphs = read_graphs(graphs, "graphs", size, semiring)
     if lengths is None:
         lengths = scores.new_full((size,), steps, dtype=torch.int64)
     lengths = length_vector(lengths, "lengths", size)
-    if flag(validate, "validate"):
-        lengths = check_sweep(scores, packed, lengths)
-    leak = float(semiring.coefficient) if isinstance(semiring, Leaky) else 0.0
-    return _Query(scores, packed, lengths, leak)
+    precise = scores.dtype == torch.float64 and dtype != torch.float32
+    return make_query(scores, graphs, lengths, semiring, precise, flag(validate, "validate"))

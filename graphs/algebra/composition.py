@@ -13,7 +13,7 @@ import torch
 
 from lattice.graphs.algebra.draft import Draft, finish, outputs, pick, trimmed
 from lattice.graphs.algebra.tables import merged, output_table
-from lattice.graphs.arcs import EPSILON, Integers, ranges
+from lattice.graphs.core.arcs import EPSILON, IntArray, ranges
 from lattice.graphs.graph import Graph, require_graph
 from lattice.graphs.symbols import SymbolTable
 
@@ -29,12 +29,12 @@ _LOW = (1 << _BITS) - 1
 class _Moves(NamedTuple):
     """One graph's M moves, sorted by source state and then by code."""
 
-    key: Integers  # [M] source state and code, packed
-    dst: Integers  # [M]
-    arc: Integers  # [M]
-    begin: Integers  # [S] each state's first move
-    degree: Integers  # [S] how many moves it has
-    starts: Integers
+    key: IntArray  # [M] source state and code, packed
+    dst: IntArray  # [M]
+    arc: IntArray  # [M]
+    begin: IntArray  # [S] each state's first move
+    degree: IntArray  # [S] how many moves it has
+    starts: IntArray
 
 
 def compose(first: Graph, second: Graph) -> Graph:
@@ -120,7 +120,7 @@ def _second_moves(graph: Graph) -> _Moves:
     )
 
 
-def _sorted(graph: Graph, size: int, *groups: tuple[Integers | int, ...]) -> _Moves:
+def _sorted(graph: Graph, size: int, *groups: tuple[IntArray | int, ...]) -> _Moves:
     """Index groups of moves, each (src, dst, code, arc)."""
     src, dst, code, arc = np.concatenate([np.broadcast_arrays(*group) for group in groups], axis=1)
     key, count = src << _BITS | code, np.bincount(src, minlength=size)
@@ -128,7 +128,7 @@ def _sorted(graph: Graph, size: int, *groups: tuple[Integers | int, ...]) -> _Mo
     return _Moves(key[order], dst[order], arc[order], count.cumsum() - count, count, starts)
 
 
-def _search(left: _Moves, right: _Moves) -> tuple[Integers, ...]:
+def _search(left: _Moves, right: _Moves) -> tuple[IntArray, ...]:
     """Return the packed pairs of states in reach, then each arc's two ends and its two moves."""
     level = (left.starts[:, None] << _BITS | right.starts).ravel()
     seen, found = set(level.tolist()), []
@@ -145,8 +145,8 @@ def _search(left: _Moves, right: _Moves) -> tuple[Integers, ...]:
 
 
 def _step(
-    left: _Moves, left_state: Integers, right: _Moves, right_state: Integers
-) -> tuple[Integers, ...]:
+    left: _Moves, left_state: IntArray, right: _Moves, right_state: IntArray
+) -> tuple[IntArray, ...]:
     """Return (pair, left move, right move) for every match. The state with fewer moves asks."""
     left_asks = left.degree[left_state] <= right.degree[right_state]
     if left_asks.all():
@@ -163,8 +163,8 @@ def _step(
 
 
 def _matches(
-    asking: _Moves, state: Integers, other: _Moves, other_state: Integers
-) -> tuple[Integers, ...]:
+    asking: _Moves, state: IntArray, other: _Moves, other_state: IntArray
+) -> tuple[IntArray, ...]:
     pair, move = ranges(asking.begin[state], asking.degree[state])
     key = other_state[pair] << _BITS | asking.key[move] & _LOW
     begin = other.key.searchsorted(key)
@@ -172,7 +172,7 @@ def _matches(
     return pair[which], move[which], other_move
 
 
-def _read(graph: Graph, labels: Integers, arc: Integers) -> tuple[Integers, torch.Tensor]:
+def _read(graph: Graph, labels: IntArray, arc: IntArray) -> tuple[IntArray, torch.Tensor]:
     """Return each move's label and weight: epsilon and 0 where the graph waits."""
     moves = np.flatnonzero(arc != _WAIT)
     label, weight = np.full(len(arc), EPSILON), torch.zeros(len(arc), dtype=torch.float64)

@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order, connected_components
 
 from lattice.errors import InputError
-from lattice.graphs.arcs import EPSILON, Integers, join
+from lattice.graphs.core.arcs import EPSILON, IntArray, join
 from lattice.graphs.graph import Graph
 from lattice.graphs.symbols import SymbolTable
 
@@ -17,10 +17,10 @@ from lattice.graphs.symbols import SymbolTable
 class Draft(NamedTuple):
     """A arcs over S states."""
 
-    src: Integers  # [A]
-    dst: Integers  # [A]
-    label: Integers  # [A]
-    output: Integers  # [A]; an acceptor's are its labels
+    src: IntArray  # [A]
+    dst: IntArray  # [A]
+    label: IntArray  # [A]
+    output: IntArray  # [A]; an acceptor's are its labels
     weight: torch.Tensor  # [A]
     start: torch.Tensor  # [S]
     final: torch.Tensor  # [S]
@@ -39,12 +39,12 @@ class Draft(NamedTuple):
         return Draft(src, dst, label, output, weight, self.start, self.final)
 
 
-def outputs(graph: Graph) -> Integers:
+def outputs(graph: Graph) -> IntArray:
     """Return what each arc writes. An acceptor writes what it reads."""
     return graph._arcs.label if graph._output_labels is None else graph._output_labels
 
 
-def pick(graph: Graph, name: str, index: Integers | slice = slice(None)) -> torch.Tensor:
+def pick(graph: Graph, name: str, index: IntArray | slice = slice(None)) -> torch.Tensor:
     """Return `graph.weight`, `start` or `final` at `index`, without copying a large constant."""
     if not graph._is_learned:
         return torch.from_numpy(np.array(getattr(graph._arcs, name)[index]))
@@ -58,12 +58,12 @@ def draft_of(graph: Graph) -> Draft:
     return Draft(src, dst, label, outputs(graph), weight, start, final)
 
 
-def possible(weight: torch.Tensor) -> Integers:
+def possible(weight: torch.Tensor) -> IntArray:
     """Return where `weight` is not `-inf`."""
     return np.flatnonzero(weight.detach().numpy() > -np.inf)
 
 
-def log_sum(group: Integers, weight: torch.Tensor, size: int) -> torch.Tensor:
+def log_sum(group: IntArray, weight: torch.Tensor, size: int) -> torch.Tensor:
     """`log_sum_by`, with gradients."""
     real = possible(weight)
     index, weight = torch.from_numpy(group[real]), weight[real]
@@ -80,7 +80,7 @@ def summed(draft: Draft) -> Draft:
     return draft.select(is_new)._replace(weight=weight)
 
 
-def trimmed(draft: Draft) -> tuple[Draft, Integers]:
+def trimmed(draft: Draft) -> tuple[Draft, IntArray]:
     """Return the states and arcs that lie on a possible path, and those states' old numbers."""
     size, real = len(draft.start), possible(draft.weight)
     src, dst = draft.src[real], draft.dst[real]
@@ -116,7 +116,7 @@ def finish(
     )
 
 
-def _reached(src: Integers, dst: Integers, origins: Integers, size: int) -> NDArray[np.bool_]:
+def _reached(src: IntArray, dst: IntArray, origins: IntArray, size: int) -> NDArray[np.bool_]:
     """Return [size]: whether arcs lead to a state from one of `origins`."""
     src, dst = np.append(src, np.full(len(origins), size)), np.append(dst, origins)
     is_reached = np.zeros(size + 1, bool)
@@ -125,7 +125,7 @@ def _reached(src: Integers, dst: Integers, origins: Integers, size: int) -> NDAr
     return is_reached[:size]
 
 
-def _links(src: Integers, dst: Integers, size: int) -> Any:
+def _links(src: IntArray, dst: IntArray, size: int) -> Any:
     ends = src.astype(np.int32), dst.astype(np.int32)
     return csr_array((np.ones(len(src)), ends), shape=(size, size))
 

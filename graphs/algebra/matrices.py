@@ -8,9 +8,9 @@ import torch
 from scipy import sparse
 
 from lattice.errors import InputError
-from lattice.graphs import values
 from lattice.graphs.algebra.draft import draft_of, log_sum, possible
-from lattice.graphs.arcs import EPSILON, Integers
+from lattice.graphs.core import values
+from lattice.graphs.core.arcs import EPSILON, IntArray
 from lattice.graphs.graph import Graph, require_graph
 
 
@@ -106,7 +106,7 @@ def _tensor(given: Any, name: str) -> torch.Tensor:
 
 
 def _weights(
-    entries: torch.Tensor, name: str, log: bool, place: Integers, shape: tuple[int, ...]
+    entries: torch.Tensor, name: str, log: bool, place: IntArray, shape: tuple[int, ...]
 ) -> torch.Tensor:
     """Return checked `entries` as weights. `place` tells where each is in an array of `shape`."""
     entries = entries.double()
@@ -139,7 +139,7 @@ def _ends(given: Any, name: str, size: int, log: bool) -> Any:
     return _weights(vector, name, log, np.arange(size), (size,))
 
 
-def _labels(labels: Any, src: Integers, dst: Integers, size: int) -> Integers:
+def _labels(labels: Any, src: IntArray, dst: IntArray, size: int) -> IntArray:
     table = _tensor(labels, "labels")
     if table.shape not in ((size,), (size, size)):
         raise InputError(

@@ -8,7 +8,7 @@ import torch
 from lattice.errors import InputError
 from lattice.graphs.algebra.draft import Draft, draft_of, finish, possible
 from lattice.graphs.algebra.tables import common, output_table
-from lattice.graphs.arcs import EPSILON, Integers
+from lattice.graphs.core.arcs import EPSILON, IntArray
 from lattice.graphs.graph import Graph, require_graph
 
 
@@ -77,7 +77,7 @@ def _listed(graphs: tuple[Graph | Iterable[Graph], ...]) -> list[Graph]:
     return listed
 
 
-def _side_by_side(graphs: list[Graph]) -> tuple[Draft, Integers]:
+def _side_by_side(graphs: list[Graph]) -> tuple[Draft, IntArray]:
     """Return all the graphs as one, and [S]: the graph that each state comes from."""
     parts, sizes = [draft_of(graph) for graph in graphs], [graph.num_states for graph in graphs]
     whole = parts[0].plus(*parts[1:])
@@ -92,7 +92,7 @@ def _side_by_side(graphs: list[Graph]) -> tuple[Draft, Integers]:
 
 
 def _joined(
-    draft: Draft, ends: Integers, after: Integers, before: Integers, begins: Integers
+    draft: Draft, ends: IntArray, after: IntArray, before: IntArray, begins: IntArray
 ) -> Draft:
     """Add epsilons: `ends` to `after` with final weights, `before` to `begins` with start ones."""
     src, dst = np.append(ends, before), np.append(after, begins)

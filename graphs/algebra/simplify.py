@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from lattice.graphs.algebra.draft import Draft, draft_of, finish, outputs, summed, trimmed
-from lattice.graphs.arcs import EPSILON, join
-from lattice.graphs.epsilon import fold_epsilons
+from lattice.graphs.core.arcs import EPSILON, join
+from lattice.graphs.core.epsilon import fold_epsilons
 from lattice.graphs.graph import Graph, require_graph
 
 

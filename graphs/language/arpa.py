@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from lattice.errors import InputError
-from lattice.graphs.arcs import EPSILON, Arcs, Floats, Integers
+from lattice.graphs.core.arcs import EPSILON, Arcs, FloatArray, IntArray
 from lattice.graphs.graph import Graph
+from lattice.graphs.io.textfiles import FilePath, naming, read_bytes
 from lattice.graphs.language.arpa_text import Entries, Ngram, parse
 from lattice.graphs.language.text import canonical, canonical_labels
 from lattice.graphs.symbols import SymbolTable, as_table
-from lattice.graphs.textfiles import FilePath, naming, read_bytes
 
 _BEGIN, _END = "<s>", "</s>"
 _MOST_EXACT_ARCS = 2_000_000
@@ -92,7 +92,7 @@ def _usable(entries: Entries, labels: dict[str, int]) -> Entries:
     }
 
 
-def _with_back_off(entries: Entries, order: int, labels: dict[str, int]) -> tuple[Arcs, Integers]:
+def _with_back_off(entries: Entries, order: int, labels: dict[str, int]) -> tuple[Arcs, IntArray]:
     """Return the graph with back-off epsilons, and the length of each state's history.
 
     Only a history that some n-gram continues gets a state: after any other, every word backs off.
@@ -116,7 +116,7 @@ def _with_back_off(entries: Entries, order: int, labels: dict[str, int]) -> tupl
     def score(ngram: Ngram) -> float:
         return entries[ngram][0] if ngram in entries else back_off(ngram[:-1]) + score(ngram[1:])
 
-    start: Floats = np.full(len(state), -np.inf)
+    start: FloatArray = np.full(len(state), -np.inf)
     final = np.full(len(state), np.nan)
     first, weight = arrive((_BEGIN,), 0.0)
     start[first] = weight
@@ -132,7 +132,7 @@ def _with_back_off(entries: Entries, order: int, labels: dict[str, int]) -> tupl
     return Arcs(src, dst, label, columns[3], start, final), np.array([len(h) for h in state])
 
 
-def _spelled_out(arcs: Arcs, lengths: Integers) -> Arcs:
+def _spelled_out(arcs: Arcs, lengths: IntArray) -> Arcs:
     """Replace each back-off epsilon by an arc for every word that its history does not list."""
     listed, back = arcs.select(arcs.label != EPSILON), arcs.select(arcs.label == EPSILON)
     labels, column = np.unique(listed.label, return_inverse=True)

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 
 from lattice.errors import InputError
+from lattice.graphs.io.textfiles import numbered_fields
 from lattice.graphs.language.text import Lines, read_text
-from lattice.graphs.textfiles import numbered_fields
 
 Ngram = tuple[str, ...]
 Entries = dict[Ngram, tuple[float, float]]

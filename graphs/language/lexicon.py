@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lattice.errors import InputError
-from lattice.graphs.arcs import EPSILON, Floats, Integers, ranges
+from lattice.graphs.core.arcs import EPSILON, FloatArray, IntArray, ranges
 from lattice.graphs.graph import FORMAT_VERSION, Graph, check_version
 from lattice.graphs.language.text import canonical, canonical_labels
 from lattice.graphs.symbols import SymbolTable
@@ -96,7 +96,7 @@ class Lexicon:
             raise InputError(f"the word {word!r} is not in the lexicon{hint}")
         return label
 
-    def _build(self, words: Integers, gap: Integers, *, is_loop: bool) -> Graph:
+    def _build(self, words: IntArray, gap: IntArray, *, is_loop: bool) -> Graph:
         """Put each word after its `gap` and before the next; a loop has only one gap.
 
         A gap has a state from which words begin and, with silence, one before it for the silence.
@@ -117,7 +117,7 @@ class Lexicon:
         dst = np.where(is_last, ready[(gap[place] + 1) % gaps], inner)
         label, output = self._phone[at], np.where(is_first, words[place], EPSILON)
         weight = np.where(is_first, self._weight[spelling], 0.0)
-        start: Floats = np.full(width * gaps + (~is_last).sum(), -np.inf)
+        start: FloatArray = np.full(width * gaps + (~is_last).sum(), -np.inf)
         final = start.copy()
         start[ready[0]] = final[ready[-1]] = 0.0
         if pauses and self._silence is not None:

@@ -5,9 +5,9 @@ import re
 import warnings
 
 from lattice.errors import InputError
+from lattice.graphs.io.textfiles import LINE_END, FilePath, naming, numbered_fields, read_bytes
 from lattice.graphs.language.lexicon import Choices, Lexicon
 from lattice.graphs.language.text import Lines, canonical, read_text
-from lattice.graphs.textfiles import LINE_END, FilePath, naming, numbered_fields, read_bytes
 
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?")
 _VARIANT = re.compile(r"(.+)\([0-9]+\)")

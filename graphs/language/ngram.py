@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from lattice.errors import InputError
-from lattice.graphs import values
 from lattice.graphs.algebra.tables import common
-from lattice.graphs.arcs import Arcs, Floats, Integers, join, log_sum_by, ranges
+from lattice.graphs.core import values
+from lattice.graphs.core.arcs import Arcs, FloatArray, IntArray, join, log_sum_by, ranges
 from lattice.graphs.graph import Graph
 from lattice.graphs.symbols import SymbolTable
 
@@ -73,7 +73,7 @@ def _groups(transcripts: Iterable[Any]) -> Iterator[list[tuple[Arcs, SymbolTable
         yield group
 
 
-def _merged(ngrams: Integers, count: Floats) -> tuple[Integers, Floats]:
+def _merged(ngrams: IntArray, count: FloatArray) -> tuple[IntArray, FloatArray]:
     """Return each n-gram once, in order, with its counts summed."""
     size, which = _number_rows(ngrams)
     distinct = np.empty((size, ngrams.shape[1]), np.int64)
@@ -92,7 +92,7 @@ def _arcs_of(transcript: Any, name: str) -> Arcs:
     return Arcs(state[:-1], state[1:], label, np.zeros(len(label)), start, start[::-1])
 
 
-def _as_walks(parts: list[Arcs], first: int) -> tuple[Arcs, Floats]:
+def _as_walks(parts: list[Arcs], first: int) -> tuple[Arcs, FloatArray]:
     """Return the transcripts from `first` on as one random walk, and each state's log visits.
 
     The arcs out of a state sum to 1, and so do a transcript's starts. Ending is an arc, labelled
@@ -127,7 +127,7 @@ def _as_walks(parts: list[Arcs], first: int) -> tuple[Arcs, Floats]:
     return walk._replace(weight=walk.weight - beta[walk.src]), alpha + beta
 
 
-def _levels(src: Integers, dst: Integers, owner: Integers) -> list[Integers]:
+def _levels(src: IntArray, dst: IntArray, owner: IntArray) -> list[IntArray]:
     """Return the arcs in groups, each arc in a later group than all that lead to it."""
     order, count = np.argsort(src, kind="stable"), np.bincount(src, minlength=len(owner))
     begin, waiting = count.cumsum() - count, np.bincount(dst, minlength=len(owner))
@@ -142,7 +142,7 @@ def _levels(src: Integers, dst: Integers, owner: Integers) -> list[Integers]:
     return levels
 
 
-def _count(walk: Arcs, visits: Floats, order: int) -> tuple[Integers, Floats]:
+def _count(walk: Arcs, visits: FloatArray, order: int) -> tuple[IntArray, FloatArray]:
     """Return the [N, order] n-grams and the logs of their expected counts.
 
     A window opens at every state, and grows by one arc in each round. Windows that open before a
@@ -165,7 +165,7 @@ def _count(walk: Arcs, visits: Floats, order: int) -> tuple[Integers, Floats]:
     return windows, log_sum_by(window, weight, len(windows))
 
 
-def _number_rows(rows: Integers) -> tuple[int, Integers]:
+def _number_rows(rows: IntArray) -> tuple[int, IntArray]:
     """Return how many different rows there are, and each row's rank among them."""
     number, base = np.zeros(len(rows), np.int64), int(rows.max(initial=0)) - _BEGIN + 1
     for column in rows.T:

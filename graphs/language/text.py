@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Mapping
 
 from lattice.errors import InputError
-from lattice.graphs.textfiles import LINE_END, decode
+from lattice.graphs.io.textfiles import LINE_END, decode
 
 Lines = list[tuple[int, list[str]]]
 

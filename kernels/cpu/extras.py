@@ -3,13 +3,14 @@
 import numpy as np
 import torch
 
-from lattice.graphs.band import Band
-from lattice.graphs.incoming import Incoming
+from lattice.graphs.layouts.band import Band
+from lattice.graphs.layouts.incoming import Incoming
 from lattice.kernels.cpu.arrays import Array, aligned, flat, packed
 from lattice.kernels.cpu.plan import NO_VALUES, Plan, plain_weights, regroup
 from lattice.kernels.cpu.tangents import Tangents, direct_weights
 from lattice.kernels.cpu.trace import Trace
-from lattice.kernels.interface import Path, Sweep
+from lattice.kernels.interface import Backtrace, Sweep
+from lattice.semirings import Selective
 
 _NO_INTEGERS = np.zeros((0, 0), np.int64)
 
@@ -36,15 +37,15 @@ def apart(job: Sweep, ends: tuple[Array, ...]) -> tuple[tuple[Array, ...], Tange
 
 def cone_of(job: Sweep) -> tuple[int, int]:
     """Return the steps between stored rows of alpha, and the numbers that a trace recomputes."""
-    band = job.graphs._compiled.arcs
-    if not (job.tropical and isinstance(band, Band)):
+    band = job.graphs.tensors.arcs
+    if not (isinstance(job.semiring, Selective) and isinstance(band, Band)):
         return 1, 0
     spread = max(band.offsets[-1], 0) - min(band.offsets[0], 0)
     steps = max(_WIDEST_CONE // max(spread, 2), 1)
     return steps, steps * (steps * spread + 1)
 
 
-def trace_of(plan: Plan, job: Sweep, wanted: tuple[Incoming, Path] | None) -> Trace:
+def trace_of(plan: Plan, job: Sweep, wanted: tuple[Incoming, Backtrace] | None) -> Trace:
     """Return what a tropical sweep needs to write a path, if one is wanted."""
     frame = job.scores.shape[2], job.scores.stride(2)
     if wanted is None:
@@ -52,7 +53,7 @@ def trace_of(plan: Plan, job: Sweep, wanted: tuple[Incoming, Path] | None) -> Tr
         return Trace(*nothing, *frame, _NO_INTEGERS, _NO_INTEGERS.ravel())
     (first, src, _, label, _, weight), path = wanted
     row_of = _NO_INTEGERS
-    if not isinstance(job.graphs._compiled.arcs, Band):
+    if not isinstance(job.graphs.tensors.arcs, Band):
         state = plan.state.reshape(2, len(plan.num_states), -1)[0]
         row_of = np.zeros((len(state), state.shape[1] + 1), np.int64)  # Spare rows go to the last.
         np.put_along_axis(row_of, state, np.arange(state.shape[1]), 1)
@@ -74,7 +75,7 @@ def counts_by_slot(
         place = torch.arange(weight[0].numel(), dtype=torch.float64, device="cpu")
         return place.view(weight.shape[1:]).expand_as(weight)
 
-    layout = job.graphs._compiled.arcs.reweighted(numbers)
+    layout = job.graphs.tensors.arcs.reweighted(numbers)
     places = regroup(layout, plan.num_states, span, job.scores.shape[2]).weight
     first = _first_backward_slots(plan) * span
     for members, own in zip(items, counts, strict=True):

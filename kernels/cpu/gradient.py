@@ -7,20 +7,21 @@ from lattice.kernels.cpu import threads
 from lattice.kernels.cpu.arrays import Array, flat, packed, zeros
 from lattice.kernels.cpu.jit import kernel
 from lattice.kernels.cpu.memory import take_ticket
+from lattice.kernels.interface import GradientShape
 
 
 def spread(
     values: torch.Tensor,
     columns: torch.Tensor,
     upstream: torch.Tensor,
-    shape: list[int],
-    dtype: torch.dtype,
-    time_major: bool,
+    shape: GradientShape,
 ) -> torch.Tensor:
     """See `Backend.spread`."""
-    size, steps, classes = shape
+    (size, steps, classes), dtype, time_major = shape
     gradient = (
-        zeros((steps, size, classes), dtype).transpose(0, 1) if time_major else zeros(shape, dtype)
+        zeros((steps, size, classes), dtype).transpose(0, 1)
+        if time_major
+        else zeros(shape.sizes, dtype)
     )
     scales = packed(upstream).astype(np.float64 if dtype == torch.float64 else np.float32)
     arrays = packed(values), packed(columns), scales, flat(gradient)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lattice.graphs.batch import GraphBatch
-from lattice.graphs.incoming import Incoming
+from lattice.graphs.layouts.compiled import CompiledBatch
+from lattice.graphs.layouts.incoming import Incoming
 from lattice.kernels.cpu import (
     dual,
     extras,
@@ -29,7 +29,8 @@ from lattice.kernels.cpu.arrays import Array, aligned, flat, packed, zeros
 from lattice.kernels.cpu.indices import frame_index
 from lattice.kernels.cpu.jit import specialise
 from lattice.kernels.cpu.plan import NO_VALUES, Plan, make_plan
-from lattice.kernels.interface import Path, Posteriors, Sweep
+from lattice.kernels.interface import Backtrace, Posteriors, Sweep
+from lattice.semirings import Selective
 
 _NEGLIGIBLE = {False: 2.0**-64, True: 2.0**-100}
 """A posterior, by whether results are precise."""
@@ -54,7 +55,7 @@ class _Results(NamedTuple):
     alphas: Array  # [B, T + 1, S]
     edge: Array  # [B, S]
     counts: Array = _NO_EDGE  # [B, N]
-    path: tuple[Incoming, Path] | None = None
+    path: tuple[Incoming, Backtrace] | None = None
     later_steps: int = 0
 
 
@@ -76,18 +77,18 @@ def advance(job: Sweep, later_steps: int) -> torch.Tensor:
     return torch.from_numpy(_forward_only(job, edge=edge, later_steps=later_steps).edge)
 
 
-def best_path(job: Sweep, incoming: Incoming, budget: float) -> Path:
+def best_path(job: Sweep, incoming: Incoming, budget: float) -> Backtrace:
     """See `Backend.best_path`."""
     size, steps, _ = job.scores.shape
     arcs, first = (torch.from_numpy(np.full(shape, -1)) for shape in ((size, steps), size))
-    path = Path(torch.from_numpy(np.empty(size)), arcs, first)
+    path = Backtrace(torch.from_numpy(np.empty(size)), arcs, first)
     _forward_only(job, budget, total=path.total.numpy(), path=(incoming, path))
     return path
 
 
 def row_bytes(job: Sweep) -> int:
     """See `Backend.row_bytes`. That is for one thread, so results do not depend on their number."""
-    is_across = job.graphs._layout == "shared" and len(job.scores) >= _FEWEST_ACROSS
+    is_across = job.graphs.layout == "shared" and len(job.scores) >= _FEWEST_ACROSS
     parts: int = _exact_format(job).PARTS
     row: int = 8 * parts * job.start.shape[1] * (split.LANES if is_across else 1)
     return -(-row // extras.cone_of(job)[0])
@@ -98,7 +99,7 @@ def posteriors(job: Sweep, width: int, budget: float, with_beta: bool) -> Poster
     size, steps, classes = job.scores.shape
     values = zeros((size, steps, width), job.scores.dtype)
     edge = _no_paths(job, size, job.start.shape[1]) if with_beta else _NO_EDGE
-    counts = np.zeros((size, job.graphs._compiled.arcs.num_slots)) if job.counts else _NO_EDGE
+    counts = np.zeros((size, job.graphs.tensors.arcs.num_slots)) if job.counts else _NO_EDGE
     results = _Results(_no_paths(job, size), values.numpy(), _NO_ALPHAS, edge, counts)
     columns = _sweep(job, width, budget, results)
     for member in np.isnan(results.total).nonzero()[0]:
@@ -118,14 +119,20 @@ def _no_paths(job: Sweep, *shape: int) -> Array:
 
 
 def _exact_format(job: Sweep) -> ModuleType:
-    return tropical if job.tropical else split if job.direction is None else dual
+    return (
+        tropical
+        if isinstance(job.semiring, Selective)
+        else split
+        if job.direction is None
+        else dual
+    )
 
 
 def _forward_only(job: Sweep, budget: float = math.inf, **wanted: Any) -> _Results:
     no_posteriors = np.zeros((0, 0, 0), np.float64 if job.scores.itemsize > 4 else np.float32)
     results = _Results(_no_paths(job, len(job.scores)), no_posteriors, _NO_ALPHAS, _NO_EDGE)
     results = results._replace(**wanted)
-    _sweep(job, min(job.scores.shape[2], job.graphs._most_labels()), budget, results)
+    _sweep(job, min(job.scores.shape[2], job.graphs.most_labels()), budget, results)
     return results
 
 
@@ -149,19 +156,27 @@ def _sweep(job: Sweep, width: int, budget: float, results: _Results) -> Array:
 
 def _least_safe_mass(job: Sweep) -> float:
     """Return the smallest mass of a row that `scaled.py` can trust, or 0 if it cannot be used."""
-    if not job.leak or job.precise or job.counts or job.direction or job.graphs._layout != "shared":
+    if (
+        not job.semiring.leak
+        or job.precise
+        or job.counts
+        or job.direction
+        or job.graphs.layout != "shared"
+    ):
         return 0.0
-    floor = min(job.leak, 1.0) * job.graphs._remember("least leak", lambda: _least_leak(job.graphs))
+    floor = min(job.semiring.leak, 1.0) * job.graphs.remember(
+        "least leak", lambda: _least_leak(job.graphs)
+    )
     return 1e-27 / floor if floor > 1e-21 else 0.0
 
 
-def _least_leak(graphs: GraphBatch) -> float:
+def _least_leak(graphs: CompiledBatch) -> float:
     """Return the least leak into any state that can hold mass, or 0 if a weight is extreme."""
-    graph = graphs._distinct_graphs()[0]
-    arcs, leak = graph._folded(), graph._leak_array()
-    holds_mass = (leak > 0) | (arcs.start > -np.inf)
-    holds_mass[arcs.dst[holds_mass[arcs.src]]] = True
-    is_tame = holds_mass.any() and arcs.weight.max(initial=0) < 5
+    src, dst, _, weight = (packed(part[0]) for part in graphs.arc_list())
+    leak = packed(graphs.leak()[0])
+    holds_mass = (leak > 0) | (packed(graphs.tensors.start[0]) > -np.inf)
+    holds_mass[dst[holds_mass[src] & (weight > -np.inf)]] = True
+    is_tame = holds_mass.any() and weight.max(initial=0) < 5
     return float(leak[holds_mass].min()) if is_tame else 0.0
 
 
@@ -194,13 +209,13 @@ def _run(
 ) -> Array:
     """Sweep the sequences `members`, longest first, in the format `numbers`."""
     scores, graphs = job.scores, job.graphs
-    layout = graphs._layout
+    layout = graphs.layout
     layout = "sparse" if layout == "shared" and len(members) < _FEWEST_ACROSS else layout
     if numbers is scaled and layout == "shared" and len(members) <= _NARROW.LANES:
         numbers = _NARROW
     variant = _variant(numbers, layout)
-    key = scores.shape[2], width, job.leak > 0
-    plan = graphs._remember((numbers, layout, key), lambda: make_plan(graphs, *key, variant))
+    key = scores.shape[2], width, job.semiring.leak > 0
+    plan = graphs.remember((numbers, layout, key), lambda: make_plan(graphs, *key, variant))
     items = members[:, None].copy()
     if variant.ACROSS:
         items = np.pad(members, (0, -len(members) % variant.LANES), "edge").reshape(
@@ -220,7 +235,7 @@ def _run(
         members=items,
         start=logs[0],
         final=logs[1],
-        leak=float(job.leak),
+        leak=float(job.semiring.leak),
         least_mass=least_mass,
         precise=job.precise,
         negligible=_NEGLIGIBLE[job.precise],
@@ -233,7 +248,9 @@ def _run(
         edge=logs[3],
         counts=np.zeros((len(items), extras.most_slots(plan) * variant.LANES if job.counts else 0)),
         tangents=derivatives,
-        trace=extras.trace_of(plan, job, results.path) if job.tropical else None,
+        trace=extras.trace_of(plan, job, results.path)
+        if isinstance(job.semiring, Selective)
+        else None,
     )
     longest = int(lengths[members[0]])
     kept = longest // spacing + 1 if task.keep_every else 2

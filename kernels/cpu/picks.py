@@ -42,21 +42,25 @@ class _Picks(NamedTuple):
     normalisers: Array  # [B, T, U, 2]
 
 
-def pick(job: Pick) -> tuple[torch.Tensor, torch.Tensor]:
+def pick(logits: torch.Tensor, job: Pick) -> tuple[torch.Tensor, torch.Tensor]:
     """See `Backend.pick`."""
-    picked = np.full(job.picked_shape(), -np.inf)
-    normalisers = np.zeros((*job.logits.shape[:3], 2))
-    picks = _describe(job, picked, normalisers)
-    _for_tiles(job.logits, lambda tile: _pick(tile, picks))
+    picked = np.full(job.picked_shape(logits), -np.inf)
+    normalisers = np.zeros((*logits.shape[:3], 2))
+    picks = _describe(logits, job, picked, normalisers)
+    _for_tiles(logits, lambda tile: _pick(tile, picks))
     return torch.from_numpy(picked), torch.from_numpy(normalisers)
 
 
 def unpick(
-    job: Pick, normalisers: torch.Tensor, gradient: torch.Tensor, limit: torch.Tensor
+    logits: torch.Tensor,
+    job: Pick,
+    normalisers: torch.Tensor,
+    gradient: torch.Tensor,
+    limit: torch.Tensor,
 ) -> torch.Tensor:
     """See `Backend.unpick`."""
-    result = zeros(job.logits.shape, job.logits.dtype)
-    picks, limits = _describe(job, packed(gradient), packed(normalisers)), packed(limit)
+    result = zeros(logits.shape, logits.dtype)
+    picks, limits = _describe(logits, job, packed(gradient), packed(normalisers)), packed(limit)
     frames = result.flatten(0, 1)
     tiny = torch.finfo(torch.promote_types(result.dtype, torch.float32)).tiny
 
@@ -68,14 +72,14 @@ def unpick(
             with torch.inference_mode():  # Works on both kinds of tensor, in any thread.
                 part.copy_(wide)
 
-    _for_tiles(job.logits, work)
+    _for_tiles(logits, work)
     return result
 
 
-def _describe(job: Pick, picked: Array, normalisers: Array) -> _Picks:
+def _describe(logits: torch.Tensor, job: Pick, picked: Array, normalisers: Array) -> _Picks:
     each = (0,) * job.columns.shape[2]
-    indices = packed(job.columns), each, packed(job.lengths), packed(job.last_rows)
-    return _Picks(*indices, int(job.skew), job.normalise, job.logits.shape[3], picked, normalisers)
+    indices = packed(job.columns), each, packed(job.lengths), packed(job.last_positions)
+    return _Picks(*indices, int(job.skew), job.normalise, logits.shape[3], picked, normalisers)
 
 
 def _for_tiles(logits: torch.Tensor, work: Callable[[_Tile], None]) -> None:

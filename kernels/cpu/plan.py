@@ -1,4 +1,4 @@
-"""A `GraphBatch` as the CPU's sweep reads it.
+"""A `CompiledBatch` as the CPU's sweep reads it.
 
 One sweep serves every layout, because each becomes the same thing: blocks of rows, each with a
 list of slots that say which vector to fetch from the previous step.
@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lattice.graphs.band import Band
-from lattice.graphs.batch import GraphBatch
-from lattice.graphs.sparse import Sparse
+from lattice.graphs.layouts.band import Band
+from lattice.graphs.layouts.compiled import CompiledBatch
+from lattice.graphs.layouts.sparse import Sparse
 from lattice.kernels.cpu import slots
 from lattice.kernels.cpu.arrays import Array, aligned, packed
 from lattice.kernels.cpu.indices import Columns, Index, make_columns, make_index
@@ -83,10 +83,12 @@ def plain_weights(weight: Values, size: int) -> Values:
     return weight[0][:size] * scale, weight[2][:size] * scale if len(weight) > 2 else scale[:0]
 
 
-def make_plan(graphs: GraphBatch, classes: int, width: int, leaky: bool, sweep: ModuleType) -> Plan:
+def make_plan(
+    graphs: CompiledBatch, classes: int, width: int, leaky: bool, sweep: ModuleType
+) -> Plan:
     """Plan for `classes` columns, and for a variant of `sweep.py`."""
-    layout, lanes, span = graphs._compiled.arcs, sweep.LANES, sweep.SPAN
-    num_states = packed(graphs._compiled.num_states)
+    layout, lanes, span = graphs.tensors.arcs, sweep.LANES, sweep.SPAN
+    num_states = packed(graphs.tensors.num_states)
     offsets = layout.offsets if isinstance(layout, Band) else (0,)
     margin = lanes * (2 + max(-offsets[0], offsets[-1], 0) // lanes)
     found = regroup(layout, num_states, span, classes)
@@ -103,7 +105,7 @@ def make_plan(graphs: GraphBatch, classes: int, width: int, leaky: bool, sweep: 
     leak, support = weight, 0  # Never read without a leak.
     if leaky:
         state = found.state.reshape(2, count, -1)
-        shares = np.take_along_axis(packed(graphs._leak())[None], state, 2)
+        shares = np.take_along_axis(packed(graphs.leak())[None], state, 2)
         shares = shares * (state >= 0)
         support = int(shares.any((0, 1)).nonzero()[0].max(initial=-1)) + 1
         with np.errstate(divide="ignore"):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lattice.graphs.sparse import SLICE
+from lattice.graphs.layouts.sparse import SLICE
 from lattice.kernels.cpu.arrays import Array
 from lattice.kernels.cpu.jit import allocating_kernel, inline
 

@@ -16,7 +16,7 @@ LANES = SPAN = 8
 
 
 class Trace(NamedTuple):
-    """The fields of `Incoming` that are needed, and those of `Path`."""
+    """The fields of `Incoming` that are needed, and those of `Backtrace`."""
 
     first_arc: Array
     src: Array

@@ -6,39 +6,41 @@ from collections.abc import Iterator
 
 import torch
 
-from lattice.graphs.incoming import Incoming
-from lattice.kernels.interface import Path, Posteriors, Sweep
-from lattice.kernels.reference import expectation, log, tropical
-from lattice.kernels.reference.log import ZERO
+from lattice.graphs.layouts.incoming import Incoming
+from lattice.kernels.interface import Backtrace, Posteriors, Sweep
+from lattice.kernels.reference.formats import format_for
+from lattice.kernels.reference.formats.log import ZERO
 
 Tensor = torch.Tensor
 
 
 class _Rows:
-    """What is done with vectors [B, S], besides moving them along arcs."""
+    """What is done with rows [B, S] of alpha or beta, besides moving them along arcs."""
 
     def __init__(self, sweep: Sweep) -> None:
-        self.ring = tropical if sweep.tropical else log if sweep.direction is None else expectation
+        self.numbers = format_for(sweep.semiring)
         size = len(sweep.scores)
         self.start, self.final = sweep.start.expand(size, -1), sweep.final.expand(size, -1)
         self.leak = None
-        if sweep.leak:
-            self.leak = self.ring.number((sweep.graphs._leak() * sweep.leak).log(), None)
+        if sweep.semiring.leak:
+            self.leak = self.numbers.from_log(
+                (sweep.graphs.leak() * sweep.semiring.leak).log(), None
+            )
 
-    def plus_all(self, vector: Tensor) -> Tensor:
+    def plus_all(self, row: Tensor) -> Tensor:
         """Return [B, 1]."""
-        mass: Tensor = self.ring.plus_by(vector, torch.zeros_like(vector, dtype=torch.int64), 1)
+        mass: Tensor = self.numbers.plus_by(row, torch.zeros_like(row, dtype=torch.int64), 1)
         return mass
 
-    def leaked(self, vector: Tensor, *, forward: bool) -> Tensor:
+    def leaked(self, row: Tensor, *, forward: bool) -> Tensor:
         """The leak is a set of arcs that consume no step: from every state, into `self.leak`."""
         if self.leak is None:
-            return vector
-        source, target = (torch.zeros_like(vector), self.leak)[:: 1 if forward else -1]
-        added = self.ring.times(self.plus_all(self.ring.times(vector, source)), target)
-        both, states = torch.cat([vector, added], 1), vector.shape[1]
-        state = torch.arange(2 * states, device=vector.device).expand_as(both) % states
-        result: Tensor = self.ring.plus_by(both, state, states)
+            return row
+        source, target = (torch.zeros_like(row), self.leak)[:: 1 if forward else -1]
+        added = self.numbers.times(self.plus_all(self.numbers.times(row, source)), target)
+        both, states = torch.cat([row, added], 1), row.shape[1]
+        state = torch.arange(2 * states, device=row.device).expand_as(both) % states
+        result: Tensor = self.numbers.plus_by(both, state, states)
         return result
 
 
@@ -50,44 +52,44 @@ class _Recursion(_Rows):
         self.scores, self.direction = sweep.scores, sweep.direction
         size, self.steps, columns = sweep.scores.shape
         self.lengths = sweep.lengths.clamp(0, self.steps)[:, None]  # [B, 1]
-        src, dst, label, weight = (part.expand(size, -1) for part in sweep.graphs._arc_list())
+        src, dst, label, weight = (part.expand(size, -1) for part in sweep.graphs.arc_list())
         is_column = (label >= 0) & (label < columns)
         self.src, self.dst, self.label = src, dst, label * is_column  # [B, A]
-        change = None if self.direction is None else self.direction.arcs.arc_list()[3]
-        self.weight = self.ring.number(torch.where(is_column, weight, ZERO), change)
+        change = None if self.direction is None else self.direction.arcs.arc_list().weight
+        self.weight = self.numbers.from_log(torch.where(is_column, weight, ZERO), change)
 
-    def moved(self, vector: Tensor, end: Tensor, step: int) -> Tensor:
-        """Return [B, A]: `vector` at each arc's `end`, times its weight and its score."""
+    def moved(self, row: Tensor, end: Tensor, step: int) -> Tensor:
+        """Return [B, A]: `row` at each arc's `end`, times its weight and its score."""
         change = self.direction and self.direction.scores[:, step].gather(1, self.label)
-        scores = self.ring.number(self.scores[:, step].gather(1, self.label), change)
-        result: Tensor = self.ring.times(
-            self.ring.times(vector.gather(1, end), self.weight), scores
+        scores = self.numbers.from_log(self.scores[:, step].gather(1, self.label), change)
+        result: Tensor = self.numbers.times(
+            self.numbers.times(row.gather(1, end), self.weight), scores
         )
         return result
 
     def sweep(self, *, forward: bool) -> Iterator[tuple[int, Tensor]]:
         """Yield t with alpha[t], or with beta[t] from the last t down. Padding is `ZERO`.
 
-        Afterwards `self.edge` is the vector that each sequence's sweep ended on, before the leak.
+        Afterwards `self.edge` is the row that each sequence's sweep ended on, before the leak.
         """
         src, dst = (self.src, self.dst) if forward else (self.dst, self.src)
         first = self.start if forward else self.final
         first_step, last_step = (0 * self.lengths, self.lengths)[:: 1 if forward else -1]
-        vector = self.edge = torch.full_like(first, ZERO)
+        row = self.edge = torch.full_like(first, ZERO)
         for step in range(self.steps + 1) if forward else range(self.steps, -1, -1):
             arc_step = step - 1 if forward else step
             if 0 <= arc_step < self.steps:
-                vector = self.ring.plus_by(self.moved(vector, src, arc_step), dst, first.shape[1])
-            vector = torch.where(first_step == step, first, vector)
-            vector = torch.where(step > self.lengths, ZERO, vector)
-            self.edge = torch.where(last_step == step, vector, self.edge)
-            vector = self.leaked(vector, forward=forward)
-            yield step, vector
+                row = self.numbers.plus_by(self.moved(row, src, arc_step), dst, first.shape[1])
+            row = torch.where(first_step == step, first, row)
+            row = torch.where(step > self.lengths, ZERO, row)
+            self.edge = torch.where(last_step == step, row, self.edge)
+            row = self.leaked(row, forward=forward)
+            yield step, row
 
     def totals(self, kept: list[Tensor] | deque[Tensor]) -> Tensor:
         """Sweep forward, append each alpha to `kept`, and return [B, 1]."""
         kept.extend(alpha for _, alpha in self.sweep(forward=True))
-        return self.plus_all(self.ring.times(self.leaked(self.edge, forward=True), self.final))
+        return self.plus_all(self.numbers.times(self.leaked(self.edge, forward=True), self.final))
 
 
 def total(sweep: Sweep) -> Tensor:
@@ -102,9 +104,9 @@ def alphas(sweep: Sweep) -> Tensor:
 
 def advance(sweep: Sweep, later_steps: int) -> Tensor:
     """See `Backend.advance`."""
-    graphs = _Recursion(sweep)
-    graphs.totals(deque(maxlen=0))
-    return graphs.edge
+    recursion = _Recursion(sweep)
+    recursion.totals(deque(maxlen=0))
+    return recursion.edge
 
 
 def row_bytes(sweep: Sweep) -> int:
@@ -114,22 +116,24 @@ def row_bytes(sweep: Sweep) -> int:
 
 def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Posteriors:
     """See `Backend.posteriors`."""
-    graphs = _Recursion(sweep)
+    recursion = _Recursion(sweep)
     alpha: list[Tensor] = []
-    totals = graphs.totals(alpha)
+    totals = recursion.totals(alpha)
     values = sweep.scores.new_zeros(sweep.scores.shape, dtype=torch.float64)
-    counts = torch.zeros_like(graphs.src, dtype=torch.float64)
-    for step, beta in graphs.sweep(forward=False):
+    counts = torch.zeros_like(recursion.src, dtype=torch.float64)
+    for step, beta in recursion.sweep(forward=False):
         if step > 0:
-            before = graphs.moved(alpha[step - 1], graphs.src, step - 1)
-            share = graphs.ring.share(graphs.ring.times(before, beta.gather(1, graphs.dst)), totals)
-            share = torch.where(step <= graphs.lengths, share, 0.0)
+            before = recursion.moved(alpha[step - 1], recursion.src, step - 1)
+            share = recursion.numbers.share(
+                recursion.numbers.times(before, beta.gather(1, recursion.dst)), totals
+            )
+            share = torch.where(step <= recursion.lengths, share, 0.0)
             counts += share
-            values[:, step - 1].scatter_add_(1, graphs.label, share)
-            values[:, step - 1].masked_fill_(totals.isnan() & (step <= graphs.lengths), math.nan)
+            values[:, step - 1].scatter_add_(1, recursion.label, share)
+            values[:, step - 1].masked_fill_(totals.isnan() & (step <= recursion.lengths), math.nan)
     values = (values if sweep.direction else values.clamp(max=1)).to(sweep.scores.dtype)
     columns = sweep.lengths.new_zeros(len(values), 0)
-    return Posteriors(totals.flatten(), values, columns, graphs.edge, counts)
+    return Posteriors(totals.flatten(), values, columns, recursion.edge, counts)
 
 
 def end_counts(sweep: Sweep, total: Tensor, alpha: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
@@ -138,26 +142,28 @@ def end_counts(sweep: Sweep, total: Tensor, alpha: Tensor, beta: Tensor) -> tupl
     That takes no sweep, so it serves every back end.
     """
     rows = _Rows(sweep)
-    starting = rows.ring.times(rows.start, rows.leaked(beta, forward=False))
-    ending = rows.ring.times(rows.leaked(alpha, forward=True), rows.final)
-    return rows.ring.share(starting, total[:, None]), rows.ring.share(ending, total[:, None])
+    starting = rows.numbers.times(rows.start, rows.leaked(beta, forward=False))
+    ending = rows.numbers.times(rows.leaked(alpha, forward=True), rows.final)
+    return rows.numbers.share(starting, total[:, None]), rows.numbers.share(ending, total[:, None])
 
 
-def best_path(sweep: Sweep, incoming: Incoming, budget: float) -> Path:
+def best_path(sweep: Sweep, incoming: Incoming, budget: float) -> Backtrace:
     """See `Backend.best_path`. torch's `argmax` takes the first of equals."""
-    graphs = _Recursion(sweep)
+    recursion = _Recursion(sweep)
     alpha: list[Tensor] = []
-    totals = graphs.totals(alpha)
+    totals = recursion.totals(alpha)
     size, steps, columns = sweep.scores.shape
-    _, src, dst, label, _, weight = (part.expand(size, -1) for part in incoming)
+    arcs_in = incoming.src, incoming.dst, incoming.label, incoming.weight
+    src, dst, label, weight = (part.expand(size, -1) for part in arcs_in)
+    times, rank = recursion.numbers.times, recursion.numbers.rank
     is_column = (label >= 0) & (label < columns)
-    state = log.times(graphs.edge, graphs.final).argmax(1, keepdim=True)
+    state = rank(times(recursion.edge, recursion.final)).argmax(1, keepdim=True)
     arcs = sweep.lengths.new_empty(size, steps)
     for step in reversed(range(steps)):
         scores = sweep.scores[:, step].gather(1, label * is_column).double()
-        values = log.times(log.times(alpha[step].gather(1, src), weight), scores)
+        values = rank(times(times(alpha[step].gather(1, src), weight), scores))
         arc = torch.where(is_column & (dst == state), values, ZERO).argmax(1, keepdim=True)
-        is_taken = totals.isfinite() & (step < graphs.lengths)
+        is_taken = totals.isfinite() & (step < recursion.lengths)
         arcs[:, step : step + 1] = torch.where(is_taken, arc, -1)
         state = torch.where(is_taken, src.gather(1, arc), state)
-    return Path(totals.flatten(), arcs, torch.where(totals.isfinite(), state, -1).flatten())
+    return Backtrace(totals.flatten(), arcs, torch.where(totals.isfinite(), state, -1).flatten())

@@ -4,7 +4,7 @@ import torch
 
 import triton
 import triton.language as tl
-from lattice.kernels.interface import empty_gradient
+from lattice.kernels.interface import GradientShape
 from lattice.kernels.triton.jit import kernel, launch, size_class
 
 _TILE = 1024
@@ -14,13 +14,11 @@ def spread(
     values: torch.Tensor,
     columns: torch.Tensor,
     upstream: torch.Tensor,
-    shape: list[int],
-    dtype: torch.dtype,
-    time_major: bool,
+    shape: GradientShape,
 ) -> torch.Tensor:
     """See `Backend.spread`."""
-    gradient = empty_gradient(values, shape, dtype, time_major)
-    (size, steps, classes), values = shape, values.contiguous()
+    gradient = shape.empty(values)
+    (size, steps, classes), values = shape.sizes, values.contiguous()
     block = size_class(classes, (32, 128, _TILE))
     launch(
         scale_frames, size * triton.cdiv(steps, _TILE // block), 128, values, upstream,

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import torch
 
 import triton
-from lattice.graphs.band import MOST_SLOTS, Band
-from lattice.graphs.constants import constant
-from lattice.graphs.incoming import Incoming
-from lattice.graphs.sparse import Slices, Sparse
-from lattice.kernels.interface import Direction, Path, Posteriors, Sweep
+from lattice._tensors import constant
+from lattice.graphs.layouts.band import MOST_SLOTS, Band
+from lattice.graphs.layouts.incoming import Incoming
+from lattice.graphs.layouts.sparse import Slices, Sparse
+from lattice.kernels.interface import Backtrace, Direction, Posteriors, Sweep
 from lattice.kernels.triton import convert, trace
 from lattice.kernels.triton.jit import launch, size_class
 from lattice.kernels.triton.small import small_band
 from lattice.kernels.triton.tiled import tiled_sweep
+from lattice.semirings import Selective
 
 _SMALL_BLOCKS = (128, 256, 512, 1024)
 _TILED_BLOCKS = (128, 512, 1024)
@@ -57,16 +58,16 @@ def alphas(job: Sweep) -> torch.Tensor:
     return _logs(job, alpha)
 
 
-def best_path(job: Sweep, incoming: Incoming, budget: float) -> Path:
+def best_path(job: Sweep, incoming: Incoming, budget: float) -> Backtrace:
     """See `Backend.best_path`."""
     scores, lengths = job.scores, job.lengths.contiguous()
     size, steps, classes = scores.shape
     alpha = _empty_rows(job, steps + 1)
     totals = _sweep(job, _Wanted(alpha))[0]
-    path = Path(totals, lengths.new_full((size, steps), -1), lengths.new_empty(size))
+    path = Backtrace(totals, lengths.new_full((size, steps), -1), lengths.new_empty(size))
     launch(
         trace.trace_back, size, trace.BLOCK.value, scores, *scores.stride(), lengths, steps,
-        classes, *_rows(job.graphs._compiled.num_states), job.start.shape[1], *_rows(job.final),
+        classes, *_rows(job.graphs.tensors.num_states), job.start.shape[1], *_rows(job.final),
         totals, alpha.view(torch.float64), *_rows(incoming.first), incoming.src, incoming.label,
         *_rows(incoming.weight), path.arcs, path.first,
     )  # fmt: skip
@@ -75,7 +76,7 @@ def best_path(job: Sweep, incoming: Incoming, budget: float) -> Path:
 
 def posteriors(job: Sweep, width: int, budget: float, with_beta: bool) -> Posteriors:
     """See `Backend.posteriors`."""
-    arcs, (size, steps, _) = job.graphs._compiled.arcs, job.scores.shape
+    arcs, (size, steps, _) = job.graphs.tensors.arcs, job.scores.shape
     sites = job.start.shape[1] if arcs.by_state else arcs.num_slots
     is_wide = job.precise or job.direction is not None or sites > _MOST_NARROW_SITES
     sums = job.scores.new_zeros(job.scores.shape, dtype=torch.int64 if is_wide else torch.int32)
@@ -112,11 +113,11 @@ def _largest_derivative(job: Sweep) -> torch.Tensor:
 def _format(job: Sweep) -> str:
     if job.direction is not None:
         return "dual"
-    return "tropical" if job.tropical else "logs" if job.precise else "split"
+    return "tropical" if isinstance(job.semiring, Selective) else "logs" if job.precise else "split"
 
 
 def _logs(job: Sweep, words: torch.Tensor) -> torch.Tensor:
-    lengths, num_states = job.lengths.contiguous(), job.graphs._compiled.num_states
+    lengths, num_states = job.lengths.contiguous(), job.graphs.tensors.num_states
     return convert.to_logs(words, lengths, num_states, _format(job))
 
 
@@ -133,7 +134,7 @@ def _rows(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
 def _sweep(job: Sweep, wanted: _Wanted) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the totals, and the last row [B, 1, S]. Any tensor fills an unused place."""
     scores, lengths, form = job.scores, job.lengths.contiguous(), _format(job)
-    (num_states, _, _, arcs), start, final = job.graphs._compiled, job.start, job.final
+    (num_states, _, _, arcs), start, final = job.graphs.tensors, job.start, job.final
     size, steps, classes = scores.shape
     totals, edge = start.new_empty(size), _empty_rows(job, 1)
     alpha, sums, units, counts = (lengths if each is None else each for each in wanted)
@@ -142,7 +143,7 @@ def _sweep(job: Sweep, wanted: _Wanted) -> tuple[torch.Tensor, torch.Tensor]:
         *_rows(start), *_rows(final), convert.as_floats(totals), edge, alpha, sums,
     )  # fmt: skip
     constants = {"BY_STATE": arcs.by_state, "KEEP": wanted.alpha is not None, "FORMAT": form}
-    is_plain = job.leak == 0 and form != "dual" and wanted.counts is None
+    is_plain = job.semiring.leak == 0 and form != "dual" and wanted.counts is None
     if isinstance(arcs, Band) and is_plain and start.shape[1] <= _SMALL_BLOCKS[-1]:
         block, slots = (
             size_class(start.shape[1], _SMALL_BLOCKS),
@@ -162,7 +163,8 @@ def _sweep(job: Sweep, wanted: _Wanted) -> tuple[torch.Tensor, torch.Tensor]:
         launch(
             tiled_sweep, size, block, *common, spare, *_tiled_graph(job, forward), changes,
             *((lengths, lengths) if forward else (units, counts)), arcs.num_slots,
-            K=len(arcs.offsets) if isinstance(arcs, Band) else 0, BLOCK=block, LEAKY=job.leak > 0,
+            K=len(arcs.offsets) if isinstance(arcs, Band) else 0, BLOCK=block,
+            LEAKY=job.semiring.leak > 0,
             AFTER_LEAK=wanted.sums is None or not arcs.by_state, FORWARD=forward,
             COUNT=wanted.counts is not None and not forward, **constants,
         )  # fmt: skip
@@ -175,10 +177,10 @@ def _tiled_graph(job: Sweep, forward: bool) -> tuple[Any, ...]:
     def side(arcs: Band | Sparse) -> Band | Slices:
         return arcs if isinstance(arcs, Band) else arcs.incoming if forward else arcs.outgoing
 
-    arcs, unused = job.graphs._compiled.arcs, (job.lengths, 0)
+    arcs, unused = job.graphs.tensors.arcs, (job.lengths, 0)
     rows, leak = side(arcs), unused
-    if job.leak:
-        logs = (job.graphs._leak() * job.leak).log().to(job.start.dtype)
+    if job.semiring.leak:
+        logs = (job.graphs.leak() * job.semiring.leak).log().to(job.start.dtype)
         leak = _rows(convert.to_words(logs, _format(job)))
     logs = rows.weight
     if job.direction is not None:

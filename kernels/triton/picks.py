@@ -16,35 +16,41 @@ _SHAPES = {8: (32, 128), 32: (16, 128), 128: (4, 32), 512: (2, 32)}
 """A tile's rows and threads, by its classes. With one warp, a reduction needs no barrier."""
 
 
-def pick(job: Pick) -> tuple[torch.Tensor, torch.Tensor]:
+def pick(logits: torch.Tensor, job: Pick) -> tuple[torch.Tensor, torch.Tensor]:
     """See `Backend.pick`."""
-    picked = job.logits.new_full(job.picked_shape(), -math.inf, dtype=torch.float64)
-    normalisers = picked.new_empty(*job.logits.shape[:3], 2)
-    _launch(pick_rows, job, picked, normalisers)
+    picked = logits.new_full(job.picked_shape(logits), -math.inf, dtype=torch.float64)
+    normalisers = picked.new_empty(*logits.shape[:3], 2)
+    _launch(pick_rows, logits, job, picked, normalisers)
     return picked, normalisers
 
 
 def unpick(
-    job: Pick, normalisers: torch.Tensor, gradient: torch.Tensor, limit: torch.Tensor
+    logits: torch.Tensor,
+    job: Pick,
+    normalisers: torch.Tensor,
+    gradient: torch.Tensor,
+    limit: torch.Tensor,
 ) -> torch.Tensor:
     """See `Backend.unpick`."""
-    result = job.logits.new_empty(job.logits.shape)
-    _launch(unpick_rows, job, gradient.contiguous(), normalisers, limit.contiguous(), result)
+    result = logits.new_empty(logits.shape)
+    _launch(
+        unpick_rows, logits, job, gradient.contiguous(), normalisers, limit.contiguous(), result
+    )
     return result
 
 
-def _launch(function: Any, job: Pick, *tensors: torch.Tensor) -> None:
-    size, steps, width, classes = job.logits.shape
+def _launch(function: Any, logits: torch.Tensor, job: Pick, *tensors: torch.Tensor) -> None:
+    size, steps, width, classes = logits.shape
     block = size_class(classes, tuple(_SHAPES))
     rows, threads = _SHAPES[block]
     if function is unpick_rows:  # It holds the addresses of two tiles in its registers.
         rows //= 2
     launch(
         function, size * steps * triton.cdiv(width, rows), threads,
-        job.logits, *job.logits.stride(), job.columns.contiguous(), job.lengths.contiguous(),
-        job.last_rows.contiguous(), steps, width, classes, int(job.skew), *tensors,
+        logits, *logits.stride(), job.columns.contiguous(), job.lengths.contiguous(),
+        job.last_positions.contiguous(), steps, width, classes, int(job.skew), *tensors,
         K=job.columns.shape[2], ROWS=rows, BLOCK=block, NORMALISE=job.normalise,
-        DENSE=job.logits.stride(3) == 1,
+        DENSE=logits.stride(3) == 1,
     )  # fmt: skip
 
 

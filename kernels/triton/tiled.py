@@ -7,7 +7,7 @@ words, in the order of the user's states.
 from typing import Any
 
 import triton.language as tl
-from lattice.graphs.sparse import SLICE
+from lattice.graphs.layouts.sparse import SLICE
 from lattice.kernels.triton import numbers
 from lattice.kernels.triton.jit import helper, kernel
 from lattice.kernels.triton.numbers import INFINITY

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from lattice.engine.arguments import Integers, flag, integers, number, one_of, scores_tensor
-from lattice.engine.backends import widened
+from lattice._checks import Integers, flag, integers, number, one_of, scores_tensor
+from lattice._tensors import widened
 from lattice.errors import InputError
 from lattice.graphs import for_chunks, read_fst
 from lattice.graphs.batch import GraphBatch
@@ -96,10 +96,10 @@ class ChainGraphBatch:
         self._graphs, self.batch_size = self._graphs[order], len(order)
 
 
-def _read_batch(graphs: object, name: str, leak: float) -> tuple[GraphBatch, float]:
+def _read_batch(graphs: object, name: str, leak: float) -> tuple[GraphBatch, Leaky]:
     if not isinstance(graphs, ChainGraphBatch):
         raise InputError(f"{name} must be a ChainGraphBatch, but is {type(graphs).__name__}")
-    return graphs._graphs, 0.0 if graphs.log_domain else leak
+    return graphs._graphs, Leaky(0.0 if graphs.log_domain else leak)
 
 
 class ChainFunction:
@@ -119,9 +119,9 @@ class ChainFunction:
     ) -> torch.Tensor:
         """`input` is [B, T, D], and is clamped to +-30 as in `lfmmi_loss`."""
         leak = number(leaky_coefficient, "leaky_coefficient", least=0)
-        batch, leak = _read_batch(graphs, "graphs", leak)
+        batch, semiring = _read_batch(graphs, "graphs", leak)
         scores = clamp_finite(widened(scores_tensor(input, "input", "B, T, D")))
-        return total_score(scores, batch, input_lengths, semiring=Leaky(leak)).sum()
+        return total_score(scores, batch, input_lengths, semiring=semiring).sum()
 
 
 class ChainLoss(torch.nn.Module):
@@ -146,7 +146,13 @@ class ChainLoss(torch.nn.Module):
     def forward(
         self, x: torch.Tensor, x_lengths: Integers, num_graphs: ChainGraphBatch
     ) -> torch.Tensor:
-        numerators, num_leak = _read_batch(num_graphs, "num_graphs", _DEFAULT_LEAK)
-        leaks = num_leak, 0.0 if self.den_graph.log_domain else self.leaky_coefficient
-        reduction = "mean" if self.avg else "sum"
-        return mmi_loss(x, x_lengths, numerators, self.den_graph._graph, leaks, reduction)
+        numerators, num_semiring = _read_batch(num_graphs, "num_graphs", _DEFAULT_LEAK)
+        return mmi_loss(
+            x,
+            x_lengths,
+            numerators,
+            self.den_graph._graph,
+            num_semiring=num_semiring,
+            den_semiring=Leaky(0.0 if self.den_graph.log_domain else self.leaky_coefficient),
+            reduction="mean" if self.avg else "sum",
+        )

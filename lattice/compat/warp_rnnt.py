@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from lattice.engine.arguments import (
+from lattice._checks import (
     Integers,
     class_index,
     flag,
@@ -16,9 +16,9 @@ from lattice.engine.arguments import (
 from lattice.engine.backends import result_for, to_working_device
 from lattice.engine.validation import on_host, require_lengths
 from lattice.errors import InputError
-from lattice.losses.reduction import read_reduction, reduce
-from lattice.losses.rnnt import read_grid, transducer_totals
-from lattice.losses.transcripts import Names, Transcripts, read_transcripts
+from lattice.losses.common.reduction import read_reduction, reduce
+from lattice.losses.common.transcripts import Names, Transcripts, read_transcripts
+from lattice.losses.transducer.rnnt import read_grid, transducer_totals
 
 __all__ = ["rnnt_loss"]
 
@@ -54,7 +54,7 @@ def rnnt_loss(
         fastemit_lambda: multiplies each label's gradient by `1 + fastemit_lambda`.
         compact: whether `log_probs` is [sum of T * (U + 1), V] without padding, with u running
             fastest, and `labels` is concatenated. This form always reads the lengths on the host.
-        validate: whether to check lengths and labels, which on a GPU means waiting for it.
+        validate: whether to check lengths and labels, which synchronises a GPU.
 
     >>> rnnt_loss(torch.zeros(1, 2, 2, 3).log_softmax(3), [[1]], [2], [1])
     tensor([2.6027])

@@ -9,7 +9,7 @@ from typing import cast
 
 import torch
 
-from lattice.engine.arguments import one_of
+from lattice._checks import one_of
 from lattice.kernels.interface import Backend
 
 
@@ -53,14 +53,16 @@ def to_working_device(scores: torch.Tensor) -> torch.Tensor:
     return scores if stays else scores.cpu()
 
 
-def widened(scores: torch.Tensor) -> torch.Tensor:
-    """Return half types as float32."""
-    return scores if scores.dtype == torch.float64 else scores.float()
+def result_type(scores: torch.Tensor) -> torch.dtype:
+    """Return the type of the results that are computed from `scores`."""
+    return torch.float64 if scores.dtype == torch.float64 else torch.float32
 
 
-def result_for(scores: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    """Return `result` with the type and device that a caller who passed `scores` expects."""
-    return (result if scores.dtype == torch.float64 else result.float()).to(scores.device)
+def result_for(
+    scores: torch.Tensor, result: torch.Tensor, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """Return `result` on the device of `scores`, as `dtype` or else as their `result_type`."""
+    return result.to(scores.device, result_type(scores) if dtype is None else dtype)
 
 
 @functools.cache

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from lattice.engine.arguments import number
-from lattice.graphs.incoming import Incoming
-from lattice.kernels.interface import Backend, Path, Posteriors, Sweep
+from lattice._checks import number
+from lattice.graphs.layouts.incoming import Incoming
+from lattice.kernels.interface import Backend, Backtrace, Posteriors, Sweep
 
 _CPU_BUDGET, _GPU_BUDGET = 2**29, 2**32
 
@@ -49,52 +49,53 @@ def using_budget(budget: float | None) -> Iterator[None]:
         _budget.bytes = before
 
 
-def _budget_for(job: Sweep) -> float:
+def _budget_for(sweep: Sweep) -> float:
     budget = chosen_budget()
-    return (_GPU_BUDGET if job.scores.is_cuda else _CPU_BUDGET) if budget is None else budget
+    return (_GPU_BUDGET if sweep.scores.is_cuda else _CPU_BUDGET) if budget is None else budget
 
 
-def _piece(job: Sweep, begin: int, span: int, **changes: Any) -> Sweep:
-    """Return some steps as a sweep of their own, from the alpha before them to what comes after.
+def _piece(sweep: Sweep, begin: int, span: int, **changes: Any) -> Sweep:
+    """Return `span` steps from `begin` on as a sweep of their own.
 
-    A sequence that has ended takes no steps in it, and so passes both on unchanged.
+    `changes` sets its `start` to the alpha before those steps, and its `final` to the beta after
+    them. A sequence that has already ended takes no step in it, and so passes both on unchanged.
     """
-    steps, direction = slice(begin, begin + span), job.direction
+    steps, direction = slice(begin, begin + span), sweep.direction
     if direction is not None:
         direction = direction._replace(scores=direction.scores[:, steps])
-    job = job._replace(**changes)
-    return job._replace(
-        scores=job.scores[:, steps], lengths=job.lengths - begin, direction=direction
+    sweep = sweep._replace(**changes)
+    return sweep._replace(
+        scores=sweep.scores[:, steps], lengths=sweep.lengths - begin, direction=direction
     )
 
 
-def _checkpoints(backend: Backend, job: Sweep, span: int) -> list[tuple[int, torch.Tensor]]:
+def _checkpoints(backend: Backend, sweep: Sweep, span: int) -> list[tuple[int, torch.Tensor]]:
     """Return where each piece begins, with its alpha."""
-    steps, found = job.scores.shape[1], [(0, job.start)]
+    steps, found = sweep.scores.shape[1], [(0, sweep.start)]
     for begin in range(span, steps, span):
-        piece = _piece(job, begin - span, span, start=found[-1][1])
+        piece = _piece(sweep, begin - span, span, start=found[-1][1])
         found.append((begin, backend.advance(piece, steps - begin)))
     return found
 
 
-def posteriors_within_budget(backend: Backend, job: Sweep, width: int) -> Posteriors:
+def posteriors_within_budget(backend: Backend, sweep: Sweep, width: int) -> Posteriors:
     """Return what `backend.posteriors` does, with beta if arcs are counted."""
-    (size, steps, _), budget = job.scores.shape, _budget_for(job)
-    if backend.row_bytes(job) * (steps + 1) <= budget or steps < 4:
-        return backend.posteriors(job, width, budget, job.counts)
+    (size, steps, _), budget = sweep.scores.shape, _budget_for(sweep)
+    if backend.row_bytes(sweep) * (steps + 1) <= budget or steps < 4:
+        return backend.posteriors(sweep, width, budget, sweep.counts)
 
-    span, lengths = math.isqrt(steps - 1) + 1, job.lengths.clamp(0, steps)
-    job = job._replace(lengths=lengths)
-    starts = _checkpoints(backend, job, span)
+    span, lengths = math.isqrt(steps - 1) + 1, sweep.lengths.clamp(0, steps)
+    sweep = sweep._replace(lengths=lengths)
+    starts = _checkpoints(backend, sweep, span)
     begin, start = starts.pop()
-    last = found = backend.posteriors(_piece(job, begin, span, start=start), width, budget, True)
+    last = found = backend.posteriors(_piece(sweep, begin, span, start=start), width, budget, True)
     values, counts = last.values.new_empty(size, steps, width), last.counts
     values[:, begin:] = last.values
     is_real = torch.arange(steps, device=values.device) < lengths[:, None]
-    job = job._replace(lengths=lengths * last.total.isfinite())
+    sweep = sweep._replace(lengths=lengths * last.total.isfinite())
     while starts:
         begin, start = starts.pop()
-        piece = _piece(job, begin, span, start=start, final=found.beta)
+        piece = _piece(sweep, begin, span, start=start, final=found.beta)
         found = backend.posteriors(piece, width, budget, True)
         values[:, begin : begin + span] = found.values.nan_to_num(0)
         if counts is not None and found.counts is not None:
@@ -103,21 +104,21 @@ def posteriors_within_budget(backend: Backend, job: Sweep, width: int) -> Poster
     return last._replace(values=values, beta=found.beta, counts=counts)
 
 
-def best_path_within_budget(backend: Backend, job: Sweep, incoming: Incoming) -> Path:
+def best_path_within_budget(backend: Backend, sweep: Sweep, incoming: Incoming) -> Backtrace:
     """Return what `backend.best_path` does. A piece that is still too long is cut up again."""
-    job = job._replace(lengths=job.lengths.clamp(0, job.scores.shape[1]))
-    (size, steps, _), states = job.scores.shape, job.start.shape[1]
-    budget = _budget_for(job)
-    if backend.row_bytes(job) * (steps + 1) <= budget:
-        return backend.best_path(job, incoming, budget)
+    sweep = sweep._replace(lengths=sweep.lengths.clamp(0, sweep.scores.shape[1]))
+    (size, steps, _), states = sweep.scores.shape, sweep.start.shape[1]
+    budget = _budget_for(sweep)
+    if backend.row_bytes(sweep) * (steps + 1) <= budget:
+        return backend.best_path(sweep, incoming, budget)
 
     # The checkpoints of two levels and the rows of one piece are alive at once.
     share = budget / 4
     most_pieces = max(share / (8 * size * states), steps ** (1 / 3), 2)
-    most_steps = max(share / backend.row_bytes(job) - 1, steps ** (1 / 3), 2)
-    state = torch.arange(states, device=job.scores.device)
+    most_steps = max(share / backend.row_bytes(sweep) - 1, steps ** (1 / 3), 2)
+    state = torch.arange(states, device=sweep.scores.device)
 
-    def trace(part: Sweep) -> Path:
+    def trace(part: Sweep) -> Backtrace:
         length = part.scores.shape[1]
         if length <= most_steps:
             return backend.best_path(part, incoming, share)
@@ -127,8 +128,8 @@ def best_path_within_budget(backend: Backend, job: Sweep, incoming: Incoming) ->
             begin, start = starts.pop()
             paths.append(trace(_piece(part, begin, span, start=start, final=final)))
             final = (state == paths[-1].first[:, None]).double().log()
-        return Path(
+        return Backtrace(
             paths[0].total, torch.cat([each.arcs for each in paths[::-1]], 1), paths[-1].first
         )
 
-    return trace(job)
+    return trace(sweep)

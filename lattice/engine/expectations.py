@@ -1,8 +1,9 @@
 """The expectation semiring as an operator: means over paths, and second derivatives.
 
-A direction gives every score and weight a number, and a path the sum of its own. One sweep finds
-that sum's mean, which is the total's derivative along the direction. Both sweeps find its
-covariance with each posterior: the mean's gradient, and the total's Hessian times the direction.
+A direction gives a number to every score and weight, and so to every path the sum of the numbers
+along it. A forward sweep finds the mean of that sum, which is the total's derivative along the
+direction. With the backward sweep it finds how that sum covaries with each posterior. That is the
+mean's gradient, and it is also the total's Hessian times the direction.
 """
 
 import math
@@ -10,169 +11,153 @@ from typing import Any
 
 import torch
 
+from lattice.engine.call import Call, Query, needs_gradient
 from lattice.engine.checkpoints import using_budget
-from lattice.engine.gradients import dense, gradients, remember_sweep
-from lattice.engine.jobs import (
-    Job,
-    Setting,
-    arguments,
-    empty_posteriors,
-    narrow_width,
-    needs_gradient,
-)
-from lattice.engine.library import operator, refusal
-from lattice.engine.packing import Packed
-from lattice.graphs.compiler import Compiled
-from lattice.graphs.stand_ins import for_entropy
-from lattice.graphs.weighing import Weighing
+from lattice.engine.gradients import SavedSweep, gradients, save_sweep, saved_sweep, spread
+from lattice.engine.operator import Gradients, needs_gradient_by, operator
+from lattice.engine.refusal import no_gradient
+from lattice.engine.sweeper import Sweeper, Totals, empty_totals
+from lattice.graphs.layouts.compiler import GraphTensors
+from lattice.graphs.layouts.weight_table import WeightTable
 from lattice.kernels.interface import Direction
+from lattice.semirings import Expectation
 
 Tensor = torch.Tensor
 
 
-def means(scores: Tensor, costs: Tensor | None, graphs: Packed, lengths: Tensor) -> Tensor:
+def means(query: Query, costs: Tensor | None) -> Tensor:
     """Return [B]: the mean of the paths' summed `costs`, or without those the paths' entropy.
 
     It is differentiable by the scores and the weights, but not by the costs.
     """
+    scores, learned, call = query.scores, query.learned, query.call
     if costs is not None and costs.dtype == torch.float64:
-        scores = scores.double()
-    scores, learned, setting = arguments(scores, graphs, lengths)
-    costs = None if costs is None else costs.detach().to(scores.dtype)
+        scores, call = scores.double(), call._replace(precise=True)
     counts = needs_gradient(learned)
-    width = narrow_width(scores, graphs) if counts or needs_gradient(scores) else 0
+    width = query.narrow_width() if counts or needs_gradient(scores) else 0
     what = f"second derivative of {'entropy' if costs is None else 'expected_cost'}"
-    guard = _guard(scores, learned, what) if width != 0 else None
-    return _expectation(scores, learned, costs, None, guard, *setting, width, counts)[0]
+    return _expectation(
+        scores,
+        learned,
+        change=None if costs is None else costs.detach().to(scores.dtype),
+        learned_change=None,
+        guard=no_gradient(scores, learned, what) if width != 0 else None,
+        call=call,
+        width=width,
+        counts=counts,
+    ).total
 
 
 def second_derivatives(
-    ctx: Any,
-    inputs: tuple[Tensor, Tensor | None],
-    columns: Tensor,
-    by_values: Tensor | None,
-    by_counts: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the Hessian times the gradients of a sweep's posteriors and counts.
+    ctx: Any, saved: SavedSweep, by_values: Tensor | None, by_counts: Tensor | None
+) -> tuple[SavedSweep, Tensor]:
+    """Multiply the total's Hessian by the gradients of a sweep's posteriors and counts.
 
-    The result is values and counts, and [B] factors: 0 for a spoiled sequence that nothing uses.
+    Returns `saved` with the products as its values and counts, and a [B] upstream gradient for
+    them. That is 1, but 0 for a sequence whose total is NaN and whose results nothing uses.
     """
-    scores, learned = inputs
-    ones = scores.new_ones(scores.shape[0], dtype=torch.float64)
-    change = torch.zeros_like(scores) if by_values is None else dense(ctx, by_values, columns, ones)
-    width = columns.shape[1] or None
-    guard = _guard(scores, learned, "third derivative") if torch.is_grad_enabled() else None
-    setting: Setting = ctx.setting
+    scores, learned = saved.scores, saved.learned
+    if by_values is None:
+        change = torch.zeros_like(scores)
+    else:
+        ones = scores.new_ones(scores.shape[0], dtype=torch.float64)
+        change = spread(ctx, by_values, saved.columns, ones)
+    guard = no_gradient(scores, learned, "third derivative") if torch.is_grad_enabled() else None
     with using_budget(ctx.budget):
-        mean, values, _, counts = _expectation(
-            scores, learned, change, by_counts, guard, *setting, width, ctx.counts
+        found = _expectation(
+            scores,
+            learned,
+            change=change,
+            learned_change=by_counts,
+            guard=guard,
+            call=ctx.call,
+            width=saved.columns.shape[1] or None,
+            counts=ctx.counts,
         )
-    is_used = ~mean.isnan() | (change != 0).flatten(1).any(1)
+    is_used = ~found.total.isnan() | (change != 0).flatten(1).any(1)
     if by_counts is not None:
         is_used = is_used | (by_counts != 0).any(1)
-    return values, counts, is_used.double()
+    return saved._replace(values=found.values, counts=found.counts), is_used.double()
 
 
-@operator(
-    lambda scores, *_: scores.new_empty(()),
-    lambda ctx, gradient: refusal(ctx.what)(ctx, gradient),
-    lambda ctx, inputs, output: setattr(ctx, "what", inputs[2]),
-)
-def _guard(scores: Tensor, learned: Tensor | None, what: str) -> Tensor:
-    """Stands for how covariances depend on the scores and weights, which no sweep works out.
-
-    Autograd runs its backward pass, which raises, only if somebody asks for just that.
-    """
-    return scores.new_zeros(())
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    remember_sweep(ctx, inputs, output, Setting(*inputs[5:12]), inputs[13])
-
-
-def _backward(
-    ctx: Any, by_mean: Tensor | None, by_values: Tensor | None, _: Any, by_counts: Tensor | None
-) -> tuple[Tensor | None, ...]:
-    scores, learned, values, columns, counts = ctx.saved_tensors
-    first = (None, None) if by_mean is None else gradients(ctx, values, columns, counts, by_mean)
-    if by_values is None and by_counts is None:
-        return first
-    by_change = by_learned_change = None
-    if any(ctx.needs_input_grad[2:4]):  # The Hessian is symmetric.
-        values, counts, is_used = second_derivatives(
-            ctx, (scores, learned), columns, by_values, by_counts
-        )
-        if ctx.needs_input_grad[2]:
-            by_change = dense(ctx, values, columns, is_used)
-        if ctx.needs_input_grad[3]:
-            by_learned_change = torch.where(is_used[:, None] == 0, 0.0, counts)
-    return *first, by_change, by_learned_change, scores.new_zeros(())
+def _backward(ctx: Any, by: Totals) -> Gradients:
+    saved = saved_sweep(ctx)
+    found = {} if by.total is None else gradients(ctx, saved, by.total)
+    if by.values is None and by.counts is None:
+        return found
+    # The covariances are linear in the direction, and their matrix, the Hessian, is symmetric.
+    if needs_gradient_by(ctx, "change") or needs_gradient_by(ctx, "learned_change"):
+        products, is_used = second_derivatives(ctx, saved, by.values, by.counts)
+        if needs_gradient_by(ctx, "change"):
+            found["change"] = spread(ctx, products.values, products.columns, is_used)
+        if needs_gradient_by(ctx, "learned_change"):
+            found["learned_change"] = torch.where(is_used[:, None] == 0, 0.0, products.counts)
+    # They depend on the scores and weights too. No sweep computes that, so asking for it raises.
+    return {**found, "guard": saved.scores.new_zeros(())}
 
 
-def _empty(scores: Tensor, learned: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    return empty_posteriors(scores, learned, *rest[-2:])
-
-
-@operator(_empty, _backward, _save)
+@operator(empty_totals, _backward, save_sweep)
 def _expectation(
     scores: Tensor,
     learned: Tensor | None,
     change: Tensor | None,
     learned_change: Tensor | None,
     guard: Tensor | None,
-    lengths: Tensor,
-    graphs: list[Tensor],
-    offsets: list[int] | None,
-    leak: float,
-    tropical: bool,
-    precise: bool,
-    backend: str,
+    call: Call,
     width: int | None,
     counts: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> Totals:
     """Return the mean and the covariances, which a `width` of 0 leaves out.
 
-    `change` is like the scores, and `learned_change` is [B, L]. Without a `change`, a path's sum is
-    its surprisal: the total less its own score.
+    The direction is `change`, shaped like the scores, and `learned_change`, [B, L]. Without a
+    `change`, a path's sum is its surprisal: the total less its own score. `guard` comes from
+    `no_gradient`.
     """
     if len(scores) == 0:
-        return empty_posteriors(scores, learned, width, counts)
+        return empty_totals(scores, learned, width, counts)
     if learned is not None and learned_change is not None:
         learned = learned.expand(len(scores), -1)
     if change is not None and change.stride() != scores.stride():
         scores, change = scores.contiguous(), change.contiguous()
-    setting = Setting(lengths, graphs, offsets, leak, tropical, precise, backend)
-    job = Job(scores, learned, setting, counts=counts)
-    along = _own_weights(job) if change is None else _changed_weights(job, learned_change)
-    job.sweep = job.sweep._replace(
-        start=torch.complex(job.sweep.start, along.start),
-        final=torch.complex(job.sweep.final, along.final),
+    sweeper = Sweeper(scores, learned, call, counts=counts)
+    if change is None:
+        along = _own_weights(sweeper, learned)
+    else:
+        along = _changed_weights(sweeper, learned_change)
+    sweeper.sweep = sweeper.sweep._replace(
+        start=torch.complex(sweeper.sweep.start, along.start),
+        final=torch.complex(sweeper.sweep.final, along.final),
+        semiring=Expectation(call.semiring.leak),
         direction=Direction((scores if change is None else change).detach(), along.arcs),
     )
     if width == 0:
-        total = job.backend.total(job.sweep)
-        _, values, columns, counted = empty_posteriors(scores, None, 0, False)
+        found = empty_totals(scores, None, width=0, counts=False)
+        found = found._replace(total=sweeper.backend.total(sweeper.sweep))
     else:
-        total, values, columns, counted = job.posteriors(width)
-    mean = total.imag
+        found = sweeper.both_sweeps(width)
+    total, mean = found.total, found.total.imag
     if change is None:
-        mean, values, counted = (total.real - mean).clamp(min=0), values.neg_(), counted.neg_()
+        mean = (total.real - mean).clamp(min=0)
+        found.values.neg_()
+        found.counts.neg_()
     mean = torch.where(total.isnan(), math.nan, mean.masked_fill(total.real == -math.inf, 0.0))
-    return mean, values, columns, counted
+    return found._replace(total=mean)
 
 
-def _own_weights(job: Job) -> Compiled:
-    batch = job.given._mapped(for_entropy)
-    if batch is job.given:
-        return job.sweep.graphs._compiled
-    if job.learned is None:
-        return batch.to(job.sweep.scores.device)._compiled
-    return Weighing(batch, job.learned).batch(by_arc=job.sweep.counts)._compiled
+def _own_weights(sweeper: Sweeper, learned: Tensor | None) -> GraphTensors:
+    """Return the direction along which a path's sum is its own weight, its epsilons' included."""
+    batch = sweeper.given.for_entropy()
+    if batch is sweeper.given:
+        return sweeper.sweep.graphs.tensors
+    if learned is None:
+        return batch.to(sweeper.sweep.scores.device).tensors
+    return WeightTable(batch, learned.detach()).batch(by_arc=sweeper.sweep.counts).tensors
 
 
-def _changed_weights(job: Job, learned_change: Tensor | None) -> Compiled:
-    if job.weighing is not None and learned_change is not None:
-        return job.weighing.direction(learned_change.detach(), by_arc=job.sweep.counts)
-    num_states, start, final, arcs = job.sweep.graphs._compiled
+def _changed_weights(sweeper: Sweeper, learned_change: Tensor | None) -> GraphTensors:
+    """Return the direction that is `learned_change` at the learned weights, and 0 at the others."""
+    if sweeper.weights is not None and learned_change is not None:
+        return sweeper.weights.direction(learned_change.detach(), by_arc=sweeper.sweep.counts)
+    num_states, start, final, arcs = sweeper.sweep.graphs.tensors
     zeros = torch.zeros_like
-    return Compiled(num_states, zeros(start), zeros(final), arcs.reweighted(zeros))
+    return GraphTensors(num_states, zeros(start), zeros(final), arcs.reweighted(zeros))

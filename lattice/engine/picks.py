@@ -1,105 +1,104 @@
-"""The fused log-softmax-and-pick as an operator."""
+"""The fused log-softmax-and-pick as an operator. `Pick` says what it computes."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from lattice.engine.backends import backend_for, kernels
-from lattice.engine.library import operator
+from lattice.engine.operator import Gradients, operator
 from lattice.kernels.interface import Pick
 
 Tensor = torch.Tensor
 
 
-def pick_log_probs(job: Pick, clamp: float = -1.0) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the picks that `Pick` describes, [B] zeros (the gate), and each row's maximum.
+class Picked(NamedTuple):
+    """What is picked from [B, T, U, V] logits, in float64."""
 
-    With `clamp > 0`, add the gate to each sequence's result. Its gradient is then that sequence's
-    upstream gradient, and the gradient by the logits is clipped to `clamp` times that.
+    log_probs: Tensor  # laid out as `Pick` says
+    gate: Tensor  # [B] zeros: see `pick_log_probs`
+    normalisers: Tensor  # [B, T, U, 2] each node's maximum and sum of exponentials; constants
+
+    @property
+    def tops(self) -> Tensor:
+        """[B, T, U]: each node's largest logit."""
+        return self.normalisers[..., 0]
+
+
+def pick_log_probs(logits: Tensor, pick: Pick, clamp: float = -1.0) -> Picked:
+    """Return some log-probabilities of each node, without storing the others.
+
+    With `clamp > 0`, the gradient by a sequence's logits is clipped to `clamp` times its upstream
+    gradient. The caller must then add `gate` to each sequence's result: that changes no value, and
+    tells the backward pass what the upstream gradient is.
     """
-    picked, gate, normalisers = _pick(*job, clamp, backend_for(job.logits))
-    return picked, gate, normalisers[..., 0]
+    return _pick(logits, pick, clamp, backend_for(logits))
 
 
-def _empty_picks(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    job = Pick(*arguments[:6])
-    shapes = job.picked_shape(), job.logits.shape[:1], (*job.logits.shape[:3], 2)
-    picked, gate, normalisers = (job.logits.new_empty(each, dtype=torch.float64) for each in shapes)
-    return picked, gate, normalisers
+def _save_with_pick(ctx: Any, pick: Pick, *tensors: Tensor) -> None:
+    ctx.save_for_backward(pick.columns, pick.lengths, pick.last_positions, *tensors)
+    ctx.skew, ctx.normalise = pick.skew, pick.normalise
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.skew, ctx.normalise, ctx.clamp, ctx.backend = inputs[4:]
-    ctx.mark_non_differentiable(output[2])
-    ctx.save_for_backward(*inputs[:4], output[2])
+def _saved_with_pick(ctx: Any) -> tuple[Pick, list[Tensor]]:
+    columns, lengths, last_positions, *tensors = ctx.saved_tensors
+    return Pick(columns, lengths, last_positions, ctx.skew, ctx.normalise), tensors
 
 
-def _backward(ctx: Any, by_pick: Tensor, by_gate: Tensor, _: Any) -> Tensor:
+def _empty_picks(logits: Tensor, pick: Pick, **_: object) -> Picked:
+    shapes = pick.picked_shape(logits), logits.shape[:1], (*logits.shape[:3], 2)
+    return Picked(*(logits.new_empty(each, dtype=torch.float64) for each in shapes))
+
+
+def _save(ctx: Any, result: Picked, logits: Tensor, pick: Pick, clamp: float, backend: str) -> None:
+    ctx.clamp, ctx.backend = clamp, backend
+    ctx.mark_non_differentiable(result.normalisers)
+    _save_with_pick(ctx, pick, logits, result.normalisers)
+
+
+def _backward(ctx: Any, by: Picked) -> Gradients:
     if 0 < ctx.clamp < math.inf:
-        limit = by_gate.abs() * ctx.clamp
+        limit = by.gate.abs() * ctx.clamp
     else:
-        limit = by_pick.new_full(by_pick.shape[:1], math.inf)
-    logits, columns, lengths, last_rows, normalisers = ctx.saved_tensors
-    return _unpick(
-        logits,
-        columns,
-        lengths,
-        last_rows,
-        normalisers,
-        by_pick,
-        limit,
-        ctx.skew,
-        ctx.normalise,
-        ctx.backend,
-    )
+        limit = by.log_probs.new_full(by.log_probs.shape[:1], math.inf)
+    pick, (logits, normalisers) = _saved_with_pick(ctx)
+    return {"logits": _unpick(logits, by.log_probs, limit, normalisers, pick, ctx.backend)}
 
 
 @operator(_empty_picks, _backward, _save)
-def _pick(
+def _pick(logits: Tensor, pick: Pick, clamp: float, backend: str) -> Picked:
+    log_probs, normalisers = kernels(backend).pick(logits.detach(), pick)
+    return Picked(log_probs, log_probs.new_zeros(len(log_probs)), normalisers)
+
+
+def _save_unpick(
+    ctx: Any,
+    _: Tensor,
     logits: Tensor,
-    columns: Tensor,
-    lengths: Tensor,
-    last_rows: Tensor,
-    skew: bool,
-    normalise: bool,
-    clamp: float,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor]:
-    job = Pick(logits.detach(), columns, lengths, last_rows, skew, normalise)
-    picked, normalisers = kernels(backend).pick(job)
-    return picked, picked.new_zeros(len(picked)), normalisers
-
-
-def _save_unpick(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:7])
-    ctx.skew, ctx.normalise = inputs[7:9]
-
-
-def _unpick_backward(ctx: Any, by_result: Tensor) -> tuple[Tensor | None, ...]:
-    """A second derivative is rare enough to be left to autograd, on the reference's plain torch."""
-    logits, columns, lengths, last_rows, normalisers, gradient, limit = ctx.saved_tensors
-
-    def unpick(logits: Tensor, gradient: Tensor, limit: Tensor) -> Tensor:
-        job = Pick(logits, columns, lengths, last_rows, ctx.skew, ctx.normalise)
-        return kernels("reference").unpick(job, normalisers, gradient, limit)
-
-    by_logits, by_gradient, by_limit = torch.func.vjp(unpick, logits, gradient, limit)[1](by_result)
-    return by_logits, None, None, None, None, by_gradient, by_limit
-
-
-@operator(lambda logits, *_: logits.new_empty(logits.shape), _unpick_backward, _save_unpick)
-def _unpick(
-    logits: Tensor,
-    columns: Tensor,
-    lengths: Tensor,
-    last_rows: Tensor,
-    normalisers: Tensor,
     gradient: Tensor,
     limit: Tensor,
-    skew: bool,
-    normalise: bool,
+    normalisers: Tensor,
+    pick: Pick,
     backend: str,
+) -> None:
+    _save_with_pick(ctx, pick, logits, gradient, limit, normalisers)
+
+
+def _unpick_backward(ctx: Any, by_result: Tensor) -> Gradients:
+    """A second derivative is rare enough to be left to autograd, on the reference's plain torch."""
+    pick, (logits, gradient, limit, normalisers) = _saved_with_pick(ctx)
+
+    def unpick(logits: Tensor, gradient: Tensor, limit: Tensor) -> Tensor:
+        return kernels("reference").unpick(logits, pick, normalisers, gradient, limit)
+
+    by_logits, by_gradient, by_limit = torch.func.vjp(unpick, logits, gradient, limit)[1](by_result)
+    return {"logits": by_logits, "gradient": by_gradient, "limit": by_limit}
+
+
+@operator(lambda logits, **_: logits.new_empty(logits.shape), _unpick_backward, _save_unpick)
+def _unpick(
+    logits: Tensor, gradient: Tensor, limit: Tensor, normalisers: Tensor, pick: Pick, backend: str
 ) -> Tensor:
-    job = Pick(logits.detach(), columns, lengths, last_rows, skew, normalise)
-    return kernels(backend).unpick(job, normalisers, gradient.detach(), limit.detach())
+    """Return the gradient by the logits, given the `gradient` by their picks."""
+    unpick = kernels(backend).unpick
+    return unpick(logits.detach(), pick, normalisers, gradient.detach(), limit.detach())

@@ -1,31 +1,32 @@
 """Checks of values, which `validate=False` skips.
 
-Each is an operator that returns the lengths. Using those keeps `torch.compile` from dropping the
-check. All the values of one call cross to the host together, so a GPU is waited for once.
+Each check is an operator that returns a copy of its first argument. The caller goes on with that
+copy, so `torch.compile` cannot drop the check as unused. All the values of one call cross to the
+host together, so that a GPU is synchronised once.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
-from lattice.engine.library import operator
-from lattice.engine.packing import Packed, unpack
+from lattice.engine.operator import Function, operator
+from lattice.engine.packing import OperatorGraphs, unpack
 from lattice.errors import InputError
-from lattice.graphs.batch import GraphBatch
+from lattice.semirings import Semiring
 
 Array = NDArray[Any]
 
 
-def same_lengths(lengths: torch.Tensor, *_: object) -> torch.Tensor:
-    """The result's shape, for any of these operators."""
-    return lengths.new_empty(lengths.shape)
+def check_operator(check: Function) -> Function:
+    """Register `check`, which returns a copy of its first argument, as an operator."""
+    first = next(iter(check.__annotations__))
+    return operator(lambda **given: given[first].new_empty(given[first].shape))(check)
 
 
 def on_host(*tensors: torch.Tensor) -> list[Array]:
-    """Return integer or floating-point tensors as arrays, after one wait for their device."""
+    """Return integer or floating-point tensors as arrays, synchronising each device once."""
     wide = [each.double() if each.is_floating_point() else each for each in tensors]
     copies = [each.to("cpu", non_blocking=each.is_cuda) for each in wide]
     for device in {each.device for each in tensors if each.is_cuda}:
@@ -41,7 +42,7 @@ def require_lengths(lengths: Array, name: str, most: int, because: str) -> None:
         raise InputError(f"{name}[{at}] is {lengths[at]}, but {reason}")
 
 
-def require_labels(largest: Sequence[int], name: str, of: str, classes: int) -> None:
+def require_labels(largest: Array, name: str, of: str, classes: int) -> None:
     """Refuse graphs whose `largest` labels are no columns of the tensor called `of`."""
     for at, label in enumerate(largest):
         if label >= classes:
@@ -57,29 +58,19 @@ def unaligned(at: int, total: float, of: str) -> InputError:
     return InputError(f"targets[{at}] cannot be aligned, because {of}[{at}] has {cause}")
 
 
-def fetch_with_labels(graphs: GraphBatch, *tensors: torch.Tensor) -> list[Any]:
-    """Return each graph's largest label, and then `tensors` on the host."""
-    if graphs._graphs is not None:
-        return [[labels.max(initial=-1) for labels in graphs._labels()], *on_host(*tensors)]
-    return on_host(graphs._arc_list()[2].amax(1), *tensors)
-
-
-@operator(same_lengths)
-def _check_sweep(
-    lengths: torch.Tensor,
-    graphs: list[torch.Tensor],
-    offsets: list[int] | None,
-    steps: int,
-    classes: int,
-    tropical: bool,
+def checked_lengths(
+    scores: torch.Tensor, graphs: OperatorGraphs, lengths: torch.Tensor, semiring: Semiring
 ) -> torch.Tensor:
-    largest, values = fetch_with_labels(unpack(graphs, offsets, tropical), lengths)
+    """Return a query's `lengths`, after checking them and its graphs' labels."""
+    _, steps, classes = scores.shape
+    return _check_sweep(lengths, graphs, semiring, steps, classes)
+
+
+@check_operator
+def _check_sweep(
+    lengths: torch.Tensor, graphs: OperatorGraphs, semiring: Semiring, steps: int, classes: int
+) -> torch.Tensor:
+    largest, values = on_host(unpack(graphs, semiring).largest_labels(), lengths)
     require_lengths(values, "lengths", steps, f"scores has {steps} steps")
     require_labels(largest, "graphs", "scores", classes)
     return lengths.clone()
-
-
-def check_sweep(scores: torch.Tensor, graphs: Packed, lengths: torch.Tensor) -> torch.Tensor:
-    """Check a query's lengths and labels."""
-    sizes = scores.shape[1], scores.shape[2]
-    return _check_sweep(lengths, graphs.tensors, graphs.offsets, *sizes, graphs.tropical)

@@ -1,15 +1,20 @@
 """Sequence losses. Each checks its arguments, builds graphs and scores, and calls the engine."""
 
 from lattice.losses.ctc import CTCLoss, ctc_loss
-from lattice.losses.durations import MultiBlankRNNTLoss, TDTLoss, multi_blank_rnnt_loss, tdt_loss
 from lattice.losses.gaussian_ctc import GaussianCTCLoss, gaussian_ctc_loss
-from lattice.losses.joint_rnnt import JointRNNTLoss, joint_rnnt_loss
 from lattice.losses.lfmmi import LFMMILoss, lfmmi_loss
-from lattice.losses.pruned_rnnt import PrunedRNNTLoss, pruned_rnnt_loss
-from lattice.losses.ranges import gather_ranges
-from lattice.losses.rnnt import RNNTLoss, rnnt_loss
-from lattice.losses.simple_rnnt import SimpleRNNTLoss, simple_rnnt_loss
 from lattice.losses.topology import TopologyLoss, topology_loss
+from lattice.losses.transducer.durations import (
+    MultiBlankRNNTLoss,
+    TDTLoss,
+    multi_blank_rnnt_loss,
+    tdt_loss,
+)
+from lattice.losses.transducer.joint.loss import JointRNNTLoss, joint_rnnt_loss
+from lattice.losses.transducer.pruned import PrunedRNNTLoss, pruned_rnnt_loss
+from lattice.losses.transducer.ranges import gather_ranges
+from lattice.losses.transducer.rnnt import RNNTLoss, rnnt_loss
+from lattice.losses.transducer.simple import SimpleRNNTLoss, simple_rnnt_loss
 
 __all__ = [
     "CTCLoss",

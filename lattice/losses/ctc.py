@@ -4,15 +4,16 @@ import math
 
 import torch
 
-from lattice.engine.arguments import Integers, class_index, flag, integers, number, scores_tensor
-from lattice.engine.backends import result_for, to_working_device, widened
+from lattice._checks import Integers, class_index, flag, integers, number, scores_tensor
+from lattice._tensors import widened
+from lattice.engine.backends import result_for, to_working_device
 from lattice.engine.picks import pick_log_probs
 from lattice.graphs import topologies
 from lattice.kernels.interface import TOP_LOGIT, Pick
-from lattice.losses.module import LossModule
-from lattice.losses.reduction import read_reduction, reduce
+from lattice.losses.common.module import LossModule
+from lattice.losses.common.reduction import read_reduction, reduce
+from lattice.losses.common.transcripts import Names, read_transcripts
 from lattice.losses.topology import topology_totals
-from lattice.losses.transcripts import Names, read_transcripts
 
 _NAMES = Names("log_probs", "input_lengths")
 
@@ -45,7 +46,7 @@ def ctc_loss(
         zero_infinity: whether a sequence without a path counts 0 rather than `inf`.
         fused_log_softmax: whether `log_probs` holds logits, to be normalised here.
         delay_penalty: a token that begins at frame t gains `delay_penalty * (length // 2 - t)`.
-        validate: whether to check lengths and labels, which on a GPU means waiting for it.
+        validate: whether to check lengths and labels, which synchronises a GPU.
 
     >>> log_probs = torch.zeros(2, 1, 3).log_softmax(2)
     >>> ctc_loss(log_probs, [[1]], [2], [1]).exp()  # Three of the nine paths spell the target.
@@ -81,8 +82,10 @@ def _log_softmax_apart(
     """
     size, steps, _ = logits.shape
     columns = lengths.new_full((size, steps, 1), TOP_LOGIT)
-    job = Pick(logits[:, None], columns, torch.ones_like(lengths), lengths - 1, False, True)
-    likeliest, _, tops = pick_log_probs(job)  # Each [B, 1, T].
+    # The frames pass as the positions of a grid that has one frame.
+    pick = Pick(columns, torch.ones_like(lengths), lengths - 1, skew=False, normalise=True)
+    picked = pick_log_probs(logits[:, None], pick)
+    likeliest, tops = picked.log_probs, picked.tops  # Each [B, 1, T].
     # A large maximum would swamp the total, so it leaves the scores. A small one stays, because
     # subtracting it in float32 would round.
     offsets = torch.where(tops.abs() > 64, tops, 0.0)

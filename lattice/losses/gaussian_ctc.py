@@ -5,15 +5,16 @@ import math
 import torch
 from torch.nn.functional import pad
 
-from lattice.engine import sweeps
-from lattice.engine.arguments import Integers, class_index, companion, number, scores_tensor
-from lattice.engine.backends import result_for, to_working_device, widened
-from lattice.engine.packing import pack
+from lattice._checks import Integers, class_index, companion, number, scores_tensor
+from lattice._tensors import widened
+from lattice.engine.backends import result_for, result_type, to_working_device
 from lattice.errors import InputError
 from lattice.graphs import topologies
-from lattice.losses.module import LossModule
-from lattice.losses.reduction import read_reduction, reduce
-from lattice.losses.transcripts import Names, read_transcripts
+from lattice.graphs.topology import expand_unchecked
+from lattice.losses.common.module import LossModule
+from lattice.losses.common.reduction import read_reduction, reduce
+from lattice.losses.common.transcripts import Names, read_transcripts
+from lattice.queries import total_score
 
 _NAMES = Names("log_probs", "input_lengths")
 
@@ -90,12 +91,11 @@ def gaussian_ctc_loss(
     # Column 0 is the blank, and column u + 1 is target u.
     labels = pad(targets, (1, 0), value=blank)[:, None]
     columns = labels.clamp(0, classes - 1)
-    picked = widened(scores).gather(2, columns.expand(-1, steps, -1)).double() + pad(
-        density, (1, 0)
-    )
-    graphs = topologies.ctc(0)._period.expand(targets, target_lengths, units=place[None] + 1)
+    picked = widened(scores).gather(2, columns.expand(-1, steps, -1)).double()
+    picked = picked + pad(density, (1, 0))
+    graphs = expand_unchecked(topologies.ctc(0), targets, target_lengths, units=place[None] + 1)
     picked = picked.masked_fill(labels != columns, -math.inf)
-    totals = sweeps.totals(picked, pack(graphs, "targets", size), lengths, like=scores)
+    totals = total_score(picked, graphs, lengths, validate=False, dtype=result_type(scores))
     loss = reduce(totals, reduction, zero_infinity, target_lengths)
     return result_for(log_probs, loss)
 

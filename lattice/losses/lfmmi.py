@@ -1,22 +1,19 @@
 """Lattice-free maximum mutual information."""
 
+from typing import Any
+
 import torch
 
-from lattice.engine import sweeps
-from lattice.engine.arguments import (
-    Integers,
-    length_vector,
-    number,
-    require_like_scores,
-    scores_tensor,
-)
-from lattice.engine.backends import result_for, to_working_device, widened
-from lattice.engine.packing import Graphs, pack
-from lattice.graphs.constants import moved
+from lattice._checks import Integers, length_vector, number, require_like_scores, scores_tensor
+from lattice._tensors import moved, widened
+from lattice.engine.backends import result_for, to_working_device
+from lattice.engine.packing import Graphs, read_graphs
 from lattice.graphs.graph import Graph, require_graph
+from lattice.losses.common.module import LossModule
+from lattice.losses.common.reduction import read_reduction
 from lattice.losses.lfmmi_guards import LIMIT, apply_failure_policy, clamp_finite
-from lattice.losses.module import LossModule
-from lattice.losses.reduction import read_reduction
+from lattice.queries import total_and_posteriors, total_score
+from lattice.semirings import Leaky, Log, Semiring
 
 
 def lfmmi_loss(
@@ -52,7 +49,7 @@ def lfmmi_loss(
             finite. That sequence gets gradient 0, and a warning names it. `None` lets `inf` or
             NaN through.
         xent_scores: [B, T, D], the log-softmax of a second head. Needed if `xent` is not 0.
-        validate: whether to check lengths and labels and to warn, which on a GPU means waiting.
+        validate: whether to check lengths and labels and to warn, which synchronises a GPU.
 
     >>> anything = Graph.from_arcs([(0, 0, 0), (0, 0, 1)], final=0)
     >>> zero_one = Graph.from_arcs([(0, 1, 0), (1, 2, 1)], final=2)
@@ -60,14 +57,15 @@ def lfmmi_loss(
     tensor(0.6932)
     """
     require_graph(den_graph, "den_graph")
-    leaks = 0.0, number(leaky_coefficient, "leaky_coefficient", least=0)
+    leak = number(leaky_coefficient, "leaky_coefficient", least=0)
     return mmi_loss(
         scores,
         lengths,
         num_graphs,
         den_graph,
-        leaks,
-        read_reduction(reduction),
+        num_semiring=Log(),
+        den_semiring=Leaky(leak),
+        reduction=read_reduction(reduction),
         l2=l2,
         xent=xent,
         out_of_range=out_of_range,
@@ -82,9 +80,10 @@ def mmi_loss(
     lengths: Integers,
     num_graphs: Graphs,
     den_graph: Graph,
-    leaks: tuple[float, float],
-    reduction: str,
     *,
+    num_semiring: Semiring,
+    den_semiring: Semiring,
+    reduction: str,
     l2: float = 0.0,
     xent: float = 0.0,
     out_of_range: float = 0.0,
@@ -92,29 +91,27 @@ def mmi_loss(
     xent_scores: torch.Tensor | None = None,
     validate: bool = True,
 ) -> torch.Tensor:
-    """`lfmmi_loss`, with a leak for the numerator and one for the denominator."""
+    """`lfmmi_loss`, with a semiring for the numerators and one for the denominator."""
     x = widened(to_working_device(scores_tensor(scores, "scores", "B, T, D")))
     size, steps, _ = x.shape
     lengths = moved(length_vector(lengths, "lengths", size), x.device)
-    numerators, denominator = (
-        pack(num_graphs, "num_graphs", size),
-        pack(den_graph, "den_graph", size),
-    )
+    num_graphs = read_graphs(num_graphs, "num_graphs", size, num_semiring)
     l2, out_of_range = number(l2, "l2", least=0), number(out_of_range, "out_of_range", least=0)
     xent = number(xent, "xent", least=0)
     if xent != 0:
         require_like_scores(xent_scores, "xent_scores", "B, T, D", scores)
 
     clamped = clamp_finite(x)
-    den_totals = sweeps.totals(clamped, denominator, lengths, leaks[1])
+    options: dict[str, Any] = {"lengths": lengths, "validate": False, "dtype": torch.float64}
+    den = total_score(clamped, den_graph, semiring=den_semiring, **options)
     if xent == 0:
-        num_totals = sweeps.totals(clamped, numerators, lengths, leaks[0])
+        num = total_score(clamped, num_graphs, semiring=num_semiring, **options)
     else:
-        num_totals, posteriors = sweeps.totals_and_posteriors(
-            clamped, numerators, lengths, leaks[0]
+        num, posteriors = total_and_posteriors(
+            clamped, num_graphs, semiring=num_semiring, **options
         )
     losses, is_sound = apply_failure_policy(
-        x, lengths, (numerators, num_totals), (denominator, den_totals), failure_loss, validate
+        x, lengths, (num_graphs, num), (den_graph, den), failure_loss, validate
     )
 
     if l2 != 0 or out_of_range != 0:

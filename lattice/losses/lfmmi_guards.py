@@ -7,22 +7,18 @@ import warnings
 import numpy as np
 import torch
 
-from lattice.engine.arguments import flag, number
-from lattice.engine.library import operator
-from lattice.engine.packing import Packed, unpack
-from lattice.engine.validation import (
-    fetch_with_labels,
-    require_labels,
-    require_lengths,
-    same_lengths,
-)
+from lattice._checks import flag, number
+from lattice.engine.operator import operator
+from lattice.engine.packing import Graphs, OperatorGraphs, for_operator, unpack
+from lattice.engine.validation import check_operator, on_host, require_labels, require_lengths
+from lattice.semirings import Log
 
 Tensor = torch.Tensor
 
 LIMIT = 30.0
 
 
-@operator(lambda scores: scores.new_empty(scores.shape), lambda ctx, gradient: gradient)
+@operator(lambda scores: scores.new_empty(scores.shape), lambda _, by_result: {"scores": by_result})
 def clamp_finite(scores: Tensor) -> Tensor:
     """Clamp finite scores to +-`LIMIT`. The gradient passes through unchanged."""
     clamped = torch.clamp(scores.detach(), -LIMIT, LIMIT, out=scores.new_empty(scores.shape))
@@ -32,23 +28,30 @@ def clamp_finite(scores: Tensor) -> Tensor:
 def apply_failure_policy(
     scores: Tensor,
     lengths: Tensor,
-    numerator: tuple[Packed, Tensor],
-    denominator: tuple[Packed, Tensor],
+    numerator: tuple[Graphs, Tensor],
+    denominator: tuple[Graphs, Tensor],
     failure_loss: float | None,
     validate: bool,
 ) -> tuple[Tensor, Tensor]:
     """Return [B] losses from the graphs' totals, and which sequences have both totals finite.
 
-    The arguments' values are checked here, after the sweeps, so that checking and warning share
-    one wait for the device.
+    The arguments' values are checked here, after the sweeps, so that checking and warning
+    synchronise the device only once.
     """
     (num_graphs, num), (den_graph, den) = numerator, denominator
     if failure_loss is not None:
         failure_loss = number(failure_loss, "failure_loss")
     if flag(validate, "validate"):
-        graphs = num_graphs.tensors, num_graphs.offsets, den_graph.tensors
-        sizes = scores.shape[1], scores.shape[2]
-        lengths = _check_lfmmi(lengths, num.detach(), den.detach(), *graphs, *sizes, failure_loss)
+        lengths = _check_lfmmi(
+            lengths,
+            num=num.detach(),
+            den=den.detach(),
+            num_graphs=for_operator(num_graphs, Log()),
+            den_graph=for_operator(den_graph, Log()),
+            steps=scores.shape[1],
+            classes=scores.shape[2],
+            failure_loss=failure_loss,
+        )
     is_sound = num.isfinite() & den.isfinite()
     if failure_loss is not None:
         return torch.where(is_sound, den - num, failure_loss * lengths.double()), is_sound
@@ -58,22 +61,22 @@ def apply_failure_policy(
     return torch.where(is_kept, den - num, no_path), is_sound
 
 
-@operator(same_lengths)
+@check_operator
 def _check_lfmmi(
     lengths: Tensor,
     num: Tensor,
     den: Tensor,
-    num_graphs: list[Tensor],
-    offsets: list[int] | None,
-    den_graph: list[Tensor],
+    num_graphs: OperatorGraphs,
+    den_graph: OperatorGraphs,
     steps: int,
     classes: int,
     failure_loss: float | None,
 ) -> Tensor:
-    labels, frames, *totals = fetch_with_labels(unpack(num_graphs, offsets), lengths, num, den)
+    largest = (unpack(each, Log()).largest_labels() for each in (num_graphs, den_graph))
+    num_labels, den_labels, frames, *totals = on_host(*largest, lengths, num, den)
     require_lengths(frames, "lengths", steps, f"scores has {steps} frames")
-    require_labels(labels, "num_graphs", "scores", classes)
-    require_labels(fetch_with_labels(unpack(den_graph, None))[0], "den_graph", "scores", classes)
+    require_labels(num_labels, "num_graphs", "scores", classes)
+    require_labels(den_labels, "den_graph", "scores", classes)
     failed = np.flatnonzero(~np.isfinite(totals).all(0))
     if len(failed) and failure_loss is not None:
         causes = "; ".join(

@@ -2,15 +2,14 @@
 
 import torch
 
-from lattice.engine import sweeps
-from lattice.engine.arguments import Integers, flag, number, scores_tensor
+from lattice._checks import Integers, flag, number, scores_tensor
 from lattice.engine.backends import result_for, to_working_device
-from lattice.engine.packing import pack
 from lattice.errors import InputError
-from lattice.graphs.topology import Topology
-from lattice.losses.module import LossModule
-from lattice.losses.reduction import read_reduction, reduce
-from lattice.losses.transcripts import Names, Transcripts, read_transcripts
+from lattice.graphs.topology import Topology, expand_unchecked
+from lattice.losses.common.module import LossModule
+from lattice.losses.common.reduction import read_reduction, reduce
+from lattice.losses.common.transcripts import Names, Transcripts, read_transcripts
+from lattice.queries import total_score
 
 _NAMES = Names("scores", "lengths")
 
@@ -38,7 +37,7 @@ def topology_loss(
         reduction: "none", "sum", or "mean": the mean of loss / max(target length, 1).
         zero_infinity: whether a sequence without a path counts 0 rather than `inf`.
         delay_penalty: a unit that begins at frame t gains `delay_penalty * (length // 2 - t)`.
-        validate: whether to check lengths and labels, which on a GPU means waiting for it.
+        validate: whether to check lengths and labels, which synchronises a GPU.
 
     >>> from lattice.graphs import topologies
     >>> topology_loss(torch.zeros(1, 2, 2), [[0]], [2], [1], topologies.chain()).exp()
@@ -67,8 +66,8 @@ def topology_totals(
     """Return [B] float64 totals, for arguments that are already checked."""
     lengths, targets, target_lengths = batch
     # A unit that begins at frame t was pending for t frames, so the penalty is an arc weight.
-    graphs = topology._period.expand(targets, target_lengths, pending_weight=-delay_penalty)
-    totals = sweeps.totals(scores, pack(graphs, "targets", scores.shape[0]), lengths)
+    graphs = expand_unchecked(topology, targets, target_lengths, pending_weight=-delay_penalty)
+    totals = total_score(scores, graphs, lengths, validate=False, dtype=torch.float64)
     if delay_penalty != 0:
         totals = totals + delay_penalty * (target_lengths * (lengths // 2)).double()
     return totals

@@ -175,7 +175,8 @@ def test_the_layout_follows_the_structure():
     far = Graph.from_arcs([(s, s + 100, 0) for s in range(5)], final=100)
     star = Graph.from_arcs([(0, s, s) for s in range(20)], final=1)
     layouts = [
-        GraphBatch(each)._layout for each in (chain, [*chain, far], [*chain, star], [star] * 3)
+        GraphBatch(each)._compiled.layout
+        for each in (chain, [*chain, far], [*chain, star], [star] * 3)
     ]
     assert layouts == ["band", "band", "sparse", "shared"]
 

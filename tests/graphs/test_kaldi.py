@@ -49,8 +49,8 @@ def require_whole(entries, keys=KEYS):
 @pytest.mark.parametrize("form", ARCHIVES)
 @pytest.mark.parametrize("block", [5, 1 << 16])
 def test_every_form_reads_alike(form, block, monkeypatch):
-    monkeypatch.setattr("lattice.graphs.openfst.reader._BLOCK", block)
-    monkeypatch.setattr("lattice.graphs.kaldi._LONGEST_KEY", 24)
+    monkeypatch.setattr("lattice.graphs.io.openfst.reader._BLOCK", block)
+    monkeypatch.setattr("lattice.graphs.io.kaldi._LONGEST_KEY", 24)
     require_whole(read_ark(saved(ARCHIVES[form])))
 
 

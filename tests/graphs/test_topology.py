@@ -100,7 +100,7 @@ def test_a_whole_batch_matches_the_definition(backend, name):
     expected = torch.stack([sum_paths(x[:n], list(paths(y[:count], n))) for x, y, count, n in rows])
     assert expected.isfinite().all()
     batch = topology.expand(torch.tensor(TARGETS), torch.tensor(COUNTS))
-    assert batch._layout == "band"
+    assert "band layout" in repr(batch)
     truth = expected.detach(), torch.autograd.grad(expected.sum(), wide)[0]
     assert_accurate(value_and_gradient(backend, total_score, scores, batch, LENGTHS), truth)
 

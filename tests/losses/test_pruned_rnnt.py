@@ -10,12 +10,12 @@ from lattice import InputError
 from lattice.losses import (
     PrunedRNNTLoss,
     SimpleRNNTLoss,
-    additive,
     gather_ranges,
     pruned_rnnt_loss,
     rnnt_loss,
     simple_rnnt_loss,
 )
+from lattice.losses.transducer import additive
 from tests.support.backends import BACKENDS, assert_accurate, running_on
 from tests.support.paths import enumerated_transducer
 from tests.support.sampling import FULL, combinations

@@ -1,0 +1,1 @@
+"""What a `Graph` is made of, and what is computed from one graph on the host."""

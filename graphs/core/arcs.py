@@ -1,0 +1,78 @@
+"""A graph as plain NumPy arrays: what the algorithms on the host work with."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+IntArray = NDArray[np.int64]
+FloatArray = NDArray[np.float64]
+
+EPSILON = -1
+LARGEST_INDEX = 2**31 - 2
+"""States and labels are stored as 32-bit integers."""
+
+
+class Arcs(NamedTuple):
+    """A arcs over S states."""
+
+    src: IntArray  # [A]
+    dst: IntArray  # [A]
+    label: IntArray  # [A]
+    weight: FloatArray  # [A]
+    start: FloatArray  # [S]
+    final: FloatArray  # [S]
+
+    def select(self, which: NDArray[Any]) -> "Arcs":
+        """Keep all states, and the arcs that the mask or index `which` picks."""
+        return self._replace(
+            src=self.src[which],
+            dst=self.dst[which],
+            label=self.label[which],
+            weight=self.weight[which],
+        )
+
+
+class ArcList(NamedTuple):
+    """The arc in each of the N slots of G compiled graphs."""
+
+    src: torch.Tensor  # [G, N] int64
+    dst: torch.Tensor  # [G, N] int64
+    label: torch.Tensor  # [G, N] int64
+    weight: torch.Tensor  # [G, N] float64
+
+
+def log_sum_by(group: IntArray, weight: FloatArray, size: int) -> FloatArray:
+    """Return [size]: the logsumexp of `weight` within each `group`, `-inf` for an empty one."""
+    top = np.full(size, -np.inf)
+    np.maximum.at(top, group, weight)
+    top[top == -np.inf] = 0.0
+    with np.errstate(divide="ignore"):
+        total: FloatArray = top + np.log(np.bincount(group, np.exp(weight - top[group]), size))
+    return total
+
+
+def rank_within(group: IntArray) -> IntArray:
+    """Return, for each element, how many earlier ones are in the same `group`."""
+    order = np.argsort(group, kind="stable")
+    ordered = group[order]
+    rank = np.empty_like(order)
+    rank[order] = np.arange(len(group)) - np.searchsorted(ordered, ordered)
+    return rank
+
+
+def ranges(begin: IntArray, count: IntArray) -> tuple[IntArray, IntArray]:
+    """Return every (i, j) with begin[i] <= j < begin[i] + count[i], in order."""
+    owner = np.arange(len(count)).repeat(count)
+    return owner, np.arange(len(owner)) + (begin + count - count.cumsum())[owner]
+
+
+def join(left: IntArray, right: IntArray) -> tuple[IntArray, IntArray]:
+    """Return every (i, j) with left[i] == right[j], sorted by i and then by j."""
+    order = np.argsort(right, kind="stable")
+    ordered = right[order]
+    begin = np.searchsorted(ordered, left, side="left")
+    count = np.searchsorted(ordered, left, side="right") - begin
+    i, place = ranges(begin, count)
+    return i, order[place]

@@ -1,0 +1,1 @@
+"""From a `Topology` and its units to graphs of states."""

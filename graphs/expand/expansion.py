@@ -1,0 +1,157 @@
+"""Replacing each arc of a graph of units by the states of its unit.
+
+All arcs with one unit and one destination q share a copy of the unit's states: a visit. Before the
+first unit, and in a blank, a path rests at q. An epsilon leads to a junction, which has no blank,
+so that no path is counted twice. From each of the three, a path goes on along the arcs out of q.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lattice.errors import InputError
+from lattice.graphs.algebra.draft import Draft, finish, outputs
+from lattice.graphs.algebra.tables import output_table
+from lattice.graphs.core.arcs import EPSILON, LARGEST_INDEX, Arcs, IntArray, join
+from lattice.graphs.expand.unit import CERTAIN, Unit
+from lattice.graphs.graph import Graph
+from lattice.graphs.symbols import SymbolTable
+
+
+class _Exits(NamedTuple):
+    """The states from which a path can take the next arc of the graph of units."""
+
+    state: IntArray
+    at: IntArray  # the state of the graph of units
+    barred: IntArray  # the unit that cannot follow without a blank, or -1
+    unit: IntArray  # whose weight is paid for leaving
+    place: IntArray  # of that weight
+
+
+class _Part(NamedTuple):
+    """Some arcs. A field may be one number for them all."""
+
+    src: IntArray
+    dst: Any
+    label: Any
+    output: Any
+    weight: torch.Tensor
+
+
+def expand_graph(graph: Graph, unit: Unit) -> Graph:
+    """See `Topology.expand`."""
+    arcs, size, table = graph._arcs, len(unit.scale), unit.weight_table(torch.device("cpu"))
+    _check_units(arcs.label, unit)
+    weight, start, final = graph.weight.cpu(), graph.start.cpu(), graph.final.cpu()
+    output = outputs(graph)
+    real, epsilon = np.flatnonzero(arcs.label != EPSILON), np.flatnonzero(arcs.label == EPSILON)
+    base = int(arcs.label.max(initial=0)) + 2
+    visits, visit_of = np.unique(arcs.dst[real] * base + arcs.label[real], return_inverse=True)
+    at, units, first = visits // base, visits % base, np.arange(len(visits)) * size
+    rests = np.flatnonzero(arcs.start != -np.inf)
+    rests = rests if unit.blank is None else np.union1d(rests, at)
+    rest = len(visits) * size + np.arange(len(rests))
+
+    def paid(units: Any, place: Any) -> torch.Tensor:
+        return table[units % len(table), place]
+
+    def into(state: int, visit: Any = slice(None)) -> tuple[IntArray, IntArray]:
+        return first[visit] + state, units[visit] * unit.scale[state] + unit.shift[state]
+
+    parts = [
+        _Part(first + i, *into(j), EPSILON, paid(units, place))
+        for (i, j), place in unit.arcs.items()
+    ]
+    if unit.blank is not None:
+        after = rest[np.searchsorted(rests, at)]
+        parts.append(_Part(rest, rest, unit.blank, EPSILON, paid(0 * rest, CERTAIN)))
+        for i, place in unit.leave.items():
+            parts.append(_Part(first + i, after, unit.blank, EPSILON, paid(units, place)))
+
+    barred = units if unit.blank_between_repeats else -1
+    sources: list[Any] = [(first + i, at, barred, units, place) for i, place in unit.leave.items()]
+    exits = _joined(*sources, (rest, rests, -1, 0, CERTAIN))
+    junctions = _junctions(arcs.select(epsilon), exits, base)
+    junction = len(visits) * size + len(rests) + np.arange(len(junctions))
+    exits = _joined(exits, (junction, junctions // base, junctions % base - 1, 0, CERTAIN))
+    leaving = paid(exits.unit, exits.place)
+
+    arc, way = join(arcs.src[epsilon], exits.at)
+    arc = epsilon[arc]
+    dst = junction[np.searchsorted(junctions, arcs.dst[arc] * base + exits.barred[way] + 1)]
+    parts.append(_Part(exits.state[way], dst, EPSILON, output[arc], leaving[way] + weight[arc]))
+    arc, way = join(arcs.src[real], exits.at)
+    is_allowed = exits.barred[way] != arcs.label[real[arc]]
+    visit, arc, way = visit_of[arc[is_allowed]], real[arc[is_allowed]], way[is_allowed]
+    for j, place in unit.enter.items():
+        through = leaving[way] + weight[arc] + paid(units[visit], place)
+        parts.append(_Part(exits.state[way], *into(j, visit), output[arc], through))
+
+    # In the order of the graph of units, so that a band stays one.
+    order = np.argsort(np.concatenate([at.repeat(size), rests, junctions // base]), kind="stable")
+    number, nowhere = np.argsort(order), weight.new_full((len(order),), -np.inf)
+    src, dst, label, output_labels = (
+        np.concatenate([np.broadcast_to(getattr(part, field), len(part.src)) for part in parts])
+        for field in ("src", "dst", "label", "output")
+    )
+    draft = Draft(
+        src=number[src],
+        dst=number[dst],
+        label=label,
+        output=output_labels,
+        weight=torch.cat([part.weight for part in parts]),
+        start=nowhere.index_put((torch.from_numpy(number[rest]),), start[rests]),
+        final=nowhere.index_put(
+            (torch.from_numpy(number[exits.state]),), leaving + final[exits.at]
+        ),
+    )
+    symbols = _column_symbols(graph.symbols, unit)
+    return finish(draft, False, symbols, output_table(graph)).to(graph._device)
+
+
+def _column_symbols(symbols: SymbolTable | None, unit: Unit) -> SymbolTable | None:
+    """Return the units' symbols if they also name every column, as in CTC."""
+    is_own = all(pair == (1, 0) for pair in zip(unit.scale, unit.shift, strict=True) if pair[0])
+    if symbols is None or not is_own:
+        return None
+    return symbols if unit.blank is None or unit.blank in symbols.values() else None
+
+
+def _joined(*groups: Any) -> _Exits:
+    fields = zip(*(np.broadcast_arrays(*group) for group in groups), strict=True)
+    return _Exits(*map(np.concatenate, fields))
+
+
+def _junctions(epsilons: Arcs, exits: _Exits, base: int) -> IntArray:
+    """Return `state * base + barred + 1`, sorted, for all that epsilons can lead to."""
+    found, new = np.zeros(0, np.int64), np.unique(exits.at * base + exits.barred + 1)
+    while len(new):
+        way, arc = join(new // base, epsilons.src)
+        new = np.setdiff1d(epsilons.dst[arc] * base + new[way] % base, found)
+        found = np.union1d(found, new)
+    return found
+
+
+def _check_units(labels: IntArray, unit: Unit) -> None:
+    if (fault := unit_fault(labels, labels != EPSILON, unit)) is not None:
+        raise InputError(f"arc {fault[0][0]} has label {fault[1]}")
+
+
+def unit_fault(units: IntArray, counts: Any, unit: Unit) -> tuple[list[int], str] | None:
+    """Return where the first of `units` that `counts` and cannot be a unit lies, and why."""
+    bad = (units < 0) | (units >= unit.most_units(LARGEST_INDEX + 1))
+    for reserved in unit.reserved():
+        bad |= units == reserved
+    bad &= counts
+    if not bad.any():
+        return None
+    where = np.argwhere(bad)[0].tolist()
+    value = units[tuple(where)]
+    if value in unit.reserved():
+        return where, f"{value}, but that unit would score column {unit.blank}, the blank"
+    if value < 0:
+        return where, f"{value}, but a unit cannot be negative"
+    if (most := unit.num_units()) is not None:
+        return where, f"{value}, but the weights are for {most} units"
+    return where, f"{value}, but its column would be too large"

@@ -1,0 +1,143 @@
+"""The graphs of a whole batch of transcripts, with a fixed number of tensor operations.
+
+State 0 is the start (and the first blank). Each unit follows with its own states and then its
+blank, if there is one. So a graph repeats with a fixed period, and is a band whose weights are one
+look-up in a small table.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.nn.functional import pad
+
+from lattice._tensors import constant, remembered
+from lattice.graphs.batch import GraphBatch, as_graph_batch
+from lattice.graphs.expand.unit import CERTAIN, NEVER, Unit
+from lattice.graphs.layouts.band import Band
+from lattice.graphs.layouts.compiled import CompiledBatch
+from lattice.graphs.layouts.compiler import GraphTensors
+
+# A transcript of U units has U + 1 places: place 0 is the start state, and each other place holds
+# one unit's states. A place's arcs and final weights depend only on its context, a number:
+#
+#   0 for place 0, 2 for the first unit, and 4 for any later unit;
+#   plus 1 if the unit repeats the one before it;
+#   plus `_LAST` if the transcript ends with this place.
+_LAST = 6
+
+_Table = tuple[tuple[tuple[int, int], ...], ...]
+"""By context and by slot or state, two indices into `Unit.weights`, whose weights are added up:
+one of the unit itself, and one of the unit before it."""
+
+
+class Period:
+    """The arcs and final weights of one place, in each context."""
+
+    def __init__(self, unit: Unit) -> None:
+        size, blanks = len(unit.scale), () if unit.blank is None else (unit.blank,)
+        period = size + len(blanks)
+        # Each maps (src, dst), counting from the unit's first state: -1 is the state just before.
+        own = {ends: (at, CERTAIN) for ends, at in unit.arcs.items()}
+        from_before = {(-1, j): (at, CERTAIN) for j, at in unit.enter.items()}
+        from_unit = {
+            (i - period, j): (unit.enter[j], unit.leave[i]) for i in unit.leave for j in unit.enter
+        }
+        between = from_before if blanks else {}
+        blank_loop = {(size, size): (CERTAIN, CERTAIN)} if blanks else {}
+        if blanks:
+            own.update({(i, size): (at, CERTAIN) for i, at in unit.leave.items()})
+            own.update(blank_loop)
+        first = {**own, **from_before}
+        other = {**own, **between, **from_unit}
+        repeated = {**own, **between} if unit.blank_between_repeats else other
+        by_context = blank_loop, blank_loop, first, first, other, repeated
+        self._offsets = tuple(sorted({j - i for table in by_context for i, j in table})) or (0,)
+        slots = [(j - offset, j) for j in range(period) for offset in self._offsets]
+        arcs = [tuple(table.get(arc, (NEVER, CERTAIN)) for arc in slots) for table in by_context]
+        never = (NEVER,) * period
+        last_unit = tuple(unit.leave.get(i, NEVER) for i in range(size)) + (CERTAIN,) * len(blanks)
+        finals = [never] * _LAST + [(*never[1:], CERTAIN)] * 2 + [last_unit] * 4
+        self._places: tuple[_Table, _Table] = (
+            tuple(arcs + arcs),
+            tuple(tuple((at, CERTAIN) for at in row) for row in finals),
+        )
+        self._unit, self._period, self._fixed = unit, period, None
+        if not unit.tensors():
+            self._fixed = _fixed_tables(unit.weights, self._places)
+        self._scale, self._shift = unit.scale + (0,) * len(blanks), unit.shift + blanks
+
+    def expand(
+        self,
+        targets: torch.Tensor,
+        target_lengths: torch.Tensor,
+        units: torch.Tensor | None = None,
+        pending_weight: float = 0.0,
+    ) -> GraphBatch:
+        """Return the graph of each transcript, unchecked.
+
+        `targets` is [B, U] and `target_lengths` is [B], both int64. `units` [B or 1, U] replaces
+        the targets in choosing columns, but not in finding repeats. Every frame also scores
+        `pending_weight` for each unit that has not yet begun by the end of that frame.
+        """
+        size, width = targets.shape
+        device, period = targets.device, self._period
+        room = width + 1 if torch.compiler.is_compiling() else 2 ** width.bit_length()
+        place, context, start = _templates(room, period, device)
+        place, states = place[: width + 1], width * period + 1
+        nothing = constant((0,), torch.int64, device)
+        padded = torch.cat([nothing.expand(size, 2), targets], 1)
+        context = context[: width + 1] + (padded[:, 1:] == padded[:, :-1])
+        context = context.add(place == target_lengths[:, None], alpha=_LAST).view(-1)
+        weight, final = self._look_up(context, padded)
+        weight = weight.view(size, (width + 1) * period, len(self._offsets))[:, period - 1 :]
+        final = final.view(size, (width + 1) * period)[:, period - 1 :]
+        if pending_weight != 0:
+            begun = (torch.arange(states, device=device) + period - 1) // period
+            weight = (
+                weight + pending_weight * (target_lengths[:, None] - begun)[:, :, None].double()
+            )
+        label = torch.addcmul(
+            constant(self._shift, torch.int64, device),
+            padded[:, 1:, None] if units is None else pad(units, (1, 0))[:, :, None],
+            constant(self._scale, torch.int64, device),
+        )
+        band = Band(self._offsets, label.flatten(1)[:, period - 1 :, None], weight)
+        num_states = constant((1,), torch.int64, device).add(target_lengths, alpha=period)
+        return as_graph_batch(
+            CompiledBatch(size, GraphTensors(num_states, start[:, :states], final, band))
+        )
+
+    def _look_up(self, context: torch.Tensor, padded: torch.Tensor) -> list[torch.Tensor]:
+        """Return each place's arc weights, and its final weights."""
+        device = context.device
+        if self._fixed is not None:
+            return [table.index_select(0, context) for table in self._fixed(device)]
+        weights = self._unit.weight_table(device)
+        first = padded.clamp(0, len(weights) - 1) * weights.shape[1]
+        first = torch.stack([first[:, 1:], first[:, :-1]], 2).view(-1, 1, 2)
+        places = [constant(table, torch.int64, device)[context] for table in self._places]
+        return [weights.view(-1)[first + place].sum(2) for place in places]
+
+
+def _fixed_tables(
+    weights: Sequence[Any], places: Sequence[_Table]
+) -> Callable[[torch.device], list[torch.Tensor]]:
+    """Return the source of the tables of weights that are all numbers.
+
+    Its cache ends with the topology, as training may make one with other numbers at every step.
+    """
+    values = [[[weights[a] + weights[b] for a, b in row] for row in table] for table in places]
+
+    def tables(device: torch.device) -> list[torch.Tensor]:
+        return [torch.tensor(table, dtype=torch.float64, device=device) for table in values]
+
+    return tables if torch.compiler.is_compiling() else remembered(tables)
+
+
+@remembered
+def _templates(places: int, period: int, device: torch.device) -> tuple[torch.Tensor, ...]:
+    """Return what every transcript shares: the places, their contexts and the start weights."""
+    place = torch.arange(places, device=device)
+    is_start = torch.arange(places * period, device=device)[None] == 0
+    return place, 2 * place.clamp(max=2), is_start.double().log()

@@ -1,0 +1,1 @@
+"""Graphs compiled into the tensors that kernels read."""

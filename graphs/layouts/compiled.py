@@ -1,0 +1,180 @@
+"""The record of a compiled batch of graphs: the only form that the engine and the kernels see."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from lattice._tensors import moved
+from lattice._torch import requires_grad
+from lattice.graphs.core.arcs import ArcList
+from lattice.graphs.core.handles import new_handle
+from lattice.graphs.core.stand_ins import for_entropy, for_selection, numbered
+from lattice.graphs.graph import Graph
+from lattice.graphs.layouts.band import Band
+from lattice.graphs.layouts.compiler import GraphTensors, analysis, compile_graphs, distinct_labels
+from lattice.graphs.layouts.sparse import stack
+from lattice.semirings import Selective, Semiring
+
+Result = TypeVar("Result")
+
+
+class CompiledBatch:
+    """The tensors of B graphs, and what is derived from them. A `GraphBatch` wraps one.
+
+    Attributes:
+        size: B.
+        tensors: the graphs' states and arcs. If they hold one graph, it serves every sequence.
+        graphs: the B graphs, or None for a band that tensor operations built.
+        structure: if `graphs` have learned weights, the same batch with each arc's index as its
+            weight. `tensors` are then that batch's, until a `WeightTable` fills them in.
+        most_states: the states of the largest graph.
+        handle: stands for this batch in a traced program; None without `graphs`.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        tensors: GraphTensors,
+        graphs: tuple[Graph, ...] | None = None,
+        structure: "CompiledBatch | None" = None,
+        memo: dict[Hashable, Any] | None = None,
+    ) -> None:
+        self.size, self.tensors, self.graphs, self.structure = size, tensors, graphs, structure
+        self.most_states = tensors.start.shape[1]
+        if graphs is not None:
+            self.most_states = max((graph.num_states for graph in graphs), default=0)
+        self.handle = None if graphs is None else new_handle(self)
+        self._is_one_graph = graphs is not None and _are_one(graphs)
+        self._memo = {} if memo is None else memo
+
+    @property
+    def device(self) -> torch.device:
+        return self.tensors.start.device
+
+    @property
+    def layout(self) -> str:
+        """One of "band", "sparse" and "shared", which is the sparse layout of a single graph."""
+        if isinstance(self.tensors.arcs, Band):
+            return "band"
+        return "shared" if len(self.tensors.start) == 1 else "sparse"
+
+    def remember(self, key: Hashable, compute: Callable[[], Result]) -> Result:
+        """Return `compute()`, called once for each `key`. Kernels keep their plans here.
+
+        Batches of one shared graph share this cache, whatever their size. A band that requires
+        gradients caches nothing, as autograd frees a result's history after one backward pass.
+        """
+        _, start, final, arcs = self.tensors
+        if isinstance(arcs, Band) and any(map(requires_grad, (start, final, arcs.weight))):
+            return compute()
+        if key not in self._memo:
+            self._memo[key] = compute()
+        result: Result = self._memo[key]
+        return result
+
+    def to(self, device: torch.device) -> "CompiledBatch":
+        """Return the batch on `device`. The copy is cached."""
+        if device == self.device:
+            return self
+        tensors, memo = self.remember(
+            device, lambda: (self.tensors.to(device), dict[Hashable, Any]())
+        )
+        return CompiledBatch(self.size, tensors, self.graphs, self.structure, memo)
+
+    def arc_list(self) -> ArcList:
+        """Return every slot's arc. An empty slot holds (0, 0, -1, -inf)."""
+        src, dst, label, weight = self.tensors.arcs.arc_list()
+        size = self.tensors.num_states[:, None].clamp(max=self.tensors.start.shape[1])
+        real = (weight != -math.inf) & (src >= 0) & (src < size) & (dst >= 0) & (dst < size)
+        paddings = (src, 0), (dst, 0), (label, -1), (weight, -math.inf)
+        return ArcList(*(torch.where(real, part, padding) for part, padding in paddings))
+
+    def leak(self) -> torch.Tensor:
+        """Return [G, S]: the probabilities that `Leaky` leaks into."""
+
+        def compute() -> torch.Tensor:
+            leak = stack([graph._leak_array() for graph in self.distinct_graphs()], 0.0)
+            spare = self.tensors.start.shape[1] - leak.shape[1]
+            return moved(torch.nn.functional.pad(leak, (0, spare)), self.device)
+
+        return self.remember("leak", compute)
+
+    def most_labels(self) -> int:
+        """Return a bound on the distinct labels of any one graph, without reading a tensor."""
+        arcs = self.tensors.arcs
+        if self.graphs is None and isinstance(arcs, Band):
+            return arcs.label.shape[1] * arcs.label.shape[2]
+        return self.remember("most labels", lambda: max([1, *map(len, self._labels())]))
+
+    def largest_labels(self) -> torch.Tensor:
+        """Return [G]: each graph's largest label, or -1. It is on the CPU if `graphs` are known."""
+        if self.graphs is None:
+            return self.arc_list().label.amax(1)
+        largest = [int(labels[-1]) if len(labels) else -1 for labels in self._labels()]
+        return torch.tensor(largest, dtype=torch.int64, device="cpu")
+
+    def as_graphs(self) -> tuple[Graph, ...]:
+        """Return the B graphs. Those of a band built from tensors are read back from it."""
+        return self.graphs if self.graphs is not None else self.remember("graphs", self._decode)
+
+    def distinct_graphs(self) -> tuple[Graph, ...]:
+        """Return the G graphs that `tensors` hold."""
+        return self.as_graphs()[:1] if self._is_one_graph else self.as_graphs()
+
+    def for_semiring(self, semiring: Semiring) -> "CompiledBatch":
+        """Return the batch with its epsilons folded by `semiring`. `Log`'s way is the default."""
+        if not isinstance(semiring, Selective):
+            return self
+        return self._folded(semiring, lambda graph: for_selection(graph, semiring))
+
+    def for_entropy(self) -> "CompiledBatch":
+        """Return the batch of `for_entropy` of each graph; itself, if it has no epsilons."""
+        return self._folded("entropy", for_entropy)
+
+    def _folded(self, key: Hashable, stand_in: Callable[[Graph], Graph]) -> "CompiledBatch":
+        graphs = self.graphs
+        if graphs is None or not any(graph._has_epsilons for graph in graphs):
+            return self
+        return self.remember((key, len(graphs)), lambda: compile_batch([*map(stand_in, graphs)]))
+
+    def _labels(self) -> list[Any]:
+        """Return each distinct graph's sorted labels, on the host."""
+        graphs = self.distinct_graphs()
+        if any(graph._is_learned for graph in graphs):
+            graphs = tuple(map(numbered, graphs))
+        return [analysis(graph, distinct_labels) for graph in graphs]
+
+    def _decode(self) -> tuple[Graph, ...]:
+        parts = self.tensors.num_states, self.tensors.start, self.tensors.final, *self.arc_list()
+        by_graph = (part.cpu().expand(self.size, *part.shape[1:]) for part in parts)
+        graphs = []
+        for size, start, final, src, dst, label, weight in zip(*by_graph, strict=True):
+            real = weight > -math.inf
+            arcs = {"src": src, "dst": dst, "label": label, "weight": weight}
+            arcs = {name: part[real] for name, part in arcs.items()}
+            graphs.append(Graph(**arcs, start=start[:size], final=final[:size]))
+        return tuple(graphs)
+
+
+def compile_batch(graphs: Sequence[Graph]) -> CompiledBatch:
+    """Compile a graph for each sequence. One graph, repeated, is compiled once for good."""
+    graphs, size = tuple(graphs), len(graphs)
+    if any(graph._is_learned for graph in graphs):
+        indexed = [numbered(graph) for graph in (graphs[:1] if _are_one(graphs) else graphs)]
+        structure = compile_shared(indexed[0]) if len(indexed) == 1 else compile_batch(indexed)
+        return CompiledBatch(size, structure.tensors, graphs, structure)
+    if size > 1 and _are_one(graphs):
+        single = compile_shared(graphs[0])
+        return CompiledBatch(size, single.tensors, graphs, memo=single._memo)
+    return CompiledBatch(size, compile_graphs(graphs), graphs)
+
+
+def compile_shared(graph: Graph) -> CompiledBatch:
+    """Return `graph` compiled to serve a batch of any size. The graph caches it."""
+    return graph._remember("batch", lambda: compile_batch([graph]))
+
+
+def _are_one(graphs: Sequence[Graph]) -> bool:
+    return len(graphs) > 0 and all(graph is graphs[0] for graph in graphs)

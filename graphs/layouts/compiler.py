@@ -1,0 +1,78 @@
+"""Choosing a layout for some graphs, from their structure alone, and filling it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from lattice._tensors import moved
+from lattice.graphs.core.arcs import Arcs, IntArray
+from lattice.graphs.graph import Graph
+from lattice.graphs.layouts.band import Band, common_offsets, make_band, slots_needed
+from lattice.graphs.layouts.sparse import Sparse, make_sparse, slice_arcs, stack
+
+Result = TypeVar("Result")
+
+
+class GraphTensors(NamedTuple):
+    """The tensors of B graphs with at most S states.
+
+    The first size of each, G, is either B or 1: a single graph serves the whole batch.
+    """
+
+    num_states: torch.Tensor  # [G] int64
+    start: torch.Tensor  # [G, S] float64
+    final: torch.Tensor  # [G, S] float64
+    arcs: Band | Sparse
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "GraphTensors":
+        ends = change(self.num_states), change(self.start), change(self.final)
+        return GraphTensors(*ends, self.arcs.map(change))
+
+    def to(self, device: torch.device) -> "GraphTensors":
+        return self.map(lambda part: moved(part, device))
+
+    def repeated(self, size: int) -> "GraphTensors":
+        """Return `size` graphs, where there is one for all."""
+        if len(self.num_states) == size:
+            return self
+        return self.map(lambda part: part.expand(size, *part.shape[1:]).contiguous())
+
+
+def compile_graphs(graphs: Sequence[Graph]) -> GraphTensors:
+    """Return `graphs` in the band layout if they all fit one band, else in the sparse layout."""
+
+    def each(analyse: Callable[[Arcs], Result]) -> list[Result]:
+        return [analysis(graph, analyse) for graph in graphs]
+
+    folded = [graph._folded() for graph in graphs]
+    start = stack([arcs.start for arcs in folded], -np.inf)
+    final = stack([arcs.final for arcs in folded], -np.inf)
+    labels = [label for label in each(_state_labels) if label is not None]
+    state_label = stack(labels, -1).long() if len(labels) == len(graphs) else None
+    offsets = common_offsets(each(slots_needed))
+    layout: Band | Sparse
+    if offsets is None:
+        layout = make_sparse(each(slice_arcs), state_label)
+    else:
+        layout = make_band(folded, offsets, start.shape[1], state_label)
+    num_states = np.array([graph.num_states for graph in graphs], dtype=np.int64)
+    return GraphTensors(torch.from_numpy(num_states), start, final, layout)
+
+
+def analysis(graph: Graph, analyse: Callable[[Arcs], Result]) -> Result:
+    """Return `analyse` of the graph without its epsilons, computed once for each graph."""
+    return graph._remember(analyse, lambda: analyse(graph._folded()))
+
+
+def distinct_labels(arcs: Arcs) -> IntArray:
+    """Return the labels in use, sorted."""
+    return np.unique(arcs.label)
+
+
+def _state_labels(arcs: Arcs) -> IntArray | None:
+    """Return the label of the arcs into each state (-1 for none), or None if they differ."""
+    label = np.full(len(arcs.start), -1, dtype=np.int64)
+    label[arcs.dst] = arcs.label
+    return label if np.array_equal(label[arcs.dst], arcs.label) else None

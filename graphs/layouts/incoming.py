@@ -1,0 +1,58 @@
+"""The arcs into each state, in the order that breaks ties: what tracing a best path back reads."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lattice._tensors import moved
+from lattice.graphs.graph import Graph
+from lattice.graphs.layouts.band import Band
+from lattice.graphs.layouts.compiled import CompiledBatch
+from lattice.graphs.layouts.sparse import stack
+
+
+class Incoming(NamedTuple):
+    """The arcs into state s of graph g are at `first[g, s]` up to `first[g, s + 1]`.
+
+    All are contiguous. An impossible arc has the weight `-inf`, and every `src` is a state.
+    """
+
+    first: torch.Tensor  # [G, S + 1] int64
+    src: torch.Tensor  # [G, A] int64
+    dst: torch.Tensor  # [G, A] int64
+    label: torch.Tensor  # [G, A] int64
+    number: torch.Tensor  # [G, A] int64: in the graph's own list of arcs, or a band's slot
+    weight: torch.Tensor  # [G, A] float64
+
+
+def incoming_arcs(batch: CompiledBatch, device: torch.device) -> Incoming:
+    """Return the arcs of graphs without epsilons. Learned weights are not filled in."""
+    if batch.graphs is None:
+        return _of_band(batch.to(device))
+    return batch.remember((Incoming, device), lambda: _of_graphs(batch, device))
+
+
+def _of_band(batch: CompiledBatch) -> Incoming:
+    band = batch.tensors.arcs
+    assert isinstance(band, Band)
+    src, dst, label, weight = batch.arc_list()
+    slot = torch.arange(src.shape[1] + 1, device=src.device).expand(len(src), -1).contiguous()
+    first, number = slot[:, :: len(band.offsets)], slot[:, :-1]
+    return Incoming(*(part.contiguous() for part in (first, src, dst, label, number, weight)))
+
+
+def _of_graphs(batch: CompiledBatch, device: torch.device) -> Incoming:
+    by_graph = [_sorted(graph, batch.tensors.start.shape[1]) for graph in batch.distinct_graphs()]
+    parts = map(stack, zip(*by_graph, strict=True), (0, 0, 0, -1, -1, -np.inf))
+    return Incoming(*(moved(part, device) for part in parts))
+
+
+def _sorted(graph: Graph, states: int) -> tuple[NDArray[Any], ...]:
+    arcs = graph._given
+    if _sorted not in graph._of_structure:
+        graph._of_structure[_sorted] = np.argsort(arcs.dst, kind="stable")
+    order = graph._of_structure[_sorted]
+    first = np.concatenate([[0], np.bincount(arcs.dst, minlength=states).cumsum()])
+    return first, arcs.src[order], arcs.dst[order], arcs.label[order], order, arcs.weight[order]

@@ -1,0 +1,144 @@
+"""Filling learned values, which change at every call, into a layout, which is compiled once.
+
+Operators take the learned values as one matrix, [G, L]. For each graph they are scattered into a
+table of all its weights: S start weights, S final weights, and then the arcs'. The layout was
+compiled with each arc's index as its weight, so one gather from the table fills it.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch.nn.functional import pad
+
+from lattice._tensors import moved
+from lattice._torch import refuse_tangent, requires_grad
+from lattice.graphs.core.stand_ins import for_sums
+from lattice.graphs.graph import Graph
+from lattice.graphs.layouts.band import Band
+from lattice.graphs.layouts.compiled import CompiledBatch
+from lattice.graphs.layouts.compiler import GraphTensors
+from lattice.graphs.layouts.incoming import Incoming, incoming_arcs
+from lattice.graphs.layouts.sparse import stack
+
+Tensor = torch.Tensor
+
+
+def learned_values(graphs: Sequence[Graph]) -> Tensor | None:
+    """Return [G, L] float64, differentiably, or None if nothing is learned."""
+    by_graph = [[each.read() for each in graph._learned.values()] for graph in graphs]
+    parts = [part for own in by_graph for part in own]
+    if not parts:
+        return None
+    for part in parts:
+        refuse_tangent(part, "a weight")
+    nothing = parts[0].new_zeros(0)
+    joined = [
+        torch.cat([nothing, *[moved(part, nothing.device) for part in own]]) for own in by_graph
+    ]
+    longest = max([1] + [own.shape[0] for own in joined])
+    return torch.stack([pad(own, (0, longest - own.shape[0])) for own in joined])
+
+
+def learned_band_values(tensors: GraphTensors) -> Tensor | None:
+    """The same for a band that tensor operations built, all of whose weights count as learned."""
+    assert isinstance(tensors.arcs, Band)
+    parts = tensors.start, tensors.final, tensors.arcs.weight
+    refuse_tangent(tensors.arcs.weight, "a weight")
+    if not any(map(requires_grad, parts)):
+        return None
+    size = tensors.num_states.shape[0]
+    return torch.cat([part.flatten(1).expand(size, -1) for part in parts], 1)
+
+
+class WeightTable:
+    """Puts the `learned` values [G, L] into the layout of `batch`, and takes counts back out.
+
+    A band that tensor operations built is its own table: all its weights are learned values.
+    """
+
+    def __init__(self, batch: CompiledBatch, learned: Tensor) -> None:
+        self._batch, self._is_band = batch, batch.graphs is None
+        structure = (
+            (batch if batch.structure is None else batch.structure).to(learned.device).tensors
+        )
+        self._structure = structure.repeated(len(learned))
+        self._states = structure.start.shape[1]
+        self.table = learned
+        if not self._is_band:
+            key = "table", learned.device
+            constants, places = batch.remember(key, lambda: _table_of(batch, learned.device))
+            self._places = places.expand(len(learned), -1)
+            self.table = constants.expand(len(learned), -1).scatter(1, self._places, learned)
+
+    def batch(self, *, by_arc: bool) -> CompiledBatch:
+        """Return the batch with its present weights."""
+        tensors = self._laid_out(self.table, by_arc)
+        return CompiledBatch(self._batch.size, tensors, self._batch.graphs)
+
+    def direction(self, change: Tensor, *, by_arc: bool) -> GraphTensors:
+        """Return a change [G, L] of the learned values, laid out like the weights."""
+        if not self._is_band:
+            change = torch.zeros_like(self.table).scatter(1, self._places, change)
+        return self._laid_out(change, by_arc)
+
+    def incoming(self) -> Incoming:
+        """Return `incoming_arcs`, with the present weights."""
+        arcs = incoming_arcs(self._batch, self.table.device)
+        if self._is_band:
+            return arcs
+        arcs = Incoming(*(part.expand(len(self.table), -1).contiguous() for part in arcs))
+        return arcs._replace(weight=self.table.gather(1, self._arc_places(arcs.number)))
+
+    def counts(self, start: Tensor, final: Tensor, by_slot: Tensor) -> Tensor:
+        """Return [B, L], given counts [B, S] of the ends and [B, N] in the order of `arc_list`."""
+        if self._is_band:
+            return torch.cat([start, final, by_slot], 1)
+        places = self._arc_places(self._structure.arcs.arc_list().weight).expand_as(by_slot)
+        table = pad(torch.cat([start, final], 1), (0, self.table.shape[1] - 2 * self._states))
+        return self._learned_of(table.scatter_(1, places, by_slot))
+
+    def path_counts(self, first: Tensor, last: Tensor, arcs: Tensor) -> Tensor:
+        """Return [B, L] for paths from the states `first` to `last` along `arcs`; -1 is none."""
+        taken = torch.cat([first[:, None], last[:, None], arcs], 1)
+        begins = torch.arange(taken.shape[1], device=taken.device).clamp(max=2) * self._states
+        table = self.table.new_zeros(len(arcs), self.table.shape[1])
+        table.scatter_add_(1, (taken + begins).clamp(min=0), (taken >= 0).double())
+        return table if self._is_band else self._learned_of(table)
+
+    def _learned_of(self, table: Tensor) -> Tensor:
+        table[:, -1] = 0
+        return table.gather(1, self._places.expand(len(table), -1))
+
+    def _arc_places(self, numbers: Tensor) -> Tensor:
+        return torch.where(numbers < 0, self.table.shape[1] - 1, numbers + 2 * self._states).long()
+
+    def _laid_out(self, table: Tensor, by_arc: bool) -> GraphTensors:
+        num_states, _, _, arcs = self._structure
+        states = self._states
+
+        def weights(numbers: Tensor) -> Tensor:
+            if self._is_band:
+                return table[:, 2 * states :].view(len(table), *numbers.shape[1:])
+            places = self._arc_places(numbers.flatten(1))
+            return table.gather(1, places).view(numbers.shape).masked_fill_(numbers < 0, -math.inf)
+
+        arcs = (arcs.by_arc() if by_arc else arcs).reweighted(weights)
+        return GraphTensors(num_states, table[:, :states], table[:, states : 2 * states], arcs)
+
+
+def _table_of(batch: CompiledBatch, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the table's constants, and [G, L] places in it. Its last place takes all padding."""
+    states = batch.tensors.start.shape[1]
+    begins = {"start": 0, "final": states, "weight": 2 * states}
+    by_graph, places = [], []
+    for graph in batch.distinct_graphs():
+        arcs = for_sums(graph)._given
+        by_graph.append(np.full(2 * states + len(arcs.weight) + 1, -np.inf))
+        spans = {name: at + np.arange(len(getattr(arcs, name))) for name, at in begins.items()}
+        for name, span in spans.items():
+            by_graph[-1][span] = getattr(arcs, name)
+        places.append(np.concatenate([np.zeros(0, np.int64), *map(spans.get, graph._learned)]))
+    constants = stack(by_graph, -np.inf)
+    return moved(constants, device), moved(stack(places, constants.shape[1] - 1), device)

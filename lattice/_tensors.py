@@ -1,0 +1,49 @@
+"""Getting tensors onto a device and into a type cheaply, without disturbing `torch.compile`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from lattice._torch import has_modes
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Cache `function` for good, except while tracing, where its tensors have no values."""
+    results: dict[Any, Result] = {}
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if torch.compiler.is_compiling() or (
+            has_modes() and type(torch.empty(0)) is not torch.Tensor
+        ):
+            return function(*args, **kwargs)
+        key = args, *kwargs.items()
+        result = results.get(key)
+        if result is None:
+            result = function(*args, **kwargs)
+            if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+                results[key] = result
+        return result
+
+    return call
+
+
+@remembered
+def constant(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Return nested tuples as a tensor. Only the first call copies to the device."""
+    return torch.tensor(values, dtype=dtype, device=device)
+
+
+def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return `tensor` on `device`. A copy to a GPU does not synchronise with it."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """Return half types as float32, and other types as they are."""
+    return tensor if tensor.dtype.itemsize > 2 else tensor.float()

@@ -1,0 +1,76 @@
+"""The frame at which a transducer's best path emits each token."""
+
+import numpy as np
+import torch
+
+from lattice._checks import Integers, class_index, flag, one_of
+from lattice.engine.backends import result_for
+from lattice.engine.picks import pick_log_probs
+from lattice.engine.validation import check_operator, on_host, unaligned
+from lattice.errors import InputError
+from lattice.kernels.interface import Pick
+from lattice.losses.common.transcripts import read_transcripts
+from lattice.losses.transducer.grid import VARIANTS, Grid, next_labels, with_blanks
+from lattice.losses.transducer.rnnt import NAMES, read_grid
+from lattice.queries import best_path
+
+Tensor = torch.Tensor
+
+
+def rnnt_align(
+    logits: Tensor,
+    targets: Integers,
+    logit_lengths: Integers,
+    target_lengths: Integers,
+    blank: int = -1,
+    *,
+    fused_log_softmax: bool = True,
+    variant: str = "regular",
+    validate: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """Return a transducer's best alignment: each token's frame, and the path's log-probability.
+
+    The frames are [B, U], with -1 as padding. The scores are [B], and differentiable. The arguments
+    are those of `rnnt_loss`. A sequence without a path is refused; with `validate=False` its frames
+    are -1 and its score is not finite.
+
+    >>> logits = torch.zeros(1, 3, 2, 2)
+    >>> logits[0, 1, 0, 0] = 9
+    >>> rnnt_align(logits, [[0]], [3], [1])
+    (tensor([[1]]), tensor([-2.0796]))
+    """
+    scores, grid = read_grid(logits, "logits"), Grid(one_of(variant, "variant", VARIANTS))
+    size, _, rows, classes = scores.shape
+    blank = class_index(blank, "blank", classes, "logits", from_end=True)
+    batch = read_transcripts(scores, logit_lengths, targets, target_lengths, blank, NAMES, validate)
+    columns = with_blanks(next_labels(batch.targets, rows), blank)
+    normalise = flag(fused_log_softmax, "fused_log_softmax")
+    pick = Pick(columns, batch.lengths, batch.target_lengths, grid.skew, normalise)
+    path = best_path(*grid.query(pick_log_probs(scores, pick).log_probs, batch), validate=False)
+
+    # Blanks and padding are scattered to a spare token, past the end.
+    width = batch.targets.shape[1]
+    token = torch.where(path.labels < rows, width, path.labels - rows).clamp(max=width)
+    step = torch.arange(token.shape[1], device=token.device).expand_as(token)
+    frames = token.new_full((size, width + 1), -1)
+    frames = frames.scatter(1, token, step - token if grid.skew else step)[:, :width].contiguous()
+    if validate:
+        lengths = batch.lengths, batch.target_lengths
+        frames = _check_rnnt_paths(frames, path.score.detach(), *lengths, grid.skew)
+    return frames.to(logits.device), result_for(logits, path.score)
+
+
+@check_operator
+def _check_rnnt_paths(
+    frames: Tensor, total: Tensor, lengths: Tensor, target_lengths: Tensor, skew: bool
+) -> Tensor:
+    totals, sizes, counts = on_host(total, lengths, target_lengths)
+    for at in np.flatnonzero(~np.isfinite(totals))[:1]:
+        needed = min(counts[at], 1) if skew else counts[at]
+        if needed > sizes[at]:
+            raise InputError(
+                f"targets[{at}] cannot fit: its {counts[at]} tokens need {needed} or more frames, "
+                f"but sequence {at} has {sizes[at]}"
+            )
+        raise unaligned(at, totals[at], "logits")
+    return frames.clone()

@@ -1,0 +1,136 @@
+"""The best path: its operator, and what `lattice.best_path` returns."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from lattice.engine.call import Call, Query, needs_gradient
+from lattice.engine.checkpoints import best_path_within_budget
+from lattice.engine.operator import operator
+from lattice.engine.packing import Graphs
+from lattice.engine.sweeper import Sweeper
+from lattice.graphs.batch import GraphBatch, compiled_of
+from lattice.graphs.core.stand_ins import outputs_along
+from lattice.graphs.graph import Graph
+from lattice.graphs.layouts.incoming import incoming_arcs
+
+Tensor = torch.Tensor
+
+
+class Decoded(NamedTuple):
+    """The tensors behind a `BestPath`. In padding, and without a finite total, indices are -1."""
+
+    total: Tensor  # [B] float64
+    labels: Tensor  # [B, T]
+    states: Tensor  # [B, T] after each step
+    arcs: Tensor  # [B, T] as `Incoming.number`
+    last: Tensor  # [B] the final state
+    counts: Tensor  # [B, L] how often the path takes each learned weight, or [B, 0]
+
+
+class BestPath:
+    """The best path of each of B sequences, as `best_path` returns it.
+
+    Where `score` is not finite, there is no path.
+
+    Attributes:
+        score: [B], differentiable.
+        labels: [B, T] the label that each step takes; -1 in padding, and without a path.
+        states: [B, T] the state after each step; likewise.
+
+    >>> import lattice
+    >>> graph = Graph.from_arcs([(0, 1, 0), (1, 1, 1)], final=1)
+    >>> lattice.best_path(torch.zeros(1, 3, 2), graph, [2])
+    BestPath(score=tensor([0.]), labels=tensor([[ 0,  1, -1]]), states=tensor([[ 1,  1, -1]]))
+    """
+
+    score: Tensor
+    labels: Tensor
+    states: Tensor
+    _arcs: Tensor
+    _last: Tensor
+    _graphs: Graph | GraphBatch | tuple[Graph, ...]
+
+    @property
+    def output_labels(self) -> list[list[int]]:
+        """The output labels along each path, those of its epsilons included, without any -1.
+
+        A graph that has no output labels gives its labels.
+        """
+        graphs = self._graphs
+        if isinstance(graphs, GraphBatch) and compiled_of(graphs).graphs is None:
+            return [[label for label in path if label >= 0] for path in self.labels.tolist()]
+        arcs, ends = self._arcs.numpy(force=True), self._last.tolist()
+        listed = [graphs] * len(ends) if isinstance(graphs, Graph) else graphs
+        return [
+            [] if last < 0 else outputs_along(graph, np.compress(path >= 0, path), last)
+            for graph, path, last in zip(listed, arcs, ends, strict=True)
+        ]
+
+    def __repr__(self) -> str:
+        return f"BestPath(score={self.score!r}, labels={self.labels!r}, states={self.states!r})"
+
+
+def as_best_path(decoded: Decoded, graphs: Graphs, score: Tensor) -> BestPath:
+    """Return `decoded` for users, on the device of `score`."""
+    path = BestPath()
+    path.score = score
+    path.labels, path.states = decoded.labels.to(score.device), decoded.states.to(score.device)
+    path._arcs, path._last = decoded.arcs, decoded.last
+    path._graphs = graphs if isinstance(graphs, (Graph, GraphBatch)) else tuple(graphs)
+    return path
+
+
+def decode(query: Query) -> Decoded:
+    """Return the paths that the query's `Selective` semiring keeps, with differentiable totals."""
+    scores, learned, counts = query.scores, query.learned, needs_gradient(query.learned)
+    weights = None if learned is None else learned.detach()
+    found = _best_path(scores.detach(), weights, query.call, counts)
+    # With the path held fixed, the total is a plain sum. These terms are 0, and bring its gradient.
+    total = found.total
+    if needs_gradient(scores):
+        taken = scores_along(scores, found.labels)
+        total = total + (taken - taken.detach()).sum(1)
+    if counts and learned is not None:
+        change = torch.where(found.counts > 0, learned - learned.detach(), 0.0)
+        total = total + (found.counts * change).sum(1)
+    return found._replace(total=total)
+
+
+def scores_along(scores: Tensor, labels: Tensor) -> Tensor:
+    """Return [B, T]: the score of each label, and 0 where that is -1."""
+    return torch.where(labels < 0, 0.0, scores.gather(2, labels.clamp(min=0)[:, :, None])[:, :, 0])
+
+
+def _empty(scores: Tensor, learned: Tensor | None, counts: bool, **_: object) -> Decoded:
+    size, steps, _classes = scores.shape
+    counted = learned.shape[1] if counts and learned is not None else 0
+    labels, states, arcs = (scores.new_empty(size, steps, dtype=torch.int64) for _ in range(3))
+    total = scores.new_empty(size, dtype=torch.float64)
+    return Decoded(
+        total, labels, states, arcs, arcs.new_empty(size), total.new_empty(size, counted)
+    )
+
+
+@operator(_empty)
+def _best_path(scores: Tensor, learned: Tensor | None, call: Call, counts: bool) -> Decoded:
+    size, steps, _ = scores.shape
+    if size == 0:
+        return _empty(scores, learned, counts)
+    sweeper = Sweeper(scores, learned, call)
+    weights = sweeper.weights
+    incoming = (
+        incoming_arcs(sweeper.given, scores.device) if weights is None else weights.incoming()
+    )
+    total, taken, first = best_path_within_budget(sweeper.backend, sweeper.sweep, incoming)
+    labels, states, arcs = (
+        part.expand(size, -1).gather(1, taken.clamp(min=0)).masked_fill_(taken < 0, -1)
+        for part in (incoming.label, incoming.dst, incoming.number)
+    )
+    visited = torch.cat([first[:, None], states], 1)
+    last = visited.gather(1, call.lengths.clamp(0, steps)[:, None])[:, 0]
+    counted = total.new_empty(size, 0)
+    if counts and weights is not None:
+        counted = weights.path_counts(first, last, arcs)
+    return Decoded(total, labels, states, arcs, last, counted)

@@ -1,0 +1,78 @@
+"""A query's checked arguments, in the form that the sweep operators take."""
+
+from typing import NamedTuple
+
+import torch
+
+from lattice._tensors import moved, widened
+from lattice._torch import requires_grad
+from lattice.engine.backends import backend_for
+from lattice.engine.packing import Graphs, OperatorGraphs, for_operator
+from lattice.engine.validation import checked_lengths
+from lattice.graphs.graph import Graph
+from lattice.graphs.layouts.compiled import CompiledBatch
+from lattice.graphs.layouts.weight_table import learned_band_values, learned_values
+from lattice.semirings import Semiring
+
+Tensor = torch.Tensor
+
+
+class Call(NamedTuple):
+    """A sweep operator's arguments that have no gradient."""
+
+    lengths: Tensor  # [B] int64
+    graphs: OperatorGraphs
+    semiring: Semiring
+    precise: bool  # whether results need float64's precision
+    backend: str
+
+
+class Query(NamedTuple):
+    """A `Call`, the two tensors that have gradients, and the sizes that results depend on."""
+
+    scores: Tensor  # [B, T, C] float32 or float64, on the back end's device
+    learned: Tensor | None  # [G, L] float64: see `WeightTable`
+    call: Call
+    most_states: int
+    most_labels: int | None  # a bound on any one graph's distinct labels, if one is known
+
+    def narrow_width(self) -> int | None:
+        """Return how many columns of posteriors are enough, if that is fewer than all."""
+        if self.most_labels is None or self.call.backend != "cpu":
+            return None
+        return self.most_labels if self.most_labels < self.scores.shape[2] else None
+
+
+def make_query(
+    scores: Tensor,
+    graphs: Graphs,
+    lengths: Tensor,
+    semiring: Semiring,
+    precise: bool,
+    validate: bool,
+) -> Query:
+    """`scores` are on the back end's device, and `graphs` come from `read_graphs`."""
+    batch, learned, most_labels = for_operator(graphs, semiring), None, None
+    if not isinstance(batch, CompiledBatch):
+        listed = [graphs] if isinstance(graphs, Graph) else list(graphs)
+        learned = learned_values(listed)
+        most_states = max([0] + [graph.num_states for graph in listed])
+    elif batch.graphs is None:
+        learned = learned_band_values(batch.tensors)
+        most_states, most_labels = batch.most_states, batch.most_labels()
+        if learned is not None:  # The gradient flows through `learned` alone.
+            batch = CompiledBatch(batch.size, batch.tensors.map(lambda part: part.detach()))
+    else:
+        learned = None if batch.structure is None else learned_values(batch.distinct_graphs())
+        most_states = batch.most_states
+        most_labels = None if torch.compiler.is_compiling() else batch.most_labels()
+    if validate:
+        lengths = checked_lengths(scores, batch, lengths, semiring)
+    call = Call(moved(lengths, scores.device), batch, semiring, precise, backend_for(scores))
+    learned = None if learned is None else moved(learned, scores.device)
+    return Query(widened(scores), learned, call, most_states, most_labels)
+
+
+def needs_gradient(tensor: Tensor | None) -> bool:
+    """Return whether autograd records what is now done with `tensor`."""
+    return requires_grad(tensor) and torch.is_grad_enabled()

@@ -1,0 +1,88 @@
+"""From an operator's arguments to a back end's `Sweep`, and from its counts back to gradients."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from lattice.engine.backends import kernels
+from lattice.engine.call import Call
+from lattice.engine.checkpoints import posteriors_within_budget
+from lattice.engine.packing import unpack
+from lattice.graphs.layouts.weight_table import WeightTable
+from lattice.kernels.interface import Posteriors, Sweep
+from lattice.kernels.reference.sweeps import end_counts
+
+Tensor = torch.Tensor
+
+
+class Totals(NamedTuple):
+    """Each sequence's total, and its derivatives by the scores and by the learned weights.
+
+    From the expectation operator, `total` is a mean over the paths.
+    """
+
+    total: Tensor  # [B] float64
+    values: Tensor  # [B, T, W]: see `Posteriors`
+    columns: Tensor  # [B, W] int64, or [B, 0] for all columns
+    counts: Tensor  # [B, L] float64, or [B, 0] if they are not wanted
+
+
+class Sweeper:
+    """The back end and the `Sweep` of one call, with the learned weights filled in."""
+
+    def __init__(
+        self, scores: Tensor, learned: Tensor | None, call: Call, *, counts: bool = False
+    ) -> None:
+        self.backend = kernels(call.backend)
+        self.given = unpack(call.graphs, call.semiring)
+        self.weights = None if learned is None else WeightTable(self.given, learned.detach())
+        if self.weights is None:
+            assert self.given.structure is None
+            graphs = self.given.to(scores.device)
+        else:
+            graphs = self.weights.batch(by_arc=counts)
+        self.sweep = Sweep(
+            scores=scores.detach(),
+            lengths=call.lengths,
+            graphs=graphs,
+            start=graphs.tensors.start,
+            final=graphs.tensors.final,
+            semiring=call.semiring,
+            precise=call.precise,
+            counts=counts,
+        )
+
+    def both_sweeps(self, width: int | None) -> Totals:
+        """Sweep forward and backward, and keep `width` columns of posteriors, or all."""
+        sweep = self.sweep
+        found = posteriors_within_budget(self.backend, sweep, width or sweep.scores.shape[2])
+        if sweep.counts:
+            counts = self._learned_counts(found)
+        else:
+            counts = sweep.scores.new_empty(len(found.total), 0, dtype=torch.float64)
+        return Totals(found.total, found.values, found.columns, counts)
+
+    def _learned_counts(self, found: Posteriors) -> Tensor:
+        assert self.weights is not None
+        assert found.beta is not None
+        assert found.counts is not None
+        alpha = self.backend.advance(self.sweep, 0)
+        ends = end_counts(self.sweep, found.total, alpha, found.beta)
+        total = found.total[:, None]
+        otherwise = torch.where(total.isnan(), math.nan, 0.0)
+        return torch.where(total.isfinite(), self.weights.counts(*ends, found.counts), otherwise)
+
+
+def empty_totals(
+    scores: Tensor, learned: Tensor | None, width: int | None, counts: bool, **_: object
+) -> Totals:
+    """Return tensors shaped like those of `Sweeper.both_sweeps`."""
+    size, steps, classes = scores.shape
+    counted = learned.shape[1] if counts and learned is not None else 0
+    return Totals(
+        total=scores.new_empty(size, dtype=torch.float64),
+        values=scores.new_empty(size, steps, classes if width is None else width),
+        columns=scores.new_empty(size, 0 if width is None else width, dtype=torch.int64),
+        counts=scores.new_empty(size, counted, dtype=torch.float64),
+    )

@@ -1,0 +1,1 @@
+"""What several losses share: their module, their transcripts and their reduction."""

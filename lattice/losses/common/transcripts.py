@@ -1,0 +1,143 @@
+"""Reading the targets and lengths that CTC and the transducers share."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from lattice._checks import Integers, flag, integers, length_vector
+from lattice._tensors import moved
+from lattice.engine.validation import Array, check_operator, on_host, require_lengths
+from lattice.errors import InputError
+from lattice.graphs.topology import Topology, unit_of
+
+
+class Names(NamedTuple):
+    """What a loss calls its arguments, for error messages."""
+
+    scores: str
+    lengths: str
+    targets: str = "targets"
+    target_lengths: str = "target_lengths"
+
+
+class Transcripts(NamedTuple):
+    """int64 tensors on the scores' device."""
+
+    lengths: torch.Tensor  # [B]
+    targets: torch.Tensor  # [B, U], with any padding
+    target_lengths: torch.Tensor  # [B]
+
+
+class _Room(NamedTuple):
+    """What the scores have room for."""
+
+    steps: int
+    positions: int | None  # of a transducer's grid
+    classes: int
+    units: int  # targets must lie below this
+    reserved: list[int]  # and be none of these
+
+
+def read_transcripts(
+    scores: torch.Tensor,
+    lengths: Integers,
+    targets: Integers,
+    target_lengths: Integers,
+    blank: int | Topology,
+    names: Names,
+    validate: bool,
+    *,
+    concatenated: bool = False,
+) -> Transcripts:
+    """Check the transcripts of `scores`, [B, T, C] or a transducer's [B, T, U + 1, C].
+
+    With `concatenated`, the targets may also be one vector. A negative `blank` allows any label.
+    With a topology in its place, the targets are that topology's units.
+    """
+    size, steps, classes = scores.shape[0], scores.shape[1], scores.shape[-1]
+    lengths = length_vector(lengths, names.lengths, size)
+    target_lengths = length_vector(target_lengths, names.target_lengths, size)
+    targets = integers(targets, names.targets, floats=True)
+    if targets.dim() == 1 and targets.shape[0] == 0 and not concatenated:
+        targets = targets.reshape(size, 0)
+    if not (targets.dim() == 2 and targets.shape[0] == size) and not (
+        concatenated and targets.dim() == 1
+    ):
+        raise InputError(
+            f"{names.targets} must have shape [{size}, U], a row for each sequence"
+            f"{', or be one vector' * concatenated}, but has {list(targets.shape)}"
+        )
+    positions = scores.shape[2] if scores.dim() == 4 else None
+    if flag(validate, "validate"):
+        units, reserved = classes, [] if isinstance(blank, Topology) or blank < 0 else [blank]
+        if isinstance(blank, Topology):
+            units, reserved = unit_of(blank).most_units(classes), unit_of(blank).reserved()
+        room = _Room(steps, positions, classes, units, reserved)
+        lengths = _check_transcripts(lengths, targets, target_lengths, room, names)
+
+    targets = moved(targets.long(), scores.device)
+    if targets.dim() == 1:
+        # No path fits more targets than steps, so cutting them off changes no result.
+        width = min(targets.shape[0], steps if positions is None else positions - 1)
+        if target_lengths.is_cpu and size > 0 and not torch.compiler.is_compiling():
+            width = min(width, max(int(target_lengths.max()), 0))
+        target_lengths = moved(target_lengths, scores.device)
+        begin = target_lengths.cumsum(0) - target_lengths
+        place = begin[:, None] + torch.arange(width, device=scores.device)
+        targets = targets[place.clamp(0, targets.shape[0] - 1)]
+    return Transcripts(moved(lengths, scores.device), targets, moved(target_lengths, scores.device))
+
+
+@check_operator
+def _check_transcripts(
+    lengths: torch.Tensor,
+    targets: torch.Tensor,
+    target_lengths: torch.Tensor,
+    room: _Room,
+    name: Names,
+) -> torch.Tensor:
+    steps, positions, classes, units, reserved = room
+    frames, labels, counts = on_host(lengths, targets, target_lengths)
+    require_lengths(frames, name.lengths, steps, f"{name.scores} has {steps} frames")
+    width = labels.shape[-1]
+    require_lengths(counts, name.target_lengths, width, f"{name.targets} has room for {width}")
+    if positions is not None:
+        most = positions - 1
+        because = f"{name.scores} has {positions} rows for each frame, enough for {most} targets"
+        require_lengths(counts, name.target_lengths, most, because)
+    if labels.ndim == 1 and counts.sum() != width:
+        raise InputError(
+            f"{name.target_lengths} add up to {counts.sum()}, "
+            f"but the concatenated {name.targets} has {width}"
+        )
+    bad = ~((labels >= 0) & (labels < units))
+    for blank in reserved:
+        bad |= labels == blank
+    if labels.dtype.kind == "f":
+        bad |= labels != np.floor(labels)
+    if labels.ndim == 2:
+        bad &= np.arange(width) < counts[:, None]
+    if bad.any():
+        raise InputError(_describe(labels, bad, counts, classes, units, name))
+    return lengths.clone()
+
+
+def _describe(
+    labels: Array, bad: Array, counts: Array, classes: int, units: int, name: Names
+) -> str:
+    at = tuple(int(index) for index in np.argwhere(bad)[0])
+    label, where = labels[at], f"{name.targets}{list(at)}"
+    if labels.ndim == 1:
+        where += f", in sequence {np.searchsorted(counts.cumsum(), at[0], side='right')},"
+    if label != np.floor(label):
+        return f"{where} is {label}, but a label must be a whole number"
+    if 0 <= label < units:
+        what = "is the blank" if units == classes else "unit has the blank among its columns"
+        return f"{where} is {int(label)}, but that {what}, which cannot be a target"
+    if units != classes:
+        return (
+            f"{where} is {label}, but the {classes} columns of {name.scores} and the topology's "
+            f"weights serve {units} units (0 to {units - 1})"
+        )
+    return f"{where} is {label}, but {name.scores} has {classes} classes (0 to {classes - 1})"

@@ -1,0 +1,111 @@
+"""Running a user's joiner on a tile, and again when the backward pass reaches it.
+
+Each tile is an activation checkpoint, so the joiner stays in the caller's autograd graph. Whatever
+it uses gets one summed gradient, as hooks and DistributedDataParallel expect.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from lattice._checks import class_index, scores_tensor
+from lattice._torch import is_transformed
+from lattice.engine.backends import backend_for, to_working_device, use_backend
+from lattice.engine.picks import pick_log_probs
+from lattice.errors import InputError
+from lattice.kernels.interface import Pick
+from lattice.losses.transducer.grid import with_blanks
+from lattice.losses.transducer.joint.heap import Heap
+from lattice.losses.transducer.joint.joiner_state import HeldFunction, HeldModule
+
+Tensor = torch.Tensor
+Joiner = Callable[[Tensor, Tensor], Tensor]
+
+OUTPUT = "joiner(...)"
+
+
+class TileJoiner:
+    """A joiner, followed by the pick of the blank and the label."""
+
+    def __init__(
+        self, joiner: Joiner, encoded: Tensor, predicted: Tensor, blank: int, validate: bool
+    ) -> None:
+        self.blank, self.backend = blank, backend_for(encoded)
+        self.types = encoded.dtype, predicted.dtype
+        self.may_synchronise = validate and not encoded.is_cuda
+        self.heap = Heap()
+        self.output: Tensor | None = None  # [0, V], typed as the logits
+        # This wrapper must run once a step, however many tiles a rank has, and never in a replay.
+        self.wrapper = joiner if isinstance(joiner, DistributedDataParallel) else None
+        joiner = joiner if self.wrapper is None else self.wrapper.module
+        self.joiner = (
+            HeldModule(joiner) if isinstance(joiner, torch.nn.Module) else HeldFunction(joiner)
+        )
+
+    def __call__(self, encoded: Tensor, predicted: Tensor, *tile: Tensor) -> Tensor:
+        """Return [N, frames, 2 * rows], given the tile's labels, lengths and last rows."""
+        if self.wrapper is not None:
+            wrapper, self.wrapper = self.wrapper, None
+            return self._picks(wrapper, encoded, predicted, *tile)
+        if not torch.is_grad_enabled() or is_transformed():  # torch.func has no checkpoints.
+            return self._picks(self.joiner, encoded, predicted, *tile)
+        first: list[Tensor] = []
+
+        def run(*inputs: Tensor) -> Tensor:
+            picks = self._picks(self.joiner, *inputs)
+            if first:
+                return self._if_same(picks, first[0])
+            first.append(picks.detach())
+            return picks if self.may_synchronise else picks * torch.ones((), device=picks.device)
+
+        picks: Tensor = checkpoint(
+            run, encoded, predicted, *tile, use_reentrant=False, early_stop=False
+        )
+        return picks
+
+    def _picks(self, joiner: Joiner, *inputs: Tensor) -> Tensor:
+        encoded, predicted, labels, lengths, last_rows = inputs
+        # Autocast's cached weights would add up all the tiles' gradients in a half type.
+        was_cached = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            logits = joiner(
+                encoded[:, :, None].to(self.types[0], copy=True),
+                predicted[:, None].to(self.types[1], copy=True),
+            )
+        finally:
+            torch.set_autocast_cache_enabled(was_cached)
+        logits = scores_tensor(logits, OUTPUT, "B, T, U + 1, V")
+        if self.output is None:
+            self.output = logits.new_empty(0, logits.shape[3])
+        expected = [*encoded.shape[:2], predicted.shape[1], self.output.shape[1]]
+        if list(logits.shape) != expected:
+            raise InputError(
+                f"{OUTPUT} must have shape {expected} for inputs of "
+                f"{list(encoded[:, :, None].shape)} and {list(predicted[:, None].shape)}, "
+                f"but has {list(logits.shape)}"
+            )
+        if logits.is_cpu:
+            widest = max(encoded.shape[2:].numel(), predicted.shape[2:].numel(), logits.shape[3])
+            self.heap.note(logits.nbytes // logits.shape[3] * widest)
+        blank = class_index(self.blank, "blank", logits.shape[3], OUTPUT, from_end=True)
+        with use_backend(self.backend):
+            pick = Pick(with_blanks(labels, blank), lengths, last_rows, skew=False, normalise=True)
+            return pick_log_probs(to_working_device(logits), pick).log_probs
+
+    def _if_same(self, picks: Tensor, first: Tensor) -> Tensor:
+        """Refuse a replay that differs. Where that would synchronise, make its gradient NaN."""
+        assert self.output is not None
+        tolerance = max(1e-3, 8 * torch.finfo(self.output.dtype).eps)
+        is_same = torch.isclose(picks.detach(), first, tolerance, tolerance, equal_nan=True).all()
+        if not self.may_synchronise:  # The backward pass multiplies by the replay's factor.
+            return picks * torch.where(is_same, 1.0, math.nan)
+        if not is_same:
+            raise InputError(
+                "joiner gave other logits in the backward pass than in the forward pass, but must "
+                "keep its weights and mode until then, and use only torch's global random state"
+            )
+        return picks

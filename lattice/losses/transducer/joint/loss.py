@@ -1,0 +1,194 @@
+"""The exact transducer loss of a joiner, whose output never exists whole."""
+
+import math
+
+import torch
+
+from lattice._checks import Integers, class_index, length_vector, one_of, whole
+from lattice._tensors import widened
+from lattice._torch import break_trace
+from lattice.engine.backends import result_for, to_working_device
+from lattice.errors import InputError
+from lattice.losses.common.module import LossModule
+from lattice.losses.common.reduction import read_reduction, reduce
+from lattice.losses.common.transcripts import Transcripts
+from lattice.losses.transducer.checks import Limits, Size, read_batch, read_joiner_inputs
+from lattice.losses.transducer.grid import VARIANTS, Grid, next_labels, read_options
+from lattice.losses.transducer.joint.joiner import OUTPUT, Joiner, TileJoiner
+from lattice.losses.transducer.joint.tiles import Tile, cut
+from lattice.queries import posteriors
+
+Tensor = torch.Tensor
+
+_CPU_TILE, _GPU_TILE = 2**10, 2**15
+
+_NEGLIGIBLE = {False: 1e-12, True: 1e-24}
+"""A tile whose posteriors add up to less has no backward pass; by whether logits are float64."""
+
+
+def joint_rnnt_loss(
+    encoded: Tensor,
+    predicted: Tensor,
+    joiner: Joiner,
+    targets: Integers,
+    logit_lengths: Integers,
+    target_lengths: Integers,
+    blank: int = -1,
+    reduction: str | int = "mean",
+    *,
+    variant: str = "regular",
+    fastemit: float = 0.0,
+    delay_penalty: float = 0.0,
+    zero_infinity: bool = False,
+    tile_size: int | None = None,
+    validate: bool = True,
+) -> Tensor:
+    """Return `rnnt_loss` of `joiner(encoded[:, :, None], predicted[:, None])`, in little memory.
+
+    The joiner runs on one tile of nodes at a time, never on padding, and again in the backward
+    pass, with the same random numbers and autocast. The other arguments are those of `rnnt_loss`.
+
+    Args:
+        encoded: [B, T, E]. E and P may each be several axes.
+        predicted: [B, U + 1, P].
+        joiner: a module or function from [n, t, 1, E] and [n, 1, u, P] to [n, t, u, V] logits,
+            which treats each node by itself. Gradients reach every tensor that it uses.
+        tile_size: the most nodes in a tile. By default 1,024 on a CPU, and 32,768 elsewhere.
+
+    >>> encoded, predicted = torch.zeros(1, 2, 3), torch.zeros(1, 2, 3)
+    >>> joint_rnnt_loss(encoded, predicted, torch.add, [[1]], [2], [1])  # -ln(2 / 27)
+    tensor(2.6027)
+    """
+    size, frames, rows = read_joiner_inputs(encoded, predicted)
+    if not callable(joiner):
+        raise InputError(f"joiner must be a module or a function, but is {type(joiner).__name__}")
+    grid, reduction = read_options(variant, delay_penalty, fastemit), read_reduction(reduction)
+    nodes = _CPU_TILE if encoded.is_cpu else _GPU_TILE
+    nodes = nodes if tile_size is None else whole(tile_size, "tile_size", least=1)
+
+    def compute() -> Tensor:
+        like = to_working_device(encoded.new_empty(size, 0, 0))
+        transcripts = targets, logit_lengths, target_lengths
+        batch = read_batch(like, *transcripts, None, validate)
+        lengths = length_vector(logit_lengths, "logit_lengths", size).clamp(0, frames)
+        heights = length_vector(target_lengths, "target_lengths", size).clamp(0, rows - 1) + 1
+        tiles = list(cut(encoded, predicted, lengths.tolist(), heights.tolist(), nodes))
+        join = TileJoiner(joiner, encoded, predicted, blank, validate)
+        shape = grid.shape(size, frames, rows)
+        if tiles:
+            picks, places = _join_tiles(join, tiles, batch, grid, shape)
+        else:
+            picks, places = _join_nothing(join, encoded, predicted, batch.lengths)
+        output = join.output
+        assert output is not None
+
+        classes = Size(output.shape[1], OUTPUT)
+        column = class_index(blank, "blank", *classes, from_end=True)
+        limits = Limits(Size(frames, "encoded"), Size(rows, "predicted"), classes, column)
+        batch = read_batch(like, *transcripts, limits, validate)
+        is_cut = any(tile.first_frame or tile.first_row for tile in tiles)
+        if is_cut and picks[0].requires_grad and (validate or like.is_cpu):
+            picks = _detach_negligible(picks, places, batch, grid, shape, output.dtype)
+        totals = grid.totals(_assemble(picks, places, shape), batch, like=output)
+        return result_for(output, reduce(totals, reduction, zero_infinity))
+
+    if not torch.compiler.is_compiling():
+        return compute()
+    break_trace("joint_rnnt_loss's tiles depend on the lengths' values")
+    loss: Tensor = torch.compiler.disable(compute)()
+    return loss
+
+
+def _join_tiles(
+    join: TileJoiner, tiles: list[Tile], batch: Transcripts, grid: Grid, shape: tuple[int, int, int]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Return each tile's picks, and their places in the flattened scores of `shape`."""
+    _, steps, step_size = shape
+    rows, device = step_size // 2, batch.lengths.device
+    labels, count = next_labels(batch.targets, rows), torch.arange(max(steps, rows), device=device)
+    picks, places = [], []
+    for encoded, predicted, sequences, frame, row in tiles:
+        members, own_rows = sequences.to(device), slice(row, row + predicted.shape[1])
+        ends = batch.lengths[members] - frame, batch.target_lengths[members] - row
+        picks.append(join(encoded, predicted, labels[members, own_rows], *ends).flatten())
+        place = grid.place(count[frame : frame + encoded.shape[1], None], count[own_rows], rows)
+        place = torch.cat([place, place + rows], dim=1)
+        places.append((members[:, None, None] * (steps * step_size) + place).flatten())
+    return picks, places
+
+
+def _join_nothing(
+    join: TileJoiner, encoded: Tensor, predicted: Tensor, lengths: Tensor
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Run a made-up node, so that everything has a gradient of 0 and no other process hangs."""
+    left, right = (widened(each[:0]).sum((0, 1), keepdim=True) + 1 for each in (encoded, predicted))
+    zero = lengths.new_zeros(1)
+    return [join(left, right, zero[None], zero, zero).flatten()[:0]], [zero[:0]]
+
+
+def _assemble(picks: list[Tensor], places: list[Tensor], shape: tuple[int, int, int]) -> Tensor:
+    scores = picks[0].new_full((math.prod(shape),), -math.inf)
+    return scores.scatter_(0, torch.cat(places), torch.cat(picks)).view(shape)
+
+
+def _detach_negligible(
+    picks: list[Tensor],
+    places: list[Tensor],
+    batch: Transcripts,
+    grid: Grid,
+    shape: tuple[int, int, int],
+    dtype: torch.dtype,
+) -> list[Tensor]:
+    """Cut off the tiles that the likely paths avoid. The first stays, even without a path."""
+    with torch.no_grad():
+        scores = _assemble(picks, places, shape)
+        shares = posteriors(*grid.query(scores, batch), validate=False)
+        if grid.variant == "constrained":  # A label also reads the next row's blank.
+            rows = shape[2] // 2
+            shares[:, :, 1:rows] += shares[:, :, rows:-1]
+        masses = torch.stack([shares.take(place).sum() for place in places])
+    is_negligible = [False, *(masses < _NEGLIGIBLE[dtype == torch.float64]).tolist()[1:]]
+    return [each.detach() if cut else each for each, cut in zip(picks, is_negligible, strict=True)]
+
+
+class JointRNNTLoss(LossModule):
+    """`joint_rnnt_loss` as a module. The joiner stays a part of the model, and goes to `forward`.
+
+    >>> JointRNNTLoss()(torch.zeros(1, 2, 3), torch.zeros(1, 2, 3), torch.add, [[1]], [2], [1])
+    tensor(2.6027)
+    """
+
+    def __init__(
+        self,
+        blank: int = -1,
+        reduction: str | int = "mean",
+        *,
+        variant: str = "regular",
+        fastemit: float = 0.0,
+        delay_penalty: float = 0.0,
+        zero_infinity: bool = False,
+        tile_size: int | None = None,
+        validate: bool = True,
+    ) -> None:
+        super().__init__(
+            blank=blank,
+            reduction=read_reduction(reduction),
+            variant=one_of(variant, "variant", VARIANTS),
+            fastemit=fastemit,
+            delay_penalty=delay_penalty,
+            zero_infinity=zero_infinity,
+            tile_size=tile_size,
+            validate=validate,
+        )
+
+    def forward(
+        self,
+        encoded: Tensor,
+        predicted: Tensor,
+        joiner: Joiner,
+        targets: Integers,
+        logit_lengths: Integers,
+        target_lengths: Integers,
+    ) -> Tensor:
+        arguments = encoded, predicted, joiner, targets, logit_lengths, target_lengths
+        return self._call(joint_rnnt_loss, *arguments)

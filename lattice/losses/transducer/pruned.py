@@ -1,0 +1,121 @@
+"""The transducer on a few rows of each frame (Kuang et al., Interspeech 2022)."""
+
+import math
+
+import torch
+
+from lattice._checks import Integers, class_index, integers, one_of, scores_tensor
+from lattice._tensors import moved
+from lattice.engine.backends import result_for, to_working_device
+from lattice.engine.picks import pick_log_probs
+from lattice.errors import InputError
+from lattice.kernels.interface import NO_COLUMN, Pick
+from lattice.losses.common.module import LossModule
+from lattice.losses.common.reduction import read_reduction, reduce
+from lattice.losses.transducer.checks import Limits, Size, read_batch
+from lattice.losses.transducer.grid import VARIANTS, next_labels, read_options, with_blanks
+from lattice.losses.transducer.ranges import read_ranges
+
+Tensor = torch.Tensor
+
+
+def pruned_rnnt_loss(
+    logits: Tensor,
+    targets: Integers,
+    ranges: Integers,
+    logit_lengths: Integers,
+    target_lengths: Integers,
+    blank: int = -1,
+    reduction: str | int = "mean",
+    *,
+    variant: str = "regular",
+    fastemit: float = 0.0,
+    delay_penalty: float = 0.0,
+    zero_infinity: bool = False,
+    validate: bool = True,
+) -> Tensor:
+    """Return the RNN-T loss of the paths that stay within `ranges`.
+
+    The other arguments are those of `rnnt_loss`. Use the `variant` that made the ranges.
+
+    Args:
+        logits: [B, T, R, V]: the joiner's output on what `gather_ranges` returns.
+        ranges: [B, T, R] consecutive rows for each frame, as from `simple_rnnt_loss`.
+            `logits[b, t, r]` belongs to the node `(t, ranges[b, t, r])`. Rows past a sequence's
+            targets are padding.
+
+    >>> pruned_rnnt_loss(torch.zeros(1, 2, 2, 3), [[0, 1]], [[[0, 1], [1, 2]]], [2], [2])  # ln 81
+    tensor(4.3944)
+    """
+    scores = to_working_device(scores_tensor(logits, "logits", "B, T, R, V"))
+    size, frames, width, classes = scores.shape
+    grid, reduction = read_options(variant, delay_penalty, fastemit), read_reduction(reduction)
+    blank = class_index(blank, "blank", classes, "logits", from_end=True)
+    u = read_ranges(ranges, size, frames)
+    if u.shape[2] != width or width == 0:
+        raise InputError(
+            f"ranges has {u.shape[2]} rows for each frame and logits has {width}, "
+            "but they need the same number, 1 or more"
+        )
+    targets = integers(targets, "targets", floats=True)
+    room = Size((targets.shape[-1] if targets.dim() else 0) + 1, "targets")
+    limits = Limits(Size(frames, "logits"), room, Size(classes, "logits"), blank)
+    batch = read_batch(scores, targets, logit_lengths, target_lengths, limits, validate, u)
+
+    rows, u = batch.targets.shape[1] + 1, moved(u, scores.device)
+    t, last = torch.arange(frames, device=u.device)[:, None], batch.target_lengths[:, None, None]
+    is_node = (t < batch.lengths[:, None, None]) & (u >= 0) & (u < rows) & (u <= last)
+    is_node, u = is_node.flatten(1), u.clamp(0, rows - 1)
+    labels = next_labels(batch.targets, rows).gather(1, u.flatten(1))
+    columns = with_blanks(labels, blank).masked_fill(~is_node[..., None], NO_COLUMN)
+    # A pick's columns go by row, so all of a sequence's nodes pass as the rows of one frame.
+    nodes = scores.flatten(1, 2)[:, None]
+    pick = Pick(columns, batch.lengths, batch.lengths * width - 1, skew=False, normalise=True)
+    picks = pick_log_probs(nodes, pick).log_probs[:, 0]
+
+    # Padding is scattered to a spare step, past the end.
+    _, steps, step_size = grid.shape(size, frames, rows)
+    place = torch.where(is_node, grid.place(t, u, rows).flatten(1), steps * step_size)
+    spread = picks.new_full((size, (steps + 1) * step_size), -math.inf)
+    spread = spread.scatter(1, torch.cat([place, place + rows], dim=1), picks)
+    totals = grid.totals(spread.view(size, steps + 1, step_size)[:, :steps], batch, like=scores)
+    return result_for(logits, reduce(totals, reduction, zero_infinity))
+
+
+class PrunedRNNTLoss(LossModule):
+    """`pruned_rnnt_loss` as a module.
+
+    >>> PrunedRNNTLoss()(torch.zeros(1, 2, 2, 3), [[0, 1]], [[[0, 1], [1, 2]]], [2], [2])
+    tensor(4.3944)
+    """
+
+    def __init__(
+        self,
+        blank: int = -1,
+        reduction: str | int = "mean",
+        *,
+        variant: str = "regular",
+        fastemit: float = 0.0,
+        delay_penalty: float = 0.0,
+        zero_infinity: bool = False,
+        validate: bool = True,
+    ) -> None:
+        super().__init__(
+            blank=blank,
+            reduction=read_reduction(reduction),
+            variant=one_of(variant, "variant", VARIANTS),
+            fastemit=fastemit,
+            delay_penalty=delay_penalty,
+            zero_infinity=zero_infinity,
+            validate=validate,
+        )
+
+    def forward(
+        self,
+        logits: Tensor,
+        targets: Integers,
+        ranges: Integers,
+        logit_lengths: Integers,
+        target_lengths: Integers,
+    ) -> Tensor:
+        return self._call(pruned_rnnt_loss, logits, targets, ranges, logit_lengths, target_lengths)

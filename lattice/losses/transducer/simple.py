@@ -1,0 +1,149 @@
+"""The transducer whose joiner is a sum. It is cheap, and tells a pruned loss where to look."""
+
+from typing import Any, overload
+
+import torch
+
+from lattice._checks import (
+    Integers,
+    class_index,
+    companion,
+    length_vector,
+    number,
+    one_of,
+    scores_tensor,
+    whole,
+)
+from lattice.engine.backends import result_for, to_working_device
+from lattice.engine.picks import pick_log_probs
+from lattice.errors import InputError
+from lattice.kernels.interface import Pick
+from lattice.losses.common.module import LossModule
+from lattice.losses.common.reduction import read_reduction, reduce
+from lattice.losses.transducer.additive import additive_log_probs
+from lattice.losses.transducer.checks import Limits, Size, read_batch, require_pair
+from lattice.losses.transducer.grid import VARIANTS, next_labels, read_options, with_blanks
+from lattice.losses.transducer.ranges import best_ranges, range_width
+from lattice.queries import total_and_posteriors
+
+Tensor = torch.Tensor
+
+
+@overload
+def simple_rnnt_loss(
+    am: Tensor, lm: Tensor, *arguments: Any, window: int, **options: Any
+) -> tuple[Tensor, Tensor]: ...
+
+
+@overload
+def simple_rnnt_loss(
+    am: Tensor, lm: Tensor, *arguments: Any, window: None = None, **options: Any
+) -> Tensor: ...
+
+
+def simple_rnnt_loss(  # type: ignore[misc]
+    am: Tensor,
+    lm: Tensor,
+    targets: Integers,
+    logit_lengths: Integers,
+    target_lengths: Integers,
+    blank: int = -1,
+    reduction: str | int = "mean",
+    *,
+    lm_only_scale: float = 0.0,
+    window: int | None = None,
+    variant: str = "regular",
+    delay_penalty: float = 0.0,
+    zero_infinity: bool = False,
+    validate: bool = True,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Return `rnnt_loss` of the logits `am[:, :, None] + lm[:, None]`, without making them.
+
+    The other arguments are those of `rnnt_loss`.
+
+    Args:
+        am: [B, T, V], from the encoder.
+        lm: [B, U + 1, V], from the predictor.
+        lm_only_scale: a, from 0 to 1. An arc scores `1 - a` times its log-probability, plus a
+            times that in `log_softmax(lm)`.
+        window: if given, the result is `(loss, ranges)`. The [B, T, R] ranges are the consecutive
+            rows of each frame that `pruned_rnnt_loss` should keep. R is the window, widened if a
+            sequence would otherwise have no path, and at most U + 1.
+
+    >>> am, lm = torch.zeros(1, 2, 3), torch.zeros(1, 3, 3)
+    >>> loss, ranges = simple_rnnt_loss(am, lm, [[0, 1]], [2], [2], window=2)
+    >>> loss, ranges.tolist()  # -ln(3 / 81)
+    (tensor(3.2958), [[[0, 1], [1, 2]]])
+    """
+    size, frames, classes = scores_tensor(am, "am", "B, T, V").shape
+    rows = companion(lm, "lm", "B, U + 1, V", am).shape[1]
+    require_pair(am, lm, "am", "lm")
+    if lm.shape[2] != classes:
+        raise InputError(f"lm has {lm.shape[2]} classes, but am has {classes}")
+    grid, reduction = read_options(variant, delay_penalty), read_reduction(reduction)
+    blank = class_index(blank, "blank", classes, "am", from_end=True)
+    lm_scale = number(lm_only_scale, "lm_only_scale", least=0)
+    if lm_scale > 1:
+        raise InputError(f"lm_only_scale is {lm_scale}, but must be from 0 to 1")
+    window = None if window is None else whole(window, "window", least=1)
+    like = lm if lm.dtype == torch.float64 else am
+    am, lm = to_working_device(am), to_working_device(lm)
+    limits = Limits(Size(frames, "am"), Size(rows, "lm"), Size(classes, "am"), blank)
+    batch = read_batch(am, targets, logit_lengths, target_lengths, limits, validate)
+
+    columns = with_blanks(next_labels(batch.targets, rows), blank)
+    pairs = additive_log_probs(am, lm, columns, batch, lm_scale, may_synchronise=validate)
+    both = torch.arange(2, device=am.device).expand_as(columns)
+    pick = Pick(both, batch.lengths, batch.target_lengths, grid.skew, normalise=False)
+    scores = pick_log_probs(pairs, pick).log_probs
+    if window is None:
+        return result_for(like, reduce(grid.totals(scores, batch, like), reduction, zero_infinity))
+
+    lengths = length_vector(logit_lengths, "logit_lengths", size)
+    counts = length_vector(target_lengths, "target_lengths", size)
+    width = range_width(window, rows, grid, lengths, counts)
+    totals, posteriors = total_and_posteriors(*grid.query(scores, batch), validate=False)
+    ranges = best_ranges(posteriors.detach(), batch, grid, frames, width)
+    return result_for(like, reduce(totals, reduction, zero_infinity)), ranges.to(like.device)
+
+
+class SimpleRNNTLoss(LossModule):
+    """`simple_rnnt_loss` as a module.
+
+    >>> SimpleRNNTLoss()(torch.zeros(1, 2, 3), torch.zeros(1, 3, 3), [[0, 1]], [2], [2])
+    tensor(3.2958)
+    """
+
+    def __init__(
+        self,
+        blank: int = -1,
+        reduction: str | int = "mean",
+        *,
+        lm_only_scale: float = 0.0,
+        window: int | None = None,
+        variant: str = "regular",
+        delay_penalty: float = 0.0,
+        zero_infinity: bool = False,
+        validate: bool = True,
+    ) -> None:
+        super().__init__(
+            blank=blank,
+            reduction=read_reduction(reduction),
+            lm_only_scale=lm_only_scale,
+            window=window,
+            variant=one_of(variant, "variant", VARIANTS),
+            delay_penalty=delay_penalty,
+            zero_infinity=zero_infinity,
+            validate=validate,
+        )
+
+    def forward(
+        self,
+        am: Tensor,
+        lm: Tensor,
+        targets: Integers,
+        logit_lengths: Integers,
+        target_lengths: Integers,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        function: Any = simple_rnnt_loss
+        return self._call(function, am, lm, targets, logit_lengths, target_lengths)
