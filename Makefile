@@ -13,7 +13,7 @@ OLD_TRITON := $(VENV)/triton-3.6
 # The peers need a torch that torchaudio was built for, so they get an environment of their own.
 BENCH_VENV ?= .venv-bench
 
-.PHONY: demo test test-full lint bench kernel-report gpu-check FORCE
+.PHONY: demo test test-slow test-full reference lint bench kernel-report gpu-check FORCE
 
 # ARGS go to the speech recipe, unless they name OpenFst files.
 ifeq ($(filter-out -%,$(firstword $(ARGS)))$(filter --frames% --acceptor --no-acceptor,$(ARGS)),)
@@ -24,9 +24,12 @@ demo: $(VENV)/base.done
 	$(RUN) examples/demo.py $(ARGS)
 endif
 
-# Compiling for a GPU and interpreting cannot share a process.
 test: $(VENV)/test.done
-	$(PYTEST)
+	$(PYTEST) -m "not slow"
+
+# Compiling for a GPU and interpreting cannot share a process.
+test-slow: $(VENV)/test.done
+	$(PYTEST) -m slow
 	if [ -d $(OLD_TRITON) ]; then \
 		TRITON_INTERPRET=0 $(PYTEST) tests/kernels/compiled && \
 		TRITON_INTERPRET=0 PYTHONPATH=$(OLD_TRITON) $(PYTEST) tests/kernels/compiled && \
@@ -34,7 +37,10 @@ test: $(VENV)/test.done
 	fi
 
 test-full:
-	$(MAKE) test LATTICE_TEST_FULL=1
+	$(MAKE) test test-slow LATTICE_TEST_FULL=1
+
+reference: $(VENV)/test.done
+	$(RUN) -m tests.project.reference
 
 lint: $(VENV)/test.done
 	$(RUN) -m ruff check .

@@ -13,7 +13,7 @@ from lattice.graphs.graph import Graph, require_graph
 if TYPE_CHECKING:
     import graphviz
 
-Names = Mapping[str, int] | Iterable[str]
+SymbolNames = Mapping[str, int] | Iterable[str]
 """A `SymbolTable` or any mapping from symbol to label, or the symbols of labels 0, 1, ..."""
 
 _MOST_STATES_INLINE, _MOST_ARCS_INLINE = 100, 300
@@ -27,7 +27,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\u
 
 
 def draw(
-    graph: Graph, *, symbols: Names | None = None, output_symbols: Names | None = None
+    graph: Graph, *, symbols: SymbolNames | None = None, output_symbols: SymbolNames | None = None
 ) -> "graphviz.Digraph":
     """Return a picture of `graph`. `symbols` and `output_symbols` replace the graph's own tables.
 
@@ -87,7 +87,7 @@ def svg(graph: Graph) -> str | None:
     return drawn.stdout.decode()
 
 
-def label_names(symbols: Names | None, argument: str) -> dict[int, str]:
+def label_names(symbols: SymbolNames | None, argument: str) -> dict[int, str]:
     """Return each label's symbol, with what has no shape spelled out as Python would."""
     if symbols is None:
         return {}

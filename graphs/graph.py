@@ -77,7 +77,7 @@ class Graph(Remembers):
         self._output_labels = output_labels
         self._has_epsilons = bool((label == EPSILON).any())
         self._learned: dict[str, Learned] = {}
-        self._of_structure: dict[Hashable, Any] = {}  # A memo that outlives `replace`.
+        self._of_structure: dict[Hashable, Any] = {}  # What `replace` cannot change is cached here.
         self._device = torch.device("cpu")
         self._set(
             weight=weight,
@@ -186,52 +186,62 @@ class Graph(Remembers):
 
     @property
     def num_states(self) -> int:
+        """The number of states, S."""
         return self._num_states
 
     @property
     def num_arcs(self) -> int:
+        """The number of arcs, A."""
         return len(self._given.src)
 
     @property
     def src(self) -> torch.Tensor:
+        """[A] int64: the state that each arc leaves."""
         return self._tensor(self._given.src)
 
     @property
     def dst(self) -> torch.Tensor:
+        """[A] int64: the state that each arc enters."""
         return self._tensor(self._given.dst)
 
     @property
     def label(self) -> torch.Tensor:
+        """[A] int64: the column that each arc scores, or -1 for epsilon."""
         return self._tensor(self._given.label)
 
     @property
     def weight(self) -> torch.Tensor:
+        """[A] float64: each arc's log weight."""
         return self._weights("weight")
 
     @property
     def start(self) -> torch.Tensor:
+        """[S] float64: the log weight of starting in each state."""
         return self._weights("start")
 
     @property
     def final(self) -> torch.Tensor:
+        """[S] float64: the log weight of ending in each state."""
         return self._weights("final")
 
     @property
     def output_labels(self) -> torch.Tensor | None:
-        """Each arc's output label, -1 for none; `None` for a graph without them."""
+        """[A] int64: each arc's output label, -1 for none; `None` for a graph without them."""
         return None if self._output_labels is None else self._tensor(self._output_labels)
 
     @property
     def leak(self) -> torch.Tensor:
-        """The distribution that `Leaky` leaks into."""
+        """[S] float64: the distribution that `Leaky` leaks into."""
         return self._tensor(self._leak_array())
 
     @property
     def symbols(self) -> SymbolTable | None:
+        """The names of the labels, if there are any."""
         return self._symbols
 
     @property
     def output_symbols(self) -> SymbolTable | None:
+        """The names of the output labels, if there are any."""
         return self._output_symbols
 
     def draw(self, *, symbols: Symbols = None, output_symbols: Symbols = None) -> Any:

@@ -56,6 +56,7 @@ class SymbolTable(Mapping[str, int]):
 
     @property
     def epsilon(self) -> str:
+        """The symbol of label -1."""
         return self._symbols[EPSILON]
 
     def __getitem__(self, symbol: str) -> int:

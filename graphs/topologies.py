@@ -18,6 +18,9 @@ def ctc(blank: int = 0, *, self_loops: bool = True, blank_between_repeats: bool 
 
     Without `blank_between_repeats` this is compact CTC, without `self_loops` selfless CTC, and
     without either minimal CTC.
+
+    >>> ctc().expand([[3, 3]])[0]
+    Graph(5 states, 9 arcs)
     """
     return Topology(
         labels=[0],
@@ -29,7 +32,11 @@ def ctc(blank: int = 0, *, self_loops: bool = True, blank_between_repeats: bool 
 
 @remembered
 def chain() -> Topology:
-    """Kaldi's chain: phone y scores column 2y on its first frame, and 2y + 1 on later ones."""
+    """Kaldi's chain: phone y scores column 2y on its first frame, and 2y + 1 on later ones.
+
+    >>> chain().num_columns(40)
+    80
+    """
     return Topology(labels=[0, 1], arcs=[(0, 1, _HALF), (1, 1, _HALF)], leave={0: _HALF, 1: _HALF})
 
 
@@ -39,6 +46,9 @@ def hmm(states: int = 3, *, skips: bool = False) -> Topology:
 
     A state stays or advances with equal odds. With `skips`, any state but the last may also jump
     over the next, again with equal odds.
+
+    >>> hmm(3).num_columns(40)
+    120
     """
     states, skips = read_index(states, "states", least=1), flag(skips, "skips")
     arcs, leave = [], {}

@@ -58,6 +58,7 @@ class Topology:
 
     @property
     def blank(self) -> int | None:
+        """The blank's column, if there is one."""
         return self._unit.blank
 
     def num_columns(self, num_units: int) -> int:

@@ -58,46 +58,51 @@ def require_like_scores(value: object, name: str, axes: str, scores: torch.Tenso
         )
 
 
+def _as_tensor(value: object, name: str) -> torch.Tensor:
+    try:
+        return value if isinstance(value, torch.Tensor) else torch.tensor(value, device="cpu")
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise InputError(
+            f"{name} must be a tensor or a rectangular list of integers, "
+            f"but is {type(value).__name__}: {error}"
+        ) from None
+
+
+def _holds_integers(tensor: torch.Tensor) -> bool:
+    is_other = tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool
+    return not is_other or tensor.numel() == 0
+
+
 def integers(value: object, name: str, *, floats: bool = False, meta: bool = False) -> torch.Tensor:
     """Return an int64 tensor on its own device.
 
     With `floats`, floating types pass unchanged. With `meta`, the tensor need not have values.
     """
-    if isinstance(value, torch.Tensor):
-        tensor = value
-    else:
-        try:
-            tensor = torch.tensor(value, device="cpu")
-        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-            raise InputError(
-                f"{name} must be a tensor or a rectangular list of integers, "
-                f"but is {type(value).__name__}: {error}"
-            ) from None
+    tensor = _as_tensor(value, name)
     if tensor.is_meta and not meta:
         raise InputError(f"{name} is on the meta device, but its values are needed")
     if tensor.is_floating_point() and floats:
         return tensor.detach()
-    is_integer = not (
-        tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool
-    )
-    if not is_integer and tensor.numel() > 0:
+    if not _holds_integers(tensor):
         raise InputError(f"{name} must hold integers, but is {tensor.dtype}")
     return tensor.long()
 
 
 def shaped_integers(value: object, name: str, axes: str) -> torch.Tensor:
-    """As `integers`, for a tensor of the shape `axes`, such as "B, U". `[]` has any shape."""
-    tensor, dimensions = integers(value, name, meta=True), axes.count(",") + 1
+    """Return an int64 tensor of the shape `axes`, such as "B, U". An empty list has any shape."""
+    tensor, dimensions = _as_tensor(value, name), axes.count(",") + 1
     if tensor.dim() < dimensions and tensor.numel() == 0:
-        return tensor.reshape((0,) * dimensions)
-    if tensor.dim() != dimensions:
-        raise InputError(f"{name} must have shape [{axes}], but has {list(tensor.shape)}")
-    return tensor
+        tensor = tensor.reshape((0,) * dimensions)
+    if tensor.dim() != dimensions or not _holds_integers(tensor):
+        raise InputError(
+            f"{name} must be integers of shape [{axes}], but is {tensor.dtype} {list(tensor.shape)}"
+        )
+    return tensor.long()
 
 
-def length_vector(value: object, name: str, size: int) -> torch.Tensor:
+def length_vector(value: object, name: str, size: int, *, meta: bool = False) -> torch.Tensor:
     """Return [size] int64, on its own device."""
-    lengths = integers(value, name)
+    lengths = integers(value, name, meta=meta)
     if lengths.numel() != size or (lengths.dim() > 1 and lengths.shape[0] != size):
         raise InputError(
             f"{name} must have shape [{size}], a length for each sequence, "

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from lattice.errors import InputError
-from lattice.graphs.drawing import Names, label_names
+from lattice.graphs.drawing import SymbolNames, label_names
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,7 +22,7 @@ _MOST_COLUMNS = 600
 def plot_posteriors(
     posteriors: torch.Tensor | NDArray[Any],
     *,
-    symbols: Names | None = None,
+    symbols: SymbolNames | None = None,
     axes: "Axes | None" = None,
 ) -> "Axes":
     """Draw one sequence's `[T, C]` posteriors as a heat map, a row for each label, and return it.

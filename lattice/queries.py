@@ -216,6 +216,6 @@ def _read(
     graphs = read_graphs(graphs, "graphs", size, semiring)
     if lengths is None:
         lengths = scores.new_full((size,), steps, dtype=torch.int64)
-    lengths = length_vector(lengths, "lengths", size)
+    lengths = length_vector(lengths, "lengths", size, meta=scores.is_meta)
     precise = scores.dtype == torch.float64 and dtype != torch.float32
     return make_query(scores, graphs, lengths, semiring, precise, flag(validate, "validate"))

@@ -29,10 +29,15 @@ def data():
     return Path(folder)
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects by the marks.
 def pytest_collection_modifyitems(items):
-    """Thin out the interpreted tests. With LATTICE_TEST_SHARD=i/n, keep every n-th of all."""
+    """Mark and thin out the interpreted tests. With LATTICE_TEST_SHARD=i/n, keep every n-th."""
     from tests.support.sampling import FULL, needless_interpreted
 
+    for item in items:
+        backend = getattr(getattr(item, "callspec", None), "params", {}).get("backend")
+        if backend == "triton" and not item.get_closest_marker("core"):
+            item.add_marker(pytest.mark.slow)
     if not (FULL or torch.cuda.is_available()):
         needless = set(needless_interpreted(items))
         items[:] = [item for item in items if item not in needless]

@@ -25,16 +25,20 @@ class Draft(NamedTuple):
     start: torch.Tensor  # [S]
     final: torch.Tensor  # [S]
 
+    def indices(self) -> tuple[IntArray, IntArray, IntArray, IntArray]:
+        """Return all that describes the arcs, but for their weights."""
+        return self.src, self.dst, self.label, self.output
+
     def select(self, which: NDArray[Any]) -> "Draft":
         """Keep all states, and the arcs that the mask or index `which` picks."""
-        src, dst, label, output = (field[which] for field in self[:4])
+        src, dst, label, output = (field[which] for field in self.indices())
         weight = self.weight[torch.from_numpy(which)]
         return Draft(src, dst, label, output, weight, self.start, self.final)
 
     def plus(self, *others: "Draft") -> "Draft":
         """Keep all states, and add the arcs of `others`."""
         parts = self, *others
-        src, dst, label, output = (np.concatenate([part[i] for part in parts]) for i in range(4))
+        src, dst, label, output = map(np.concatenate, zip(*map(Draft.indices, parts), strict=True))
         weight = torch.cat([part.weight for part in parts])
         return Draft(src, dst, label, output, weight, self.start, self.final)
 
@@ -53,9 +57,9 @@ def pick(graph: Graph, name: str, index: IntArray | slice = slice(None)) -> torc
 
 
 def draft_of(graph: Graph) -> Draft:
-    src, dst, label = graph._arcs[:3]
+    arcs = graph._arcs
     weight, start, final = (pick(graph, name) for name in ("weight", "start", "final"))
-    return Draft(src, dst, label, outputs(graph), weight, start, final)
+    return Draft(arcs.src, arcs.dst, arcs.label, outputs(graph), weight, start, final)
 
 
 def possible(weight: torch.Tensor) -> IntArray:
@@ -75,7 +79,7 @@ def log_sum(group: IntArray, weight: torch.Tensor, size: int) -> torch.Tensor:
 def summed(draft: Draft) -> Draft:
     """Replace arcs that differ only in weight by their sum."""
     draft = draft.select(np.lexsort((draft.output, draft.label, draft.dst, draft.src)))
-    is_new = np.count_nonzero(np.diff(np.stack(draft[:4]), prepend=-2), axis=0) > 0
+    is_new = np.count_nonzero(np.diff(np.stack(draft.indices()), prepend=-2), axis=0) > 0
     weight = log_sum(is_new.cumsum() - 1, draft.weight, int(is_new.sum()))
     return draft.select(is_new)._replace(weight=weight)
 

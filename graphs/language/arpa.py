@@ -127,9 +127,9 @@ def _with_back_off(entries: Entries, order: int, labels: dict[str, int]) -> tupl
             final[state[ngram[:-1]]] = score(ngram)
         elif ngram[-1] != _BEGIN:
             rows.append((state[ngram[:-1]], labels[ngram[-1]], *arrive(ngram, score(ngram))))
-    columns = np.array(rows).reshape(-1, 4).T
-    src, label, dst = columns[:3].astype(np.int64)
-    return Arcs(src, dst, label, columns[3], start, final), np.array([len(h) for h in state])
+    *indices, weights = np.array(rows).reshape(-1, 4).T
+    src, label, dst = (each.astype(np.int64) for each in indices)
+    return Arcs(src, dst, label, weights, start, final), np.array([len(h) for h in state])
 
 
 def _spelled_out(arcs: Arcs, lengths: IntArray) -> Arcs:

@@ -12,7 +12,7 @@ Ngram = tuple[str, ...]
 Entries = dict[Ngram, tuple[float, float]]
 """Each n-gram's weight and back-off weight, as natural logs."""
 
-_COUNT = re.compile(r"ngram([0-9]{1,9})=([0-9]{1,18})")
+_COUNT = re.compile(r"ngram(?P<order>[0-9]{1,9})=(?P<count>[0-9]{1,18})")
 _ROUNDING = 1e-3
 """Toolkits round some log-probabilities of 0 upwards."""
 
@@ -61,9 +61,9 @@ def _expect(line: int, title: str, expected: str) -> None:
 
 def _count(line: int, fields: list[str], order: int) -> int:
     match = _COUNT.fullmatch("".join(fields).lower())
-    if match is None or int(match[1]) != order:
+    if match is None or int(match["order"]) != order:
         raise InputError(f"line {line} is {' '.join(fields)!r}, but must be 'ngram {order}=COUNT'")
-    return int(match[2])
+    return int(match["count"])
 
 
 def _read_rows(rows: Lines, order: int, entries: Entries) -> None:

@@ -84,7 +84,11 @@ def _check_alignment(labels: torch.Tensor, total: torch.Tensor, batch: Transcrip
 
 @dataclass
 class TokenSpan:
-    """A token, its frames from `start` up to but not including `end`, and their mean score."""
+    """A token, its frames from `start` up to but not including `end`, and their mean score.
+
+    >>> len(TokenSpan(token=7, start=2, end=5, score=0.9))
+    3
+    """
 
     token: int
     start: int

@@ -40,17 +40,17 @@ def rnnt_align(
     (tensor([[1]]), tensor([-2.0796]))
     """
     scores, grid = read_grid(logits, "logits"), Grid(one_of(variant, "variant", VARIANTS))
-    size, _, rows, classes = scores.shape
+    size, _, positions, classes = scores.shape
     blank = class_index(blank, "blank", classes, "logits", from_end=True)
     batch = read_transcripts(scores, logit_lengths, targets, target_lengths, blank, NAMES, validate)
-    columns = with_blanks(next_labels(batch.targets, rows), blank)
+    columns = with_blanks(next_labels(batch.targets, positions), blank)
     normalise = flag(fused_log_softmax, "fused_log_softmax")
     pick = Pick(columns, batch.lengths, batch.target_lengths, grid.skew, normalise)
     path = best_path(*grid.query(pick_log_probs(scores, pick).log_probs, batch), validate=False)
 
     # Blanks and padding are scattered to a spare token, past the end.
     width = batch.targets.shape[1]
-    token = torch.where(path.labels < rows, width, path.labels - rows).clamp(max=width)
+    token = torch.where(path.labels < positions, width, path.labels - positions).clamp(max=width)
     step = torch.arange(token.shape[1], device=token.device).expand_as(token)
     frames = token.new_full((size, width + 1), -1)
     frames = frames.scatter(1, token, step - token if grid.skew else step)[:, :width].contiguous()

@@ -40,6 +40,7 @@ def with_ties(graphs):
 
 
 @every_backend(**STRUCTURES, dtype=DTYPES, budget=(math.inf, 0), spread=(0, 1))
+@pytest.mark.core
 def test_ties_go_to_the_lowest_final_state_and_arc(
     backend, layout, by_state, dtype, budget, spread
 ):

@@ -51,6 +51,7 @@ def tiny(layout, by_state, dtype=torch.float64):
 @pytest.mark.parametrize("leak", STRUCTURES["leak"])
 @pytest.mark.parametrize("by_state", STRUCTURES["by_state"])
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.core
 def test_totals_and_gradients_match_enumerated_paths(backend, layout, by_state, leak, dtype):
     scores, graphs = tiny(layout, by_state, dtype)
     scores[2, 1, 0] = -math.inf

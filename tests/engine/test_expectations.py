@@ -65,6 +65,7 @@ def assert_agree(found, expected, dtype):
 
 
 @every_backend(**STRUCTURES, dtype=DTYPES, query=("entropy", "cost"), classes=(3, 40))
+@pytest.mark.core
 def test_means_match_enumerated_paths(backend, layout, by_state, dtype, query, classes):
     graphs = tiny(layout, by_state)[1]
     scores, costs = torch.randn(4, 3, classes, dtype=dtype), torch.randn(classes, 3, 4).to(dtype)

@@ -172,7 +172,7 @@ def test_stored_alpha_is_bounded():
         (lambda x: lattice.memory_budget(-1).__enter__(), "bytes is -1"),
         (
             lambda x: transducer_grid(torch.ones(2), 1),
-            "target_lengths must be a vector of integers",
+            "target_lengths must be integers of shape",
         ),
         (lambda x: transducer_grid(torch.ones(2).long(), -1), "width is -1"),
     ],
@@ -180,3 +180,25 @@ def test_stored_alpha_is_bounded():
 def test_bad_input_is_named(call, message):
     with pytest.raises(InputError, match=message):
         call(torch.zeros(2, 3, 2))
+
+
+@pytest.mark.parametrize("semiring", [lattice.Log(), Leaky(0.1), lattice.Tropical()], ids=repr)
+def test_dtype_keeps_or_drops_the_digits_of_float64(backend, semiring):
+    graph = Graph.from_arcs([(0, 0, 0, 1e4), (0, 1, 1), (1, 1, 1, 1e4)], final=1)
+    scores, options = torch.randn(2, 5, 2), {"semiring": semiring}
+    exact, shares = value_and_gradient("reference", total_score, scores.double(), graph, **options)
+    for given, dtype, error in (
+        (scores, torch.float64, 1e-6),
+        (scores.double(), torch.float32, 4e-3),
+    ):
+        total, gradient = value_and_gradient(
+            backend, total_score, given, graph, dtype=dtype, **options
+        )
+        assert (total.dtype, gradient.dtype) == (dtype, given.dtype)
+        torch.testing.assert_close(total.double(), exact, rtol=0, atol=error)
+        torch.testing.assert_close(gradient.double(), shares, rtol=0, atol=2e-5)
+    total, both = lattice.total_and_posteriors(scores, graph, dtype=torch.float64, **options)
+    torch.testing.assert_close((total, both), (exact, shares.float()), rtol=0, atol=1e-6)
+    assert lattice.best_path(scores, graph, dtype=torch.float64).score.dtype == torch.float64
+    with pytest.raises(lattice.InputError, match=r"dtype is torch\.float16, but must be"):
+        total_score(scores, graph, dtype=torch.float16)

@@ -234,6 +234,7 @@ run.main()
 """
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bits(tiny, uninterrupted, tmp_path, capsys):
     command = [sys.executable, "-c", KILLED_IN_THE_FOURTH_SAVE, *tiny[1], "--out", tmp_path]
     assert subprocess.call(list(map(str, command)), env=ENVIRONMENT) == -signal.SIGKILL
@@ -306,6 +307,7 @@ with training.joined():
 """
 
 
+@pytest.mark.slow
 def test_two_gloo_processes_give_the_gradients_of_one(tmp_path):
     (tmp_path / "share.py").write_text(BATCH + SHARED)
     torchrun(tmp_path / "share.py", tmp_path)
@@ -319,6 +321,7 @@ def test_two_gloo_processes_give_the_gradients_of_one(tmp_path):
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_torchrun_trains_as_one_process_does(tiny, uninterrupted, tmp_path):
     printed = torchrun(RECIPE / "run.py", *tiny[1], "--out", tmp_path)
     results = json.loads((tmp_path / "results.json").read_text())

@@ -1,6 +1,12 @@
-"""Every point of the contract, for every loss, on every back end."""
+"""Every point of the contract, for every loss, on every back end.
+
+The joint, simple, pruned, TDT and multi-blank transducers share their kernels with RNN-T, so
+without LATTICE_TEST_FULL only the cpu back end runs nearly every test on them. The reference takes
+one of them in turn for each test, and Triton's interpreter only those in `INTERPRETED`.
+"""
 
 import math
+import zlib
 
 import numpy as np
 import pytest
@@ -9,6 +15,7 @@ from torch.autograd import forward_ad
 
 from lattice import InputError
 from tests.support.backends import (
+    BACKENDS,
     assert_accurate,
     is_interpreted,
     on,
@@ -16,13 +23,44 @@ from tests.support.backends import (
     value_and_gradient,
 )
 from tests.support.losses import CLASSES, LFMMI, LOSSES
+from tests.support.sampling import FULL
+from tests.support.transducers import TRANSDUCERS
 
-pytestmark = pytest.mark.parametrize("loss", LOSSES, ids=repr)
+# These losses have messages of their own, which their own files test.
+MISFITS = {
+    "test_bad_values_are_named": ("Joint", "TDT", "MultiBlank"),
+    "test_bad_shapes_types_and_options_are_named": ("Joint", "Simple", "TDT", "MultiBlank"),
+}
+INTERPRETED = {
+    "test_half_types_compute_in_float32": ("Joint",),
+    "test_unnormalised_scores_match_enumerated_paths": ("Simple", "Pruned", "TDT", "MultiBlank"),
+}
 
 TARGETS = [[1, 2], [3, -100], [-100, -100], [2, 2], [-100, -100]]
 LENGTHS = [3, 2, 1, 4, 0]
 TARGET_LENGTHS = [2, 1, 0, 2, 0]
 BATCH = TARGETS, LENGTHS, TARGET_LENGTHS
+
+
+def pytest_generate_tests(metafunc):
+    name = metafunc.function.__name__
+    others = [each for each in TRANSDUCERS if repr(each) not in MISFITS.get(name, ())]
+    if "backend" not in metafunc.fixturenames:
+        metafunc.parametrize("loss", [*LOSSES, *others], ids=repr)
+        return
+    sampled = {
+        "reference": [others[zlib.crc32(name.encode()) % len(others)]],
+        "cpu": others,
+        "triton": [each for each in others if repr(each) in INTERPRETED.get(name, ())],
+    }
+    if name.endswith("gradcheck"):  # On the cpu back end, these try every element.
+        sampled = {"reference": others, "cpu": [], "triton": []}
+    cases = [
+        (backend, loss)
+        for backend in BACKENDS
+        for loss in [*LOSSES, *(others if FULL else sampled[backend])]
+    ]
+    metafunc.parametrize(("backend", "loss"), cases, ids=str)
 
 
 def random_scores(loss, dtype=torch.float32):
@@ -50,6 +88,7 @@ def padding_of(loss, scores):
     return padding
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_unnormalised_scores_match_enumerated_paths(backend, loss, dtype):
     scores, upstream = random_scores(loss, dtype) * 2 + 1, torch.randn(5)
@@ -68,6 +107,7 @@ def test_gradcheck(backend, loss):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.core
 def test_half_types_compute_in_float32(backend, loss, dtype):
     scores = random_scores(loss, dtype)
     value, gradient = run(backend, loss, scores)
@@ -253,7 +293,7 @@ def test_forward_mode_raises(loss):
 
 
 def test_garbage_without_validation_stays_inside_the_buffers(backend, loss):
-    """Triton's checker watches this, and `test_bounds.py` reruns it with Numba's checks on."""
+    """Triton's checker watches this, and `test_cpu.py` reruns it with Numba's checks on."""
     scores, rng = random_scores(loss), np.random.default_rng(0)
     good = run(backend, loss, scores)
     wild = [-(2**63), -(2**31), -100, -2, -1, 0, 1, 2, 3, CLASSES, 5, 2**31, 2**32 + 1, 2**63 - 1]

@@ -255,6 +255,7 @@ def test_a_whole_step_ignores_padding_and_passes_gradcheck():
     assert torch.equal(step(am, lm, *BATCH), expected)
 
 
+@pytest.mark.slow
 def test_a_whole_step_compiles():
     torch.compiler.reset()
     compiled = torch.compile(step, backend="inductor" if FULL else "aot_eager", fullgraph=True)

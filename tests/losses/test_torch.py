@@ -45,6 +45,7 @@ def compiled():
 
 
 @pytest.mark.parametrize("loss", [each for each in LOSSES if not isinstance(each, LFMMI)], ids=repr)
+@pytest.mark.slow
 def test_compiles_whole_with_changing_lengths(compiled, loss):
     compiler = "inductor" if FULL or type(loss) in (CTC, RNNT) else "aot_eager"
     function = compiled(lambda *args: loss(*args, reduction="mean"), backend=compiler)
@@ -81,6 +82,7 @@ def test_compiles_with_options_and_other_input_forms(compiled):
 
 
 @pytest.mark.parametrize("container", [list, GraphBatch])
+@pytest.mark.slow
 def test_lfmmi_compiles_whole_with_new_graphs(compiled, container):
     module = LFMMILoss(LFMMI.den.replace(), l2=0.1, out_of_range=0.1, xent=0.1)
     function = compiled(module)
@@ -117,6 +119,7 @@ def test_queries_compile_and_follow_the_back_end(compiled, query):
 
 
 @pytest.mark.parametrize("container", [lambda graphs: graphs[0], list, GraphBatch])
+@pytest.mark.slow
 def test_every_question_compiles_with_learned_weights(compiled, container):
     graphs = random_batch("sparse", 2, 5, 3, by_state=False)
     weight = graphs[0].weight.requires_grad_()

@@ -1,8 +1,4 @@
-"""The shared contract, for the joint, simple, pruned, TDT and multi-blank transducers.
-
-The cpu back end runs nearly everything. The reference takes one loss in turn for each test, and
-Triton's interpreter only a few tests, unless LATTICE_TEST_FULL is set.
-"""
+"""Second derivatives and torch's tools, for the transducers other than plain RNN-T."""
 
 import math
 
@@ -10,45 +6,10 @@ import pytest
 import torch
 
 from tests.losses import test_contract, test_torch
-from tests.support.backends import BACKENDS
 from tests.support.sampling import FULL
 from tests.support.transducers import TRANSDUCERS, Joint
 
-SHARED = {name: test for name, test in vars(test_contract).items() if name.startswith("test_")}
-globals().update(SHARED)
-
-# These losses have messages of their own, which their own files test.
-MISFITS = {
-    "test_bad_values_are_named": ("Joint", "TDT", "MultiBlank"),
-    "test_bad_shapes_types_and_options_are_named": ("Joint", "Simple", "TDT", "MultiBlank"),
-}
-INTERPRETED = {
-    "test_half_types_compute_in_float32": ("Joint",),
-    "test_unnormalised_scores_match_enumerated_paths": ("Simple", "Pruned", "TDT", "MultiBlank"),
-}
-
-
-def pytest_generate_tests(metafunc):
-    name = metafunc.function.__name__
-    if "loss" not in metafunc.fixturenames:
-        return
-    losses = [each for each in TRANSDUCERS if repr(each) not in MISFITS.get(name, ())]
-    if "backend" not in metafunc.fixturenames:
-        metafunc.parametrize("loss", losses, ids=repr)
-        return
-    in_turn = losses[list(SHARED).index(name) % len(losses)]
-    cases = [(backend, loss) for backend in BACKENDS for loss in losses]
-    if not FULL and name.endswith("gradcheck"):  # On the cpu back end, these try every element.
-        cases = [("reference", loss) for loss in losses]
-    elif not FULL:
-        cases = [
-            (backend, loss)
-            for backend, loss in cases
-            if backend == "cpu"
-            or (backend == "reference" and loss is in_turn)
-            or (backend == "triton" and repr(loss) in INTERPRETED.get(name, ()))
-        ]
-    metafunc.parametrize(("backend", "loss"), cases, ids=str)
+pytestmark = pytest.mark.parametrize("loss", TRANSDUCERS, ids=repr)
 
 
 @pytest.mark.parametrize("hole", [-math.inf, -1e30])
@@ -72,6 +33,7 @@ def test_within_torch(loss):
     test_torch.test_torch_func_grad(loss)
 
 
+@pytest.mark.slow
 def test_compiles(loss):
     """The joint loss's tiles depend on the lengths, so it runs between compiled graphs."""
     if not FULL and repr(loss) in ("Simple", "Pruned", "MultiBlank"):

@@ -3,21 +3,15 @@
 import doctest
 import importlib
 import re
-import types
 from pathlib import Path
 
 import pytest
 
-import lattice
+from tests.project import reference
+from tests.releases.samples import public
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def public(module=lattice):
-    for name in module.__all__:
-        value = getattr(module, name)
-        yield from public(value) if isinstance(value, types.ModuleType) else [(name, value)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -26,8 +20,15 @@ def test_pages_run_and_their_links_lead_somewhere(page, tmp_path, monkeypatch):
     text, namespace = page.read_text(), {}
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(compile(code, str(page), "exec"), namespace)
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / (target or page.name)
+        assert linked.exists(), target
+        assert not anchor or anchor in anchors(linked), (target, anchor)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
 
 
 @pytest.mark.parametrize("module", sorted({value.__module__ for _, value in public()}))
@@ -35,6 +36,27 @@ def test_docstring_examples(module):
     assert doctest.testmod(importlib.import_module(module)).failed == 0
 
 
-def test_every_public_name_is_documented():
-    text = "".join(page.read_text() for page in PAGES)
-    assert [name for name, value in public() if name not in text or not value.__doc__] == []
+def test_every_public_name_and_member_has_a_docstring_of_its_own():
+    assert [name for name, value in reference.entries() if not reference.docstring(value)] == []
+
+
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text() == reference.make_page(), "run `make reference`"
+
+
+def test_every_public_name_is_named_in_the_manual():
+    """As code, and on a page besides the reference."""
+    text = "".join(page.read_text() for page in PAGES if page != reference.PAGE)
+    code = " ".join(re.findall(r"```.*?```|`[^`]*`", text, re.DOTALL))
+    assert {name.rpartition(".")[2] for name, _ in public()} - set(
+        re.findall(r"\w+", code)
+    ) == set()
+
+
+def test_the_tour_names_functions_that_exist():
+    """It writes each stop as `function` in `file`."""
+    stops = re.findall(r"`([\w.]+)`\s+in\s+`([\w/]+\.py)`", (ROOT / "docs/tour.md").read_text())
+    assert len(stops) > 15
+    for name, file in stops:
+        pattern = rf"(def|class) {name.rpartition('.')[2]}\b"
+        assert re.search(pattern, (ROOT / file).read_text()), (name, file)

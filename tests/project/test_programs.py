@@ -46,6 +46,7 @@ except RuntimeError as error:
 """
 
 
+@pytest.mark.slow
 def test_the_wheel_is_the_tree_as_one_package_and_runs_without_triton(tmp_path):
     pytest.importorskip("build")
     source, site = tmp_path / "source", tmp_path / "site"
@@ -80,6 +81,7 @@ def test_the_demo_fits_each_loss():
     assert all(0 <= last < first / 4 for first, last in losses.values()), losses
 
 
+@pytest.mark.slow
 def test_the_demo_takes_fst_files(data, tmp_path):
     den, num = data / "wsj/den_fsm_wsj.fst", data / "wsj/num_fsm_wsj.txt"
     first, last = fitted(python("examples/demo.py", den, num))["LF-MMI"]
@@ -135,6 +137,7 @@ needs_compiler = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not instal
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_the_gpu_check_rehearses_on_a_cpu(tmp_path):
     python("-m", "benchmarks.gpu_check", "--rehearse", "--out", tmp_path / "table.md")
     table = (tmp_path / "table.md").read_text()
@@ -143,6 +146,7 @@ def test_the_gpu_check_rehearses_on_a_cpu(tmp_path):
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_the_kernel_report_lists_every_sweep():
     printed = python("-m", "benchmarks.kernel_report", TRITON_INTERPRET="0")
     assert all(

@@ -105,6 +105,7 @@ def test_the_code_in_released_docs_runs(blocks, tmp_path, monkeypatch):
 
 
 @every_release
+@pytest.mark.slow
 def test_the_recipes_checkpoint_transcribes_and_resumes(release, tmp_path, monkeypatch, capsys):
     soundfile, _, _ = map(pytest.importorskip, ("soundfile", "matplotlib", "tqdm"))
     monkeypatch.setattr(sys, "path", [str(samples.ROOT / "examples/lfmmi"), *sys.path])

@@ -18,6 +18,9 @@ from lattice.graphs.symbols import SymbolTable
 _SPARE_STATES = 1_000_000
 """State numbers are kept, so a stray huge one would claim memory for all below it."""
 
+_INPUT, _OUTPUT = 2, 3
+"""Where an arc's line has its labels, after its two states. An acceptor has only the first."""
+
 
 def parse(
     lines: Sequence[Line],
@@ -48,8 +51,8 @@ def parse(
             )
     final_cost = np.full(np.concatenate([src, dst, ends]).max(initial=-1) + 1, np.inf)
     final_cost[ends] = _costs(finals, 1)
-    inputs = _labels(arcs, 2, symbols, "symbols")
-    if output_symbols is None and all(fields[2] == fields[cost_at - 1] for _, fields in arcs):
+    inputs = _labels(arcs, _INPUT, symbols, "symbols")
+    if output_symbols is None and all(fields[_INPUT] == fields[cost_at - 1] for _, fields in arcs):
         outputs, output_symbols = inputs, symbols
     else:
         if output_symbols is None and _shares_table(arcs, symbols):
@@ -65,7 +68,9 @@ def serialise(fst: Fst) -> bytes:
     size = len(fst.final_cost)
     start = fst.start if fst.start >= 0 else size
     final_cost = np.append(fst.final_cost, [np.inf] * (start == size))
-    columns = (part.tolist() for part in fst[:5])
+    columns = (
+        part.tolist() for part in (fst.src, fst.dst, fst.input_label, fst.output_label, fst.cost)
+    )
     lines = list(map("{}\t{}\t{}\t{}\t{!r}\n".format, *columns))
     # A state without arcs gets a line even if it is not final, or it would be lost.
     degree = np.bincount(fst.src, minlength=len(final_cost))
@@ -80,7 +85,7 @@ def _ends_in_costs(arcs: Sequence[Line], output_symbols: SymbolTable | None) -> 
     """Whether arcs that all have four fields are an acceptor's."""
     if not arcs:
         return True
-    last = {fields[3] for _, fields in arcs}
+    last = {fields[_OUTPUT] for _, fields in arcs}
     known = {} if output_symbols is None else tables.numbers(output_symbols)
     if strange := [field for field in last if field not in known and not is_index(field)]:
         # These are costs, or else symbols that lack a table. A cost may have a decimal comma.
@@ -98,7 +103,7 @@ def _shares_table(arcs: Sequence[Line], symbols: SymbolTable | None) -> bool:
     """Whether the output labels, which have no table of their own, are symbols of the input's."""
     if symbols is None:
         return False
-    used = {fields[3] for _, fields in arcs}
+    used = {fields[_OUTPUT] for _, fields in arcs}
     return used <= tables.numbers(symbols).keys() and not all(map(is_index, used))
 
 

@@ -30,45 +30,48 @@ def additive_log_probs(
     lm_scale: float,
     may_synchronise: bool,
 ) -> Tensor:
-    """Return [B, T, rows, 2] float64 for the [B, rows, 2] `columns`, with any values in padding.
+    """Return [B, T, U + 1, 2] float64 for the [B, U + 1, 2] `columns`. Padding holds anything.
 
     The normaliser is a float64 product of exponentials. Where that underflows, a node gets a
     softmax of its own. Finding those nodes synchronises a GPU, so without
     `may_synchronise` they are NaN.
     """
-    (_, frames, classes), rows = am.shape, lm.shape[1]
-    t, u = torch.arange(frames, device=am.device), torch.arange(rows, device=am.device)
-    is_frame, is_row = t < batch.lengths[:, None], u <= batch.target_lengths[:, None]
+    (_, frames, classes), positions = am.shape, lm.shape[1]
+    t, u = torch.arange(frames, device=am.device), torch.arange(positions, device=am.device)
+    is_frame, is_position = t < batch.lengths[:, None], u <= batch.target_lengths[:, None]
     both = torch.cat([am.double(), lm.double()], dim=1)
-    is_real, top = torch.cat([is_frame, is_row], dim=1)[..., None], both.detach().amax(2, True)
+    is_real, top = torch.cat([is_frame, is_position], dim=1)[..., None], both.detach().amax(2, True)
     # NaN and +inf count in the value, but stay out of the arithmetic's gradient.
     is_clean = is_real & (top < math.inf)
     nan_if_bad = torch.where(is_real & ~is_clean, math.nan, torch.zeros_like(top))
     both = torch.where(is_clean, both, 0.0)
     shifted = both - torch.where(is_clean & (top > -math.inf), top, 0.0)
-    am_exp, lm_exp = shifted.exp().split([frames, rows], dim=1)
-    am, lm = shifted.split([frames, rows], dim=1)
+    am_exp, lm_exp = shifted.exp().split([frames, positions], dim=1)
+    am, lm = shifted.split([frames, positions], dim=1)
 
     columns = columns.clamp(0, classes - 1)
     lm_picks = lm.gather(2, columns)
     am_picks = am.gather(2, columns.flatten(1)[:, None].expand(-1, frames, -1))
-    picks = torch.unflatten(am_picks, 2, (rows, 2)) + lm_picks[:, None]
+    picks = torch.unflatten(am_picks, 2, (positions, 2)) + lm_picks[:, None]
     mass = am_exp @ lm_exp.mT
     is_fixed = may_synchronise or not am.is_cuda
     is_small = mass < _LEAST_MASS[is_fixed]
-    is_lost = is_small & is_frame[:, :, None] & is_row[:, None] & (picks.amax(3) > -math.inf)
+    is_lost = is_small & is_frame[:, :, None] & is_position[:, None] & (picks.amax(3) > -math.inf)
     exact = _exact_picks(both, columns, is_lost) if is_fixed else math.nan
     picks = picks - mass.masked_fill(is_small, 1.0).log()[..., None]
     picks = torch.where(is_lost[..., None], exact, picks)
     if lm_scale > 0:
-        lm_mass = lm_exp.sum(2, keepdim=True).clamp(min=0.5)  # Less only if a row is all -inf.
+        lm_mass = lm_exp.sum(2, keepdim=True).clamp(min=0.5)  # Less only if lm is all -inf there.
         picks = picks.masked_fill(picks == -math.inf, 0.0) if lm_scale == 1 else picks
         picks = (1 - lm_scale) * picks + lm_scale * (lm_picks - lm_mass.log())[:, None]
     return picks + (nan_if_bad[:, :frames, None] + nan_if_bad[:, None, frames:])
 
 
 def _lost_nodes(both: Tensor, is_lost: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
-    """Yield b, t, u and the [N, V] log-probabilities of a few nodes at a time."""
+    """Yield b, t, u and the [N, V] log-probabilities of a few of the nodes that underflowed.
+
+    `both` is `am` and then `lm`, joined along their second axis.
+    """
     for nodes in is_lost.nonzero().split(max(_CHUNK // both.shape[2], 1)):
         b, t, u = nodes.unbind(1)
         yield b, t, u, (both[b, t] + both[b, is_lost.shape[1] + u]).log_softmax(1)
@@ -109,6 +112,6 @@ def _exact_gradient(both: Tensor, columns: Tensor, is_lost: Tensor, gradient: Te
         by_pick = gradient.detach()[b, t, u]
         by_logit = log_probs.exp() * -by_pick.sum(1, keepdim=True)
         by_logit.scatter_add_(1, columns[b, u], by_pick)
-        for row in t, is_lost.shape[1] + u:
-            result.flatten(0, 1).index_add_(0, b * both.shape[1] + row, by_logit)
+        for index in t, is_lost.shape[1] + u:
+            result.flatten(0, 1).index_add_(0, b * both.shape[1] + index, by_logit)
     return result

@@ -25,7 +25,7 @@ class Limits(NamedTuple):
     """What a batch must fit."""
 
     frames: Size
-    rows: Size
+    positions: Size
     classes: Size
     blank: int
     big_blanks: int = 0  # the classes just below the blank
@@ -63,15 +63,15 @@ def _check_grid(
     ranges: Tensor | None,
     limits: Limits,
 ) -> Tensor:
-    (steps, of_frames), (rows, of_rows), (classes, of_classes), blank, big_blanks = limits
+    (steps, of_frames), (positions, of_positions), (classes, of_classes), blank, big_blanks = limits
     more = [] if ranges is None else [ranges]
     frames, labels, counts, *windows = on_host(lengths, targets, target_lengths, *more)
     require_lengths(frames, "logit_lengths", steps, f"{of_frames} has {steps} frames")
     transcripts = torch.from_numpy(frames), torch.from_numpy(labels), torch.from_numpy(counts)
     shaped = torch.empty((), device="cpu").expand(len(frames), steps, classes)
     read_transcripts(shaped, *transcripts, blank, Names(of_classes, "logit_lengths"), True)
-    room = f"{of_rows} has {rows} rows, enough for {rows - 1} targets"
-    require_lengths(counts, "target_lengths", rows - 1, room)
+    room = f"{of_positions} has {positions} rows, enough for {positions - 1} targets"
+    require_lengths(counts, "target_lengths", positions - 1, room)
     is_real = np.arange(labels.shape[1]) < counts[:, None]
     for at in np.argwhere(is_real & (labels < blank) & (labels >= blank - big_blanks))[:1].tolist():
         raise InputError(
@@ -79,38 +79,39 @@ def _check_grid(
             f"({blank - big_blanks} to {blank - 1}), which cannot be a target"
         )
     for each in windows:
-        _require_windows(each, frames, rows)
+        _require_windows(each, frames, positions)
     return lengths.clone()
 
 
-def _require_windows(ranges: Array, frames: Array, rows: int) -> None:
+def _require_windows(ranges: Array, frames: Array, positions: int) -> None:
     first = ranges[:, :, :1]
     expected = first + np.arange(ranges.shape[2])
-    is_bad = (ranges != expected) | (first < 0) | (first >= rows)
+    is_bad = (ranges != expected) | (first < 0) | (first >= positions)
     is_real = np.arange(ranges.shape[1])[:, None] < frames[:, None, None]
     for at in np.argwhere(is_bad & is_real)[:1].tolist():
-        reason = f"a range must begin at a row from 0 to {rows - 1}"
+        reason = f"a range must begin at a row from 0 to {positions - 1}"
         if at[-1] > 0:
             reason = f"must be {expected[tuple(at)]}, as a range is consecutive rows"
         raise InputError(f"ranges{at} is {ranges[tuple(at)]}, but {reason}")
 
 
 @check_operator
-def check_rows(ranges: Tensor, rows: int) -> Tensor:
-    """Return `ranges`, if none is past the rows of `predicted`."""
+def check_positions(ranges: Tensor, positions: int) -> Tensor:
+    """Return `ranges`, if none is past the positions of `predicted`."""
     (values,) = on_host(ranges)
-    for at in np.argwhere(values >= rows)[:1].tolist():
+    for at in np.argwhere(values >= positions)[:1].tolist():
         raise InputError(
-            f"ranges{at} is {values[tuple(at)]}, but predicted has {rows} rows (0 to {rows - 1})"
+            f"ranges{at} is {values[tuple(at)]}, "
+            f"but predicted has {positions} rows (0 to {positions - 1})"
         )
     return ranges.clone(memory_format=torch.contiguous_format)
 
 
-def require_pair(frames: Tensor, rows: Tensor, of_frames: str, of_rows: str) -> None:
+def require_pair(frames: Tensor, positions: Tensor, of_frames: str, of_positions: str) -> None:
     """Refuse an encoder's [B, T, ...] and a predictor's [B, U + 1, ...] that do not go together."""
-    if rows.shape[0] != frames.shape[0] or rows.shape[1] == 0:
+    if positions.shape[0] != frames.shape[0] or positions.shape[1] == 0:
         raise InputError(
-            f"{of_rows} has shape {list(rows.shape)}, but needs a row for u = 0, "
+            f"{of_positions} has shape {list(positions.shape)}, but needs a row for u = 0, "
             f"and the {frames.shape[0]} sequences of {of_frames}"
         )
 

@@ -56,7 +56,7 @@ def tdt_loss(
     """
     scores, reduction = read_grid(logits, "logits"), read_reduction(reduction)
     durations, sigma = _read_durations(durations, least=0), number(sigma, "sigma")
-    size, frames, rows, width = scores.shape
+    size, frames, positions, width = scores.shape
     count, classes = len(durations), width - len(durations)
     if not any(durations):
         raise InputError(f"durations is {list(durations)}, but a blank needs one of 1 or more")
@@ -66,15 +66,19 @@ def tdt_loss(
         )
     tokens_name = f"logits[...,:-{count}]"
     blank = class_index(blank, "blank", classes, tokens_name, from_end=True)
-    limits = Limits(Size(frames, "logits"), Size(rows, "logits"), Size(classes, tokens_name), blank)
+    limits = Limits(
+        Size(frames, "logits"), Size(positions, "logits"), Size(classes, tokens_name), blank
+    )
     batch = read_batch(scores, targets, logit_lengths, target_lengths, limits, validate)
 
     by_token, by_duration = scores.split([classes, count], dim=3)
-    tokens = _picks(by_token, with_blanks(next_labels(batch.targets, rows), blank), batch) - sigma
-    every = torch.arange(count, device=scores.device).expand(size, rows, -1)
-    skips = _picks(by_duration, every, batch).unbind(2)  # [B, steps, rows] each
+    tokens = (
+        _picks(by_token, with_blanks(next_labels(batch.targets, positions), blank), batch) - sigma
+    )
+    every = torch.arange(count, device=scores.device).expand(size, positions, -1)
+    skips = _picks(by_duration, every, batch).unbind(2)  # [B, steps, positions] each
     blanks, labels = tokens.unbind(2)
-    step, u = (torch.arange(each, device=scores.device) for each in (tokens.shape[1], rows))
+    step, u = (torch.arange(each, device=scores.device) for each in (tokens.shape[1], positions))
     left = batch.lengths[:, None, None] - (step[:, None] - u)
     arcs, moves = [], []
     for skip, duration in zip(skips, durations, strict=True):
@@ -117,17 +121,17 @@ def multi_blank_rnnt_loss(
     """
     scores, reduction = read_grid(logits, "logits"), read_reduction(reduction)
     durations, sigma = _read_durations(durations, least=1), number(sigma, "sigma")
-    frames, rows, classes = (Size(each, "logits") for each in scores.shape[1:])
+    frames, positions, classes = (Size(each, "logits") for each in scores.shape[1:])
     blank = class_index(blank, "blank", classes.value, "logits", from_end=True)
     if blank < len(durations):
         raise InputError(
             f"blank is class {blank}, but needs {len(durations)} classes below it, "
             "a big blank for each of the durations"
         )
-    limits = Limits(frames, rows, classes, blank, len(durations))
+    limits = Limits(frames, positions, classes, blank, len(durations))
     batch = read_batch(scores, targets, logit_lengths, target_lengths, limits, validate)
     blanks = [blank - at for at in range(len(durations) + 1)]
-    arcs = _picks(scores, with_blanks(next_labels(batch.targets, rows.value), *blanks), batch)
+    arcs = _picks(scores, with_blanks(next_labels(batch.targets, positions.value), *blanks), batch)
     moves = [*[Move(duration, labels=0) for duration in (1, *durations)], Move(0, labels=1)]
     totals = _totals(arcs.flatten(2) - sigma, moves, batch, scores)
     return result_for(logits, reduce(totals, reduction, zero_infinity))
@@ -143,7 +147,7 @@ def _read_durations(durations: object, least: int) -> tuple[int, ...]:
 
 
 def _picks(logits: Tensor, columns: Tensor, batch: Transcripts) -> Tensor:
-    """Return [B, steps, K, rows] log-probabilities, by anti-diagonal."""
+    """Return [B, steps, K, positions] log-probabilities, by anti-diagonal."""
     pick = Pick(columns, batch.lengths, batch.target_lengths, skew=True, normalise=True)
     log_probs = pick_log_probs(logits, pick).log_probs
     return torch.unflatten(log_probs, 2, (columns.shape[2], columns.shape[1]))

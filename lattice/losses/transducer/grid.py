@@ -1,7 +1,7 @@
-"""From the scores of a transducer's nodes to its sweep. Node (t, u) is frame t with u labels.
+"""From the scores of a transducer's nodes to the arguments of a query.
 
-However a loss computes them, it lays the scores out as `Pick` does: [B, steps, 2 * rows], with
-every row's blank and then every row's label, and `-inf` off the grid.
+However a loss computes the scores, it lays them out as `Pick` does: [B, steps, 2 * positions],
+with every position's blank and then every position's label, and `-inf` off the grid.
 """
 
 import math
@@ -35,31 +35,36 @@ class Grid(NamedTuple):
         """Whether a step is an anti-diagonal, rather than a frame."""
         return self.variant == "regular"
 
-    def shape(self, size: int, frames: int, rows: int) -> tuple[int, int, int]:
-        return size, frames + rows - 1 if self.skew else frames, 2 * rows
+    def shape(self, size: int, frames: int, positions: int) -> tuple[int, int, int]:
+        return size, frames + positions - 1 if self.skew else frames, 2 * positions
 
-    def place(self, t: Tensor, u: Tensor, rows: int) -> Tensor:
-        """Return where a sequence's flattened scores have the blank; the label is `rows` later."""
-        return (t + u if self.skew else t) * (2 * rows) + u
+    def place(self, t: Tensor, u: Tensor, positions: int) -> Tensor:
+        """Return the index of node (t, u)'s blank in a sequence's flattened scores.
+
+        Its label lies `positions` further on.
+        """
+        return (t + u if self.skew else t) * (2 * positions) + u
 
     def query(self, scores: Tensor, batch: Transcripts) -> tuple[Tensor, GraphBatch, Tensor]:
         """Return the arcs' scores, the graphs and their numbers of steps."""
         lengths, _, target_lengths = batch
-        rows = scores.shape[2] // 2
+        positions = scores.shape[2] // 2
         if self.fastemit != 0 or self.delay_penalty != 0 or self.variant == "constrained":
-            blanks, emits = scores[:, :, :rows], scores[:, :, rows:]
+            blanks, emits = scores[:, :, :positions], scores[:, :, positions:]
             if self.fastemit != 0:
                 finite = torch.where(emits.isfinite(), emits, 0.0)
                 emits = emits + self.fastemit * (finite - finite.detach())
             if self.delay_penalty != 0:
                 frame = torch.arange(scores.shape[1], device=scores.device)[:, None]
-                frame = frame - torch.arange(rows, device=scores.device) if self.skew else frame
+                frame = (
+                    frame - torch.arange(positions, device=scores.device) if self.skew else frame
+                )
                 middle = (lengths[:, None, None] - 1).double() / 2
                 emits = emits + self.delay_penalty * (middle - frame)
             if self.variant == "constrained":
                 emits = emits + pad(blanks[:, :, 1:], (0, 1), value=-math.inf)
             scores = torch.cat([blanks, emits], dim=2)
-        graphs = transducer_grid(target_lengths, rows - 1)
+        graphs = transducer_grid(target_lengths, positions - 1)
         return scores, graphs, lengths + target_lengths if self.skew else lengths
 
     def totals(self, scores: Tensor, batch: Transcripts, like: Tensor) -> Tensor:
@@ -76,9 +81,11 @@ def read_options(variant: object, delay_penalty: object, fastemit: object = 0.0)
     )
 
 
-def next_labels(targets: Tensor, rows: int) -> Tensor:
-    """Return [B, rows]: the class that leaves each row, or `NO_COLUMN`."""
-    return pad(targets[:, :rows].clamp(min=NO_COLUMN), (0, rows), value=NO_COLUMN)[:, :rows]
+def next_labels(targets: Tensor, positions: int) -> Tensor:
+    """Return [B, positions]: the class that leaves each position, or `NO_COLUMN`."""
+    return pad(targets[:, :positions].clamp(min=NO_COLUMN), (0, positions), value=NO_COLUMN)[
+        :, :positions
+    ]
 
 
 def with_blanks(labels: Tensor, *blanks: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The transducer on a few rows of each frame (Kuang et al., Interspeech 2022)."""
+"""The transducer on a few positions of each frame (Kuang et al., Interspeech 2022)."""
 
 import math
 
@@ -40,9 +40,9 @@ def pruned_rnnt_loss(
 
     Args:
         logits: [B, T, R, V]: the joiner's output on what `gather_ranges` returns.
-        ranges: [B, T, R] consecutive rows for each frame, as from `simple_rnnt_loss`.
-            `logits[b, t, r]` belongs to the node `(t, ranges[b, t, r])`. Rows past a sequence's
-            targets are padding.
+        ranges: [B, T, R] consecutive positions for each frame, as from `simple_rnnt_loss`.
+            `logits[b, t, r]` belongs to the node `(t, ranges[b, t, r])`. Positions past a
+            sequence's targets are padding.
 
     >>> pruned_rnnt_loss(torch.zeros(1, 2, 2, 3), [[0, 1]], [[[0, 1], [1, 2]]], [2], [2])  # ln 81
     tensor(4.3944)
@@ -62,22 +62,23 @@ def pruned_rnnt_loss(
     limits = Limits(Size(frames, "logits"), room, Size(classes, "logits"), blank)
     batch = read_batch(scores, targets, logit_lengths, target_lengths, limits, validate, u)
 
-    rows, u = batch.targets.shape[1] + 1, moved(u, scores.device)
+    positions, u = batch.targets.shape[1] + 1, moved(u, scores.device)
     t, last = torch.arange(frames, device=u.device)[:, None], batch.target_lengths[:, None, None]
-    is_node = (t < batch.lengths[:, None, None]) & (u >= 0) & (u < rows) & (u <= last)
-    is_node, u = is_node.flatten(1), u.clamp(0, rows - 1)
-    labels = next_labels(batch.targets, rows).gather(1, u.flatten(1))
+    is_node = (t < batch.lengths[:, None, None]) & (u >= 0) & (u < positions) & (u <= last)
+    is_node, u = is_node.flatten(1), u.clamp(0, positions - 1)
+    labels = next_labels(batch.targets, positions).gather(1, u.flatten(1))
     columns = with_blanks(labels, blank).masked_fill(~is_node[..., None], NO_COLUMN)
-    # A pick's columns go by row, so all of a sequence's nodes pass as the rows of one frame.
+    # A pick's columns depend only on the position, and here they change with the frame too. So all
+    # of a sequence's nodes pass as the positions of one frame.
     nodes = scores.flatten(1, 2)[:, None]
     pick = Pick(columns, batch.lengths, batch.lengths * width - 1, skew=False, normalise=True)
     picks = pick_log_probs(nodes, pick).log_probs[:, 0]
 
     # Padding is scattered to a spare step, past the end.
-    _, steps, step_size = grid.shape(size, frames, rows)
-    place = torch.where(is_node, grid.place(t, u, rows).flatten(1), steps * step_size)
+    _, steps, step_size = grid.shape(size, frames, positions)
+    place = torch.where(is_node, grid.place(t, u, positions).flatten(1), steps * step_size)
     spread = picks.new_full((size, (steps + 1) * step_size), -math.inf)
-    spread = spread.scatter(1, torch.cat([place, place + rows], dim=1), picks)
+    spread = spread.scatter(1, torch.cat([place, place + positions], dim=1), picks)
     totals = grid.totals(spread.view(size, steps + 1, step_size)[:, :steps], batch, like=scores)
     return result_for(logits, reduce(totals, reduction, zero_infinity))
 

@@ -1,4 +1,4 @@
-"""The rows of each frame that a pruned transducer keeps (Kuang et al., Interspeech 2022)."""
+"""The positions of each frame that a pruned transducer keeps (Kuang et al., Interspeech 2022)."""
 
 import torch
 from torch.nn.functional import pad
@@ -8,24 +8,24 @@ from lattice._tensors import moved, widened
 from lattice._torch import assume
 from lattice.errors import InputError
 from lattice.losses.common.transcripts import Transcripts
-from lattice.losses.transducer.checks import check_rows, read_joiner_inputs
+from lattice.losses.transducer.checks import check_positions, read_joiner_inputs
 from lattice.losses.transducer.grid import Grid
 
 Tensor = torch.Tensor
 
 
-def range_width(window: int, rows: int, grid: Grid, lengths: Tensor, counts: Tensor) -> int:
-    """Return R: the `window`, widened until each sequence has a path, but at most `rows`."""
-    if window >= rows:
-        return rows
-    if not grid.skew:  # A constrained label also needs the blank of the next row.
+def range_width(window: int, positions: int, grid: Grid, lengths: Tensor, counts: Tensor) -> int:
+    """Return R: the `window`, widened until each sequence has a path, but at most `positions`."""
+    if window >= positions:
+        return positions
+    if not grid.skew:  # A constrained label also needs the blank of the next position.
         return max(window, 2 if grid.variant == "constrained" else 1)
     # A frame emits at most R - 1 labels. R is a shape, so lengths on a GPU synchronise it.
-    counts = counts.to(lengths.device).clamp(0, rows - 1)
+    counts = counts.to(lengths.device).clamp(0, positions - 1)
     needed = torch.where(lengths > 0, (counts - 1) // lengths.clamp(min=1) + 2, 1)
     width = int(pad(needed, (0, 1), value=window).max())
     assume(width >= window)
-    assume(width <= rows)
+    assume(width <= positions)
     return width
 
 
@@ -33,16 +33,16 @@ def best_ranges(
     posteriors: Tensor, batch: Transcripts, grid: Grid, frames: int, width: int
 ) -> Tensor:
     """Return [B, T, R]: the ranges that hold most of the arcs' posteriors, and a whole path."""
-    rows, device = posteriors.shape[2] // 2, posteriors.device
-    t, u = torch.arange(frames, device=device), torch.arange(rows, device=device)
-    flat, place = posteriors.flatten(1), grid.place(t[:, None], u, rows)
-    blanks, labels = flat[:, place].double(), flat[:, place + rows]  # [B, T, rows]
+    positions, device = posteriors.shape[2] // 2, posteriors.device
+    t, u = torch.arange(frames, device=device), torch.arange(positions, device=device)
+    flat, place = posteriors.flatten(1), grid.place(t[:, None], u, positions)
+    blanks, labels = flat[:, place].double(), flat[:, place + positions]  # [B, T, positions]
     below = pad(blanks.cumsum(2), (1, 0))
-    kept = below[:, :, (u + width).clamp(max=rows)] - below[:, :, :-1]
+    kept = below[:, :, (u + width).clamp(max=positions)] - below[:, :, :-1]
     kept = kept - pad(labels[:, :, :-1], (1, 0))
-    first = kept.nan_to_num(0).masked_fill(u + width > rows, -2).argmax(2)
+    first = kept.nan_to_num(0).masked_fill(u + width > positions, -2).argmax(2)
 
-    last = (batch.target_lengths.clamp(0, rows - 1) - width + 1).clamp(min=0)
+    last = (batch.target_lengths.clamp(0, positions - 1) - width + 1).clamp(min=0)
     first = torch.where(t >= batch.lengths[:, None] - 1, last[:, None], first)
     # From the end backwards: a range never falls, and rises no faster than a path can.
     reach = t * (width - 1) if grid.skew else t
@@ -52,12 +52,12 @@ def best_ranges(
 
 def read_ranges(ranges: Integers, size: int, frames: int) -> Tensor:
     """Return [size, frames, R] int64, on its own device."""
-    rows = integers(ranges, "ranges")
-    if rows.dim() != 3 or rows.shape[:2] != (size, frames):
+    positions = integers(ranges, "ranges")
+    if positions.dim() != 3 or positions.shape[:2] != (size, frames):
         raise InputError(
-            f"ranges must have shape [{size}, {frames}, R], but has {list(rows.shape)}"
+            f"ranges must have shape [{size}, {frames}, R], but has {list(positions.shape)}"
         )
-    return rows
+    return positions
 
 
 def gather_ranges(
@@ -69,17 +69,19 @@ def gather_ranges(
         encoded: [B, T, E]. Its result is a view, which repeats each frame R times.
         predicted: [B, U + 1, P]. E and P may each be several axes.
         ranges: [B, T, R], from `simple_rnnt_loss`. Negative entries are padding.
-        validate: whether to check that the rows exist, which synchronises a GPU.
+        validate: whether to check that the positions exist, which synchronises a GPU.
 
     >>> predicted = torch.tensor([[[10.0], [11.0], [12.0]]])
     >>> gather_ranges(torch.zeros(1, 2, 1), predicted, [[[0, 1], [1, 2]]])[1].flatten()
     tensor([10., 11., 11., 12.])
     """
-    size, frames, rows = read_joiner_inputs(encoded, predicted)
+    size, frames, positions = read_joiner_inputs(encoded, predicted)
     u = read_ranges(ranges, size, frames)
-    u = moved(check_rows(u, rows) if flag(validate, "validate") else u, encoded.device)
-    place = u.clamp(0, rows - 1) + rows * torch.arange(size, device=u.device)[:, None, None]
-    # A row's gradient is a sum over many frames, too many for a half type.
+    u = moved(check_positions(u, positions) if flag(validate, "validate") else u, encoded.device)
+    place = (
+        u.clamp(0, positions - 1) + positions * torch.arange(size, device=u.device)[:, None, None]
+    )
+    # A position's gradient is a sum over many frames, too many for a half type.
     gathered = widened(predicted).flatten(0, 1).index_select(0, place.flatten())
     return (
         encoded[:, :, None].expand(*u.shape, *encoded.shape[2:]),

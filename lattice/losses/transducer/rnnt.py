@@ -1,4 +1,4 @@
-"""The RNN transducer. Node (t, u) is frame t with u labels emitted."""
+"""The RNN transducer, from its logits."""
 
 import torch
 

@@ -67,8 +67,8 @@ def simple_rnnt_loss(  # type: ignore[misc]
         lm_only_scale: a, from 0 to 1. An arc scores `1 - a` times its log-probability, plus a
             times that in `log_softmax(lm)`.
         window: if given, the result is `(loss, ranges)`. The [B, T, R] ranges are the consecutive
-            rows of each frame that `pruned_rnnt_loss` should keep. R is the window, widened if a
-            sequence would otherwise have no path, and at most U + 1.
+            positions of each frame that `pruned_rnnt_loss` should keep. R is the window, widened if
+            a sequence would otherwise have no path, and at most U + 1.
 
     >>> am, lm = torch.zeros(1, 2, 3), torch.zeros(1, 3, 3)
     >>> loss, ranges = simple_rnnt_loss(am, lm, [[0, 1]], [2], [2], window=2)
@@ -76,7 +76,7 @@ def simple_rnnt_loss(  # type: ignore[misc]
     (tensor(3.2958), [[[0, 1], [1, 2]]])
     """
     size, frames, classes = scores_tensor(am, "am", "B, T, V").shape
-    rows = companion(lm, "lm", "B, U + 1, V", am).shape[1]
+    positions = companion(lm, "lm", "B, U + 1, V", am).shape[1]
     require_pair(am, lm, "am", "lm")
     if lm.shape[2] != classes:
         raise InputError(f"lm has {lm.shape[2]} classes, but am has {classes}")
@@ -88,10 +88,10 @@ def simple_rnnt_loss(  # type: ignore[misc]
     window = None if window is None else whole(window, "window", least=1)
     like = lm if lm.dtype == torch.float64 else am
     am, lm = to_working_device(am), to_working_device(lm)
-    limits = Limits(Size(frames, "am"), Size(rows, "lm"), Size(classes, "am"), blank)
+    limits = Limits(Size(frames, "am"), Size(positions, "lm"), Size(classes, "am"), blank)
     batch = read_batch(am, targets, logit_lengths, target_lengths, limits, validate)
 
-    columns = with_blanks(next_labels(batch.targets, rows), blank)
+    columns = with_blanks(next_labels(batch.targets, positions), blank)
     pairs = additive_log_probs(am, lm, columns, batch, lm_scale, may_synchronise=validate)
     both = torch.arange(2, device=am.device).expand_as(columns)
     pick = Pick(both, batch.lengths, batch.target_lengths, grid.skew, normalise=False)
@@ -101,7 +101,7 @@ def simple_rnnt_loss(  # type: ignore[misc]
 
     lengths = length_vector(logit_lengths, "logit_lengths", size)
     counts = length_vector(target_lengths, "target_lengths", size)
-    width = range_width(window, rows, grid, lengths, counts)
+    width = range_width(window, positions, grid, lengths, counts)
     totals, posteriors = total_and_posteriors(*grid.query(scores, batch), validate=False)
     ranges = best_ranges(posteriors.detach(), batch, grid, frames, width)
     return result_for(like, reduce(totals, reduction, zero_infinity)), ranges.to(like.device)

@@ -46,7 +46,7 @@ class TileJoiner:
         )
 
     def __call__(self, encoded: Tensor, predicted: Tensor, *tile: Tensor) -> Tensor:
-        """Return [N, frames, 2 * rows], given the tile's labels, lengths and last rows."""
+        """Return [N, frames, 2 * positions], given a tile's labels, lengths and last positions."""
         if self.wrapper is not None:
             wrapper, self.wrapper = self.wrapper, None
             return self._picks(wrapper, encoded, predicted, *tile)
@@ -67,7 +67,7 @@ class TileJoiner:
         return picks
 
     def _picks(self, joiner: Joiner, *inputs: Tensor) -> Tensor:
-        encoded, predicted, labels, lengths, last_rows = inputs
+        encoded, predicted, labels, lengths, last_positions = inputs
         # Autocast's cached weights would add up all the tiles' gradients in a half type.
         was_cached = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
@@ -93,7 +93,9 @@ class TileJoiner:
             self.heap.note(logits.nbytes // logits.shape[3] * widest)
         blank = class_index(self.blank, "blank", logits.shape[3], OUTPUT, from_end=True)
         with use_backend(self.backend):
-            pick = Pick(with_blanks(labels, blank), lengths, last_rows, skew=False, normalise=True)
+            pick = Pick(
+                with_blanks(labels, blank), lengths, last_positions, skew=False, normalise=True
+            )
             return pick_log_probs(to_working_device(logits), pick).log_probs
 
     def _if_same(self, picks: Tensor, first: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ def joint_rnnt_loss(
     >>> joint_rnnt_loss(encoded, predicted, torch.add, [[1]], [2], [1])  # -ln(2 / 27)
     tensor(2.6027)
     """
-    size, frames, rows = read_joiner_inputs(encoded, predicted)
+    size, frames, positions = read_joiner_inputs(encoded, predicted)
     if not callable(joiner):
         raise InputError(f"joiner must be a module or a function, but is {type(joiner).__name__}")
     grid, reduction = read_options(variant, delay_penalty, fastemit), read_reduction(reduction)
@@ -71,10 +71,10 @@ def joint_rnnt_loss(
         transcripts = targets, logit_lengths, target_lengths
         batch = read_batch(like, *transcripts, None, validate)
         lengths = length_vector(logit_lengths, "logit_lengths", size).clamp(0, frames)
-        heights = length_vector(target_lengths, "target_lengths", size).clamp(0, rows - 1) + 1
+        heights = length_vector(target_lengths, "target_lengths", size).clamp(0, positions - 1) + 1
         tiles = list(cut(encoded, predicted, lengths.tolist(), heights.tolist(), nodes))
         join = TileJoiner(joiner, encoded, predicted, blank, validate)
-        shape = grid.shape(size, frames, rows)
+        shape = grid.shape(size, frames, positions)
         if tiles:
             picks, places = _join_tiles(join, tiles, batch, grid, shape)
         else:
@@ -84,9 +84,9 @@ def joint_rnnt_loss(
 
         classes = Size(output.shape[1], OUTPUT)
         column = class_index(blank, "blank", *classes, from_end=True)
-        limits = Limits(Size(frames, "encoded"), Size(rows, "predicted"), classes, column)
+        limits = Limits(Size(frames, "encoded"), Size(positions, "predicted"), classes, column)
         batch = read_batch(like, *transcripts, limits, validate)
-        is_cut = any(tile.first_frame or tile.first_row for tile in tiles)
+        is_cut = any(tile.first_frame or tile.first_position for tile in tiles)
         if is_cut and picks[0].requires_grad and (validate or like.is_cpu):
             picks = _detach_negligible(picks, places, batch, grid, shape, output.dtype)
         totals = grid.totals(_assemble(picks, places, shape), batch, like=output)
@@ -104,15 +104,23 @@ def _join_tiles(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Return each tile's picks, and their places in the flattened scores of `shape`."""
     _, steps, step_size = shape
-    rows, device = step_size // 2, batch.lengths.device
-    labels, count = next_labels(batch.targets, rows), torch.arange(max(steps, rows), device=device)
+    positions, device = step_size // 2, batch.lengths.device
+    labels, count = (
+        next_labels(batch.targets, positions),
+        torch.arange(max(steps, positions), device=device),
+    )
     picks, places = [], []
-    for encoded, predicted, sequences, frame, row in tiles:
-        members, own_rows = sequences.to(device), slice(row, row + predicted.shape[1])
-        ends = batch.lengths[members] - frame, batch.target_lengths[members] - row
-        picks.append(join(encoded, predicted, labels[members, own_rows], *ends).flatten())
-        place = grid.place(count[frame : frame + encoded.shape[1], None], count[own_rows], rows)
-        place = torch.cat([place, place + rows], dim=1)
+    for encoded, predicted, sequences, frame, position in tiles:
+        members, own_positions = (
+            sequences.to(device),
+            slice(position, position + predicted.shape[1]),
+        )
+        ends = batch.lengths[members] - frame, batch.target_lengths[members] - position
+        picks.append(join(encoded, predicted, labels[members, own_positions], *ends).flatten())
+        place = grid.place(
+            count[frame : frame + encoded.shape[1], None], count[own_positions], positions
+        )
+        place = torch.cat([place, place + positions], dim=1)
         places.append((members[:, None, None] * (steps * step_size) + place).flatten())
     return picks, places
 
@@ -143,9 +151,9 @@ def _detach_negligible(
     with torch.no_grad():
         scores = _assemble(picks, places, shape)
         shares = posteriors(*grid.query(scores, batch), validate=False)
-        if grid.variant == "constrained":  # A label also reads the next row's blank.
-            rows = shape[2] // 2
-            shares[:, :, 1:rows] += shares[:, :, rows:-1]
+        if grid.variant == "constrained":  # A label also reads the next position's blank.
+            positions = shape[2] // 2
+            shares[:, :, 1:positions] += shares[:, :, positions:-1]
         masses = torch.stack([shares.take(place).sum() for place in places])
     is_negligible = [False, *(masses < _NEGLIGIBLE[dtype == torch.float64]).tolist()[1:]]
     return [each.detach() if cut else each for each, cut in zip(picks, is_negligible, strict=True)]

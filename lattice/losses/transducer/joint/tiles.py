@@ -1,4 +1,4 @@
-"""Cutting the real nodes of a batch into tiles, each some sequences by some frames by some rows."""
+"""Cutting the real nodes of a batch into tiles: blocks of sequences, frames and positions."""
 
 import math
 from collections.abc import Iterator
@@ -20,61 +20,65 @@ class Group(NamedTuple):
 
     members: list[int]
     frames: int
-    rows: int
+    positions: int
 
 
 class Tile(NamedTuple):
     encoded: Tensor  # [N, frames, E], widened
-    predicted: Tensor  # [N, rows, P], widened
+    predicted: Tensor  # [N, positions, P], widened
     members: Tensor  # [N]
     first_frame: int
-    first_row: int
+    first_position: int
 
 
-def group_sequences(frames: list[int], rows: list[int], nodes: int) -> list[Group]:
+def group_sequences(frames: list[int], positions: list[int], nodes: int) -> list[Group]:
     """Return the sequences that have a frame, in groups of like size."""
     groups: list[Group] = []
     real = 0
-    for member in sorted(range(len(frames)), key=lambda at: (rows[at], frames[at]), reverse=True):
-        own = frames[member] * rows[member]
+    for member in sorted(
+        range(len(frames)), key=lambda at: (positions[at], frames[at]), reverse=True
+    ):
+        own = frames[member] * positions[member]
         if own == 0:
             continue
         if groups:
             last = groups[-1]
-            joined = Group([*last.members, member], max(last.frames, frames[member]), last.rows)
-            padded = len(joined.members) * joined.frames * joined.rows
+            joined = Group(
+                [*last.members, member], max(last.frames, frames[member]), last.positions
+            )
+            padded = len(joined.members) * joined.frames * joined.positions
             if padded <= min(nodes, _MOST_PADDING * (real + own)):
                 groups[-1], real = joined, real + own
                 continue
-        groups.append(Group([member], frames[member], rows[member]))
+        groups.append(Group([member], frames[member], positions[member]))
         real = own
     # A joiner may broadcast a tensor of its own over a tile of the whole batch, so keep the order.
     return [each._replace(members=sorted(each.members)) for each in groups]
 
 
 def cut(
-    encoded: Tensor, predicted: Tensor, frames: list[int], rows: list[int], nodes: int
+    encoded: Tensor, predicted: Tensor, frames: list[int], positions: list[int], nodes: int
 ) -> Iterator[Tile]:
-    """Yield tiles of at most `nodes` nodes, for sequences with so many `frames` and `rows`.
+    """Yield tiles of at most `nodes` nodes, for sequences with so many `frames` and `positions`.
 
     The inputs are gathered once and then split, since a slice's gradient has the size of the whole.
     They are widened, so that the tiles' gradients are added up in float32.
     """
-    groups = group_sequences(frames, rows, nodes)
+    groups = group_sequences(frames, positions, nodes)
     if not groups:
         return
     by_frame = _gather(encoded, frames, [(each.members, each.frames) for each in groups])
-    by_row = _gather(predicted, rows, [(each.members, each.rows) for each in groups])
-    for group, left, right in zip(groups, by_frame, by_row, strict=True):
+    by_position = _gather(predicted, positions, [(each.members, each.positions) for each in groups])
+    for group, left, right in zip(groups, by_frame, by_position, strict=True):
         # A tile has about the grid's proportions, so that few tiles touch the likely paths.
-        most_rows = max(math.isqrt(nodes * group.rows // group.frames), 1)
-        height = _even(group.rows, min(most_rows, nodes))
+        most_positions = max(math.isqrt(nodes * group.positions // group.frames), 1)
+        height = _even(group.positions, min(most_positions, nodes))
         width = _even(group.frames, nodes // height)
         members = moved(torch.tensor(group.members, device="cpu"), encoded.device)
         pieces = right.split(height, dim=1)
         for i, some_frames in enumerate(left.split(width, dim=1)):
-            for j, some_rows in enumerate(pieces):
-                yield Tile(some_frames, some_rows, members, i * width, j * height)
+            for j, some_positions in enumerate(pieces):
+                yield Tile(some_frames, some_positions, members, i * width, j * height)
 
 
 def _even(size: int, most: int) -> int:
