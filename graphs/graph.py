@@ -17,6 +17,7 @@ from lattice.graphs.core.learned import Learned
 from lattice.graphs.core.memo import Remembers, Result
 from lattice.graphs.core.occupancy import mean_occupancy
 from lattice.graphs.symbols import SymbolTable, as_table
+from lattice.limits import require_within
 
 FORMAT_VERSION = 2
 """Of pickled graphs. Every earlier version must stay readable. 1 had no symbols or learning."""
@@ -137,6 +138,7 @@ class Graph(Remembers):
         starts = values.weighted_states(start, "start")
         finals = values.weighted_states(final, "final")
         size = int(np.concatenate([*ends, starts[0], finals[0]]).max(initial=-1)) + 1
+        require_within("states", size, "the graph would have {} states")
         return cls(
             src=ends[0],
             dst=ends[1],

@@ -7,6 +7,7 @@ from lattice.engine.checkpoints import memory_budget
 from lattice.errors import InputError
 from lattice.graphs.batch import GraphBatch
 from lattice.graphs.graph import Graph
+from lattice.limits import size_limits
 from lattice.plotting import plot_posteriors
 from lattice.queries import (
     best_path,
@@ -38,6 +39,7 @@ __all__ = [
     "memory_budget",
     "plot_posteriors",
     "posteriors",
+    "size_limits",
     "total_and_posteriors",
     "total_score",
     "use_backend",

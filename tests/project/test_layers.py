@@ -19,6 +19,7 @@ LAYERS = (
     "_torch",
     "_tensors",
     "_checks",
+    "limits",
     "semirings",
     "graphs",
     "plotting",

@@ -14,6 +14,7 @@ from lattice.engine.picks import pick_log_probs
 from lattice.errors import InputError
 from lattice.graphs.transducer import Move, countdown_grid
 from lattice.kernels.interface import Pick
+from lattice.limits import require_within
 from lattice.losses.common.module import LossModule
 from lattice.losses.common.reduction import read_reduction, reduce
 from lattice.losses.common.transcripts import Transcripts
@@ -143,7 +144,9 @@ def _read_durations(durations: object, least: int) -> tuple[int, ...]:
         raise InputError(f"durations is {durations!r}, but must be a list of integers")
     counts = [whole(each, f"durations[{at}]", least=least) for at, each in enumerate(listed)]
     # Unlike `int`, this makes `torch.compile` take them as constants.
-    return tuple(operator.index(each) for each in counts)
+    constants = tuple(operator.index(each) for each in counts)
+    require_within("duration", max([0, *constants]), "the longest of durations is {} frames")
+    return constants
 
 
 def _picks(logits: Tensor, columns: Tensor, batch: Transcripts) -> Tensor:
