@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import numpy as np
 import torch
 
 from lattice.errors import InputError
+from lattice.graphs.core.building import NoValuesError, Unbuilt, untraced
 from lattice.graphs.graph import FORMAT_VERSION, Graph, check_version, require_graph
 from lattice.graphs.layouts.compiled import CompiledBatch, compile_batch
 
@@ -25,13 +26,19 @@ class GraphBatch:
     (2, Graph(2 states, 2 arcs))
     """
 
+    @untraced
     def __init__(self, graphs: Iterable[Graph]) -> None:
         if not isinstance(graphs, Iterable):
             raise InputError(f"graphs must be a list of Graphs, but is {type(graphs).__name__}")
         listed = tuple(graphs)
         for at, graph in enumerate(listed):
             require_graph(graph, f"graphs[{at}]")
-        self._compiled = compile_batch(listed)
+        try:
+            self._compiled = compile_batch(listed)
+        except NoValuesError as error:
+            self._compiled = cast(CompiledBatch, Unbuilt(error))
+        else:
+            self._compiled.handle()  # It cannot be made while `torch.compile` traces.
 
     def __len__(self) -> int:
         return self._compiled.size
@@ -42,6 +49,7 @@ class GraphBatch:
     @overload
     def __getitem__(self, index: slice | Sequence[int] | torch.Tensor) -> "GraphBatch": ...
 
+    @untraced
     def __getitem__(self, index: Any) -> "Graph | GraphBatch":
         picked = np.arange(len(self))[index.tolist() if torch.is_tensor(index) else index]
         graphs = self._compiled.as_graphs()
@@ -49,6 +57,7 @@ class GraphBatch:
             return graphs[picked]
         return GraphBatch(graphs[at] for at in picked).to(self._compiled.device)
 
+    @untraced
     def __iter__(self) -> Iterator[Graph]:
         return iter(self._compiled.as_graphs())
 
@@ -56,11 +65,22 @@ class GraphBatch:
         """Return the batch on `device`. The copy is cached."""
         own = self._compiled.device
         target = own if device == own else torch.empty(0, device=device).device
-        return self if target == own else as_graph_batch(self._compiled.to(target))
+        if target == own:
+            return self
+        batch = as_graph_batch(self._compiled.to(target))
+        if batch._compiled.graphs is not None:
+            batch._compiled.handle()
+        return batch
 
     def __repr__(self) -> str:
         compiled = self._compiled
+        if isinstance(compiled, Unbuilt):
+            return "GraphBatch(without values, from the meta device)"
         return f"GraphBatch({compiled.size} graphs, {compiled.layout} layout, on {compiled.device})"
+
+    def _learned_tensors(self) -> list[torch.Tensor]:
+        graphs = None if isinstance(self._compiled, Unbuilt) else self._compiled.graphs
+        return [each for graph in graphs or () for each in graph._learned_tensors()]
 
     def __getstate__(self) -> dict[str, Any]:
         return {"version": FORMAT_VERSION, "graphs": list(self)}

@@ -1,19 +1,22 @@
 """One weighted graph, as users build and read it."""
 
+import contextlib
 import copy
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
 
-from lattice._torch import as_array
-from lattice.errors import InputError
+from lattice._torch import requires_grad
+from lattice.errors import InputError, warn
 from lattice.graphs.core import values
-from lattice.graphs.core.arcs import EPSILON, Arcs, FloatArray
+from lattice.graphs.core.arcs import EPSILON, Arcs, FloatArray, IntArray
+from lattice.graphs.core.building import Function, NoValuesError, Unbuilt, untraced
 from lattice.graphs.core.epsilon import fold_epsilons
 from lattice.graphs.core.handles import new_handle
-from lattice.graphs.core.learned import Learned
+from lattice.graphs.core.learned import FIELDS, Learned, restored, traced_as_learned
 from lattice.graphs.core.memo import Remembers, Result
 from lattice.graphs.core.occupancy import mean_occupancy
 from lattice.graphs.symbols import SymbolTable, as_table
@@ -31,6 +34,29 @@ Symbols = Iterable[str] | Mapping[str, int] | None
 _KEEP: Any = object()
 
 
+def _on_host() -> contextlib.AbstractContextManager[Any]:
+    """Undo a `with torch.device(...)` of the caller's, for the tensors that are made inside."""
+    return contextlib.nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")
+
+
+def builds_graph(function: Function) -> Function:
+    """Mark a function that makes a graph on the host.
+
+    It breaks a trace of `torch.compile`. Given tensors on the meta device, it returns a graph that
+    raises when it is used, so that the model around it can still be made and loaded.
+    """
+
+    @functools.wraps(function)
+    def build(*args: Any, **kwargs: Any) -> Any:
+        try:
+            with _on_host():
+                return function(*args, **kwargs)
+        except NoValuesError as error:
+            return _derived(Unbuilt(error), {})
+
+    return cast(Function, untraced(build))
+
+
 class Graph(Remembers):
     """An immutable weighted graph.
 
@@ -44,8 +70,8 @@ class Graph(Remembers):
     The attributes of the same names return copies, as int64 and float64 tensors. `symbols` and
     `output_symbols` name the labels, in files and pictures.
 
-    Weights that require gradients are learned: the graph keeps those tensors, and reads them afresh
-    at each use. Such a graph can have no epsilons.
+    Weights that are parameters or require gradients are learned: the graph keeps those tensors, and
+    reads them afresh at each use. Such a graph can have no epsilons. Any other tensor is copied.
 
     >>> graph = Graph.from_arcs([(0, 0, 0), (0, 1, 1, -0.5), (1, 1, 1)], final=1)
     >>> graph
@@ -54,6 +80,10 @@ class Graph(Remembers):
     tensor([-inf, 0.], dtype=torch.float64)
     """
 
+    _source: Any = None
+    """Where a graph that lacks its own fields finds them: see `_derived`."""
+
+    @untraced
     def __init__(
         self,
         *,
@@ -68,39 +98,43 @@ class Graph(Remembers):
         symbols: Symbols = None,
         output_symbols: Symbols = None,
     ) -> None:
+        try:
+            self._set_arcs(src, dst, label, output_labels, start)
+            self._set(
+                weight=weight,
+                start=start,
+                final=final,
+                leak=leak,
+                symbols=symbols,
+                output_symbols=output_symbols,
+            )
+        except NoValuesError as error:
+            self.__dict__ = vars(_derived(Unbuilt(error), {}))
+
+    def _set_arcs(self, src: Any, dst: Any, label: Any, output_labels: Any, start: Any) -> None:
+        """Check and take the fields that `replace` cannot change."""
         self._num_states = size = len(values.weights(start, "start", None, "state")[0])
         src = values.indices(src, "src", high=size - 1)
         dst = values.indices(dst, "dst", len(src), high=size - 1)
         label = values.indices(label, "label", len(src), low=EPSILON)
+        self._num_arcs = len(src)
         self._given = Arcs(src, dst, label, *[np.zeros(0)] * 3)  # Learned weights are 0 here.
         if output_labels is not None:
             output_labels = values.indices(output_labels, "output_labels", len(src), low=EPSILON)
-        self._output_labels = output_labels
+        self._output_labels: IntArray | None = output_labels
         self._has_epsilons = bool((label == EPSILON).any())
         self._learned: dict[str, Learned] = {}
         self._of_structure: dict[Hashable, Any] = {}  # What `replace` cannot change is cached here.
         self._device = torch.device("cpu")
-        self._set(
-            weight=weight,
-            start=start,
-            final=final,
-            leak=leak,
-            symbols=symbols,
-            output_symbols=output_symbols,
-        )
 
     def _set(self, **fields: Any) -> None:
         """Check and take the fields that `replace` can change."""
         self._learned = {name: each for name, each in self._learned.items() if name not in fields}
-        for name in [name for name in ("weight", "start", "final") if name in fields]:
-            each = (self.num_arcs, "arc") if name == "weight" else (self.num_states, "state")
-            array, learned = values.weights(fields[name], name, *each)
-            self._given = self._given._replace(**dict[str, Any]({name: array}))
+        for name in [name for name in FIELDS if name in fields]:
+            array, learned = values.weights(fields[name], name, *self._length_of(name))
             if learned is not None and self._has_epsilons:
-                raise InputError(
-                    f"{name} requires a gradient, but arc {(self._given.label < 0).argmax()} is "
-                    "an epsilon: learn the weights of `remove_epsilon(graph)` instead"
-                )
+                array, learned = self._as_constant(learned, name), None
+            self._given = self._given._replace(**dict[str, Any]({name: array}))
             if learned is not None:
                 self._learned[name] = learned
         if "leak" in fields:
@@ -114,7 +148,21 @@ class Graph(Remembers):
         self._memo = {}
         self._handle = new_handle(self)
 
+    def _length_of(self, name: str) -> tuple[int, str]:
+        return (self.num_arcs, "arc") if name == "weight" else (self.num_states, "state")
+
+    def _as_constant(self, learned: Learned, name: str) -> FloatArray:
+        """Epsilons are folded once, on the host, so no weight beside them can be learned."""
+        cause = f"arc {(self._given.label < 0).argmax()} is an epsilon"
+        advice = "learn the weights of `remove_epsilon(graph)` instead"
+        if any(requires_grad(each.tensor) for each in learned.parts):
+            raise InputError(f"{name} requires a gradient, but {cause}: {advice}")
+        array, _ = values.weights(values.as_numbers(learned.read(), name), name, None, "")
+        warn(f"{name} holds a parameter, but is copied and will not follow it, as {cause}")
+        return array
+
     @classmethod
+    @builds_graph
     def from_arcs(
         cls,
         arcs: Iterable[Sequence[float | torch.Tensor]],
@@ -166,17 +214,48 @@ class Graph(Remembers):
         `weight` has a value for each arc. `start` and `final` have a floating-point value for each
         state, or name states as in `from_arcs`. `leak` is the distribution that `Leaky` leaks
         into, a probability for each state; `None` restores the default, `leak_distribution`.
+
+        `torch.compile` traces a call whose `weight`, `start` and `final` are whole tensors, on a
+        graph without epsilons. Any other call breaks the trace.
         """
         changes = {"weight": weight, "start": start, "final": final, "leak": leak}
         changes.update(symbols=symbols, output_symbols=output_symbols)
         changes = {name: value for name, value in changes.items() if value is not _KEEP}
+        if torch.compiler.is_compiling() and self._can_trace(changes):
+            held = {name: traced_as_learned(each) for name, each in changes.items()}
+            return _derived(self, self._learned | held)
+        return self._replaced(changes)
+
+    def _can_trace(self, changes: dict[str, Any]) -> bool:
+        return not self._has_epsilons and all(
+            name in FIELDS
+            and isinstance(value, torch.Tensor)
+            and value.is_floating_point()
+            and value.shape == (self._length_of(name)[0],)
+            for name, value in changes.items()
+        )
+
+    @builds_graph
+    def _replaced(self, changes: dict[str, Any]) -> "Graph":
         for name in changes.keys() & {"start", "final"}:
             changes[name] = values.state_weights(changes[name], name, self.num_states)
-        graph = object.__new__(Graph)
-        vars(graph).update(vars(self))
+        graph = self._copy()
         graph._set(**changes)
         return graph
 
+    def _copy(self) -> "Graph":
+        graph = object.__new__(Graph) if self._source is None else self._source._copy()
+        vars(graph).update(vars(self), _source=None)
+        return graph
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if self._source is None:
+                raise AttributeError(f"'Graph' object has no attribute {name!r}")
+            return getattr(self._source, name)
+
+    @builds_graph
     def to(self, device: torch.device | str | int) -> "Graph":
         """Return the same graph, with attributes on `device`.
 
@@ -194,7 +273,7 @@ class Graph(Remembers):
     @property
     def num_arcs(self) -> int:
         """The number of arcs, A."""
-        return len(self._given.src)
+        return self._num_arcs
 
     @property
     def src(self) -> torch.Tensor:
@@ -232,6 +311,7 @@ class Graph(Remembers):
         return None if self._output_labels is None else self._tensor(self._output_labels)
 
     @property
+    @untraced
     def leak(self) -> torch.Tensor:
         """[S] float64: the distribution that `Leaky` leaks into."""
         return self._tensor(self._leak_array())
@@ -258,6 +338,8 @@ class Graph(Remembers):
         return svg(self)
 
     def __repr__(self) -> str:
+        if isinstance(self._source, Unbuilt):
+            return "Graph(without values, from the meta device)"
         facts = [f"{self.num_states} states", f"{self.num_arcs} arcs"]
         if self._has_epsilons:
             facts.append(f"{(self._given.label == EPSILON).sum()} of them epsilons")
@@ -283,7 +365,7 @@ class Graph(Remembers):
             **stored,
             "symbols": self._symbols,
             "output_symbols": self._output_symbols,
-            "learned": {name: list(each) for name, each in self._learned.items()},
+            "learned": {name: each.stored() for name, each in self._learned.items()},
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -293,7 +375,7 @@ class Graph(Remembers):
         }
         tables = {name: state.get(name) for name in ("symbols", "output_symbols")}
         Graph.__init__(self, **fields, **tables)
-        self._learned = {name: Learned(*each) for name, each in state.get("learned", {}).items()}
+        self._learned = {name: restored(*each) for name, each in state.get("learned", {}).items()}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Graph":
         if not self._learned:
@@ -309,18 +391,19 @@ class Graph(Remembers):
     @property
     def _arcs(self) -> Arcs:
         """The graph as it is now."""
-        now = {name: as_array(each.read()).copy() for name, each in self._learned.items()}
-        return self._given._replace(**now) if now else self._given
+        now = {name: values.as_numbers(each.read(), name) for name, each in self._learned.items()}
+        return self._given._replace(**dict[str, Any](now)) if now else self._given
 
     def _learned_tensors(self) -> list[torch.Tensor]:
-        return [part for each in self._learned.values() for part in each.parts]
+        return [part.tensor for each in self._learned.values() for part in each.parts]
 
     def _tensor(self, array: Any) -> torch.Tensor:
         return torch.from_numpy(array.copy()).to(self._device)
 
     def _weights(self, name: str) -> torch.Tensor:
         if name in self._learned:
-            return self._learned[name].read().to(self._device, copy=True)
+            weights = self._learned[name].read()
+            return weights if weights.is_meta else weights.to(self._device, copy=True)
         return self._tensor(getattr(self._given, name))
 
     def _remember(self, key: Hashable, compute: Callable[[], Result]) -> Result:
@@ -355,6 +438,36 @@ def require_graph(graph: object, name: str) -> None:
 def handle_of(graph: Graph) -> torch.Tensor:
     """Return the tensor that stands for `graph` in a traced program."""
     return graph._handle
+
+
+def learned_mask(graph: Graph) -> int:
+    """Return which of `FIELDS` are learned, as bits."""
+    return sum([2**bit for bit, name in enumerate(FIELDS) if name in graph._learned])
+
+
+def with_learned_mask(graph: Graph, mask: int) -> Graph:
+    """Return the graph that a traced `replace` made of `graph`, as far as an operator needs it.
+
+    The operator gets the learned values as an argument, so they are left out here.
+    """
+    if mask == learned_mask(graph):
+        return graph
+    if ("learned", mask) not in graph._memo:
+        twin = graph._memo["learned", mask] = graph.replace()
+        twin._learned = {name: Learned([]) for bit, name in enumerate(FIELDS) if mask >> bit & 1}
+    result: Graph = graph._memo["learned", mask]
+    return result
+
+
+def _derived(source: Graph | Unbuilt, learned: dict[str, Learned]) -> Graph:
+    """Return a graph that has its own `learned` weights, and reads all else from `source`.
+
+    This touches no array, so `torch.compile` can trace it. It shares the handle of `source`, and
+    `learned_mask` tells an operator how the two differ.
+    """
+    graph = Graph.__new__(Graph)
+    graph._source, graph._learned, graph._memo = source, learned, {}
+    return graph
 
 
 def _four_fields(arc: Any, at: int) -> tuple[Any, ...]:

@@ -3,9 +3,11 @@
 import numpy as np
 import torch
 
-from lattice.graphs.graph import Graph, require_graph
+from lattice.graphs.core.building import untraced
+from lattice.graphs.graph import Graph, builds_graph, require_graph
 
 
+@untraced
 def leak_distribution(graph: Graph) -> torch.Tensor:
     """Return [S] float64 probabilities: where the graph spends its first 100 steps.
 
@@ -20,6 +22,7 @@ def leak_distribution(graph: Graph) -> torch.Tensor:
     return graph._tensor(graph._occupancy())
 
 
+@builds_graph
 def for_chunks(graph: Graph) -> Graph:
     """Return the denominator for chunks that are cut from the middle of utterances.
 

@@ -9,10 +9,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lattice._checks import flag, shaped_integers
 from lattice._tensors import moved
-from lattice._torch import as_array
+from lattice._torch import as_array, is_batched
 from lattice.errors import InputError
 from lattice.graphs.batch import GraphBatch
-from lattice.graphs.core.learned import Held
+from lattice.graphs.core.held import Held
 from lattice.graphs.core.values import States
 from lattice.graphs.expand.expansion import expand_graph, unit_fault
 from lattice.graphs.expand.periodic import Period
@@ -89,7 +89,7 @@ class Topology:
         targets' device. Without `target_lengths`, rows are whole, and those of a list may differ in
         length. In each graph, state 0 is the start and the first blank, and each unit follows with
         its own states and then its blank, if there is one. `validate` checks the values, which
-        synchronises a GPU; `torch.compile` skips that.
+        synchronises a GPU; `torch.compile` skips that, and so does `vmap` over the targets.
 
         For a `Graph` whose labels are units, the result is a `Graph` whose labels are columns. It
         keeps the weights, and the output labels (an acceptor's are its units). If any weight is
@@ -109,7 +109,8 @@ class Topology:
         lengths = shaped_integers(target_lengths, "target_lengths", "B")
         if len(lengths) != size:
             raise InputError(f"target_lengths has {len(lengths)} values for {size} transcripts")
-        if flag(validate, "validate") and not torch.compiler.is_compiling():
+        has_values = not any(each.is_meta or is_batched(each) for each in (units, lengths))
+        if flag(validate, "validate") and has_values and not torch.compiler.is_compiling():
             self._check(as_array(units), as_array(lengths))
         return self._period.expand(units, moved(lengths, units.device))
 
@@ -142,7 +143,7 @@ class Topology:
         return f"Topology({', '.join(f'{k}={v!r}' for k, v in description.items())})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": FORMAT_VERSION, "description": self._description(list)}
+        return {"version": FORMAT_VERSION, "description": self._description(Held.stored)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version(state["version"])

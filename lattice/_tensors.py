@@ -25,7 +25,8 @@ def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
         key = args, *kwargs.items()
         result = results.get(key)
         if result is None:
-            result = function(*args, **kwargs)
+            with torch.inference_mode(False):  # A later call may be recorded by autograd.
+                result = function(*args, **kwargs)
             if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
                 results[key] = result
         return result

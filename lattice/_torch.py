@@ -5,7 +5,7 @@ right, the fallback takes it; where there is none, it raises. A test lists any t
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -42,6 +42,8 @@ retains_graph: Callable[[], bool] = _private(
 )
 """Whether the running backward pass was called with `retain_graph`."""
 
+_saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
+
 assume: Callable[[bool], None] = _private("_check", lambda _: None)
 """Tell `torch.compile` a fact about a size that depends on a tensor's values."""
 
@@ -62,6 +64,9 @@ _is_wrapper = _private(
     "_C._functorch.is_functorch_wrapped_tensor",
     lambda _: is_transformed() and _unsupported("_C._functorch.is_functorch_wrapped_tensor"),
 )
+_is_mapped = _private("_C._functorch.is_batchedtensor")
+# `autograd.grad(is_grads_batched=True)` uses an older vmap, which is no such transform.
+_is_in_old_vmap = _private("_C._functorch.is_legacy_batchedtensor", lambda _: True)
 _unwrapped = _private("_C._functorch.get_unwrapped")
 _running_transforms = _private("_C._functorch.get_interpreter_stack")
 _FORWARD_MODE = _private("_C._functorch.TransformType.Jvp", "any")  # Else suspect every transform.
@@ -77,6 +82,25 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Return whether `tensor` has values of its own, and nothing traces what is done with it."""
     is_watched = has_modes() or _is_tracing()
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (is_watched or tensor.is_meta)
+
+
+def has_batched_gradient(values: Iterable[object]) -> bool:
+    """Return whether one of `values` belongs to a backward pass with `is_grads_batched`."""
+    return any(isinstance(each, torch.Tensor) and _is_in_old_vmap(each) for each in values)
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Return whether `vmap` maps over `tensor`, so that its values cannot be read."""
+    while _is_wrapped(tensor):
+        if _is_mapped(tensor):
+            return True
+        tensor = _unwrapped(tensor)
+    return False
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Return whether something, such as a checkpoint, sees the tensors that autograd saves."""
+    return not torch.compiler.is_compiling() and _saved_tensor_hooks(True) is not None
 
 
 def requires_grad(value: object) -> bool:

@@ -1,4 +1,7 @@
-"""The error that every layer raises for bad input."""
+"""How every layer tells the user of bad or doubtful input."""
+
+import inspect
+import warnings
 
 
 class InputError(ValueError, RuntimeError):
@@ -11,3 +14,11 @@ class InputError(ValueError, RuntimeError):
     Traceback (most recent call last):
     lattice.errors.InputError: coefficient is -1, but must be a finite number, 0 or more
     """
+
+
+def warn(message: str) -> None:
+    """Give a `RuntimeWarning` that points at the nearest caller outside lattice and torch."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("lattice", "torch"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)

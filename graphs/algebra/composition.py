@@ -14,7 +14,7 @@ import torch
 from lattice.graphs.algebra.draft import Draft, finish, outputs, pick, trimmed
 from lattice.graphs.algebra.tables import merged, output_table
 from lattice.graphs.core.arcs import EPSILON, IntArray, ranges
-from lattice.graphs.graph import Graph, require_graph
+from lattice.graphs.graph import Graph, builds_graph, require_graph
 from lattice.graphs.symbols import SymbolTable
 
 _FIRST_ALONE, _SECOND_ALONE, _LABELS = 0, 1, 2
@@ -37,6 +37,7 @@ class _Moves(NamedTuple):
     starts: IntArray
 
 
+@builds_graph
 def compose(first: Graph, second: Graph) -> Graph:
     """Return the graph that reads what `first` reads, and writes what `second` makes of its output.
 

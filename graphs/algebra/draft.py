@@ -10,6 +10,7 @@ from scipy.sparse.csgraph import breadth_first_order, connected_components
 
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import EPSILON, IntArray, join
+from lattice.graphs.core.building import require_values
 from lattice.graphs.graph import Graph
 from lattice.graphs.symbols import SymbolTable
 
@@ -52,7 +53,9 @@ def pick(graph: Graph, name: str, index: IntArray | slice = slice(None)) -> torc
     """Return `graph.weight`, `start` or `final` at `index`, without copying a large constant."""
     if not graph._is_learned:
         return torch.from_numpy(np.array(getattr(graph._arcs, name)[index]))
-    learned: torch.Tensor = getattr(graph, name).cpu()
+    learned: torch.Tensor = getattr(graph, name)
+    require_values(learned, name)
+    learned = learned.cpu()
     return learned[index if isinstance(index, slice) else torch.tensor(index)]
 
 

@@ -11,9 +11,11 @@ from lattice.errors import InputError
 from lattice.graphs.algebra.draft import draft_of, log_sum, possible
 from lattice.graphs.core import values
 from lattice.graphs.core.arcs import EPSILON, IntArray
-from lattice.graphs.graph import Graph, require_graph
+from lattice.graphs.core.building import require_values, untraced
+from lattice.graphs.graph import Graph, builds_graph, require_graph
 
 
+@untraced
 def to_matrix(graph: Graph, *, label: int | None = None, log: bool = False) -> Any:
     """Return [S, S]: the summed probability of the arcs from each state to each state.
 
@@ -47,6 +49,7 @@ def to_matrix(graph: Graph, *, label: int | None = None, log: bool = False) -> A
     return matrix
 
 
+@builds_graph
 def from_matrix(
     matrix: Any, *, start: Any = 0, final: Any = None, labels: Any = None, log: bool = False
 ) -> Graph:
@@ -102,6 +105,7 @@ def _tensor(given: Any, name: str) -> torch.Tensor:
         raise InputError(f"{name} must be an array of numbers or one tensor: {error}") from None
     if tensor.is_complex():
         raise InputError(f"{name} must hold real numbers, but holds {tensor.dtype}")
+    require_values(tensor, name)
     return tensor.to_dense().cpu()
 
 

@@ -9,9 +9,10 @@ from lattice.errors import InputError
 from lattice.graphs.algebra.draft import Draft, draft_of, finish, possible
 from lattice.graphs.algebra.tables import common, output_table
 from lattice.graphs.core.arcs import EPSILON, IntArray
-from lattice.graphs.graph import Graph, require_graph
+from lattice.graphs.graph import Graph, builds_graph, require_graph
 
 
+@builds_graph
 def union(*graphs: Graph | Iterable[Graph]) -> Graph:
     """Return the graph with the paths of all `graphs`, given one by one or as a list.
 
@@ -25,6 +26,7 @@ def union(*graphs: Graph | Iterable[Graph]) -> Graph:
     return _finish(_side_by_side(listed)[0], listed)
 
 
+@builds_graph
 def concatenate(*graphs: Graph | Iterable[Graph]) -> Graph:
     """Return the graph whose paths run through each of `graphs` in turn.
 
@@ -49,6 +51,7 @@ def concatenate(*graphs: Graph | Iterable[Graph]) -> Graph:
     return _finish(draft, listed)
 
 
+@builds_graph
 def closure(graph: Graph) -> Graph:
     """Return the graph whose paths run through `graph` any number of times, none included.
 

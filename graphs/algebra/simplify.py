@@ -6,9 +6,10 @@ import torch
 from lattice.graphs.algebra.draft import Draft, draft_of, finish, outputs, summed, trimmed
 from lattice.graphs.core.arcs import EPSILON, join
 from lattice.graphs.core.epsilon import fold_epsilons
-from lattice.graphs.graph import Graph, require_graph
+from lattice.graphs.graph import Graph, builds_graph, require_graph
 
 
+@builds_graph
 def connect(graph: Graph) -> Graph:
     """Return `graph` without the states and arcs that are on no possible path.
 
@@ -23,6 +24,7 @@ def connect(graph: Graph) -> Graph:
     return finish(draft, graph._output_labels is None, graph.symbols, graph.output_symbols, leak)
 
 
+@builds_graph
 def remove_epsilon(graph: Graph) -> Graph:
     """Return a graph on the same states that gives each input and output the same summed weight.
 

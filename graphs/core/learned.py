@@ -1,4 +1,4 @@
-"""Weights that require gradients. They are kept as the user's own tensors, and read afresh."""
+"""A graph's vector of weights, where all or some of it is read from the user's tensors."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -6,80 +6,82 @@ from typing import Any, NamedTuple
 import torch
 
 from lattice._tensors import moved
-from lattice._torch import refuse_tangent, requires_grad, view_base
+from lattice._torch import is_batched, refuse_tangent, requires_grad
 from lattice.errors import InputError
+from lattice.graphs.core.held import Held, hold, parameter_under
 
-
-class Held(NamedTuple):
-    """A weight that is a tensor, or the numbers of a parameter at the flat indices `places`.
-
-    A view is not kept itself: moving or copying its module would leave it on the old values.
-    """
-
-    tensor: torch.Tensor
-    places: torch.Tensor | None = None
-
-    def size(self) -> int:
-        return (self.tensor if self.places is None else self.places).numel()
-
-    def read(self) -> torch.Tensor:
-        """Return [size], as it is now."""
-        flat = self.tensor.reshape(-1)
-        return flat if self.places is None else flat[moved(self.places, flat.device)]
-
-
-def hold(tensor: torch.Tensor) -> Held:
-    refuse_tangent(tensor, "a weight")
-    base = None if torch.compiler.is_compiling() else view_base(tensor)
-    if not isinstance(base, torch.nn.Parameter):
-        return Held(tensor)
-    offset = tensor.storage_offset() - base.storage_offset()
-    if tensor.numel() == 1 and base.is_contiguous():
-        return Held(base, torch.tensor([offset], device="cpu"))
-    # Lay the flat indices out as the parameter's numbers are, and look at them as the view does.
-    places = torch.empty_strided(base.shape, base.stride(), dtype=torch.int64, device="cpu")
-    places.copy_(torch.arange(base.numel(), device="cpu").view(base.shape))
-    return Held(base, places.as_strided(tensor.shape, tensor.stride(), offset).flatten().clone())
+FIELDS = ("weight", "start", "final")
+"""The vectors that can be learned, in the order in which an operator takes their values."""
 
 
 class Learned(NamedTuple):
     """A vector: one tensor, or else `constants` with a single-number tensor at each of `places`."""
 
-    parts: list[torch.Tensor]
-    picks: list[torch.Tensor | None]  # for each part, its `Held.places`
+    parts: list[Held]
     places: torch.Tensor | None = None
     constants: torch.Tensor | None = None
 
     def read(self) -> torch.Tensor:
         """Return the vector as it is now, in float64, on its tensors' device."""
-        parts = [Held(*each).read().double() for each in zip(self.parts, self.picks, strict=True)]
+        parts = [each.read().double() for each in self.parts]
         if self.places is None or self.constants is None:
             return parts[0]
         own = torch.cat(parts)
         return moved(self.constants, own.device).index_put((moved(self.places, own.device),), own)
 
+    def stored(self) -> list[Any]:
+        """Return the arguments of `restored`, for a pickle."""
+        tensors, picks = [each.tensor for each in self.parts], [each.places for each in self.parts]
+        return [tensors, picks, self.places, self.constants]
+
+
+def restored(
+    tensors: list[torch.Tensor],
+    picks: list[torch.Tensor | None],
+    places: torch.Tensor | None,
+    constants: torch.Tensor | None,
+) -> Learned:
+    """Return what `Learned.stored` was called on."""
+    return Learned([Held(*each) for each in zip(tensors, picks, strict=True)], places, constants)
+
+
+def is_learned(value: object) -> bool:
+    """Return whether a weight must be kept as a tensor, because a copy of it would not do.
+
+    A frozen parameter counts, as it can still be loaded or unfrozen. So does a tensor whose values
+    come later (on the meta device), or are many at once (under `vmap`).
+    """
+    if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+        return False
+    is_parameter = isinstance(value, torch.nn.Parameter) or parameter_under(value) is not None
+    return requires_grad(value) or is_parameter or value.is_meta or is_batched(value)
+
 
 def find_learned(values: Any, name: str) -> tuple[Learned | None, Any]:
     """Return what is learned in `values`, if anything, and `values` with 0 in place of that."""
-    for value in values if isinstance(values, (list, tuple)) else [values]:
-        if isinstance(value, torch.Tensor):
-            refuse_tangent(value, name)
-    if requires_grad(values) and values.is_floating_point():
-        return _learned([values], None), torch.zeros(values.shape, device="cpu")
-    if not isinstance(values, (list, tuple)):
+    is_list = isinstance(values, (list, tuple))
+    listed = enumerate(values if is_list else [values])
+    tensors = {at: value for at, value in listed if isinstance(value, torch.Tensor)}
+    for value in tensors.values():
+        refuse_tangent(value, name)
+    tensors = {at: value for at, value in tensors.items() if is_learned(value)}
+    if not tensors:
         return None, values
-    places = [at for at, value in enumerate(values) if requires_grad(value)]
-    for at in places:
-        if values[at].numel() != 1:
-            raise InputError(f"{name}[{at}] must be one number, but is {list(values[at].shape)}")
-    rest = [0.0 if requires_grad(value) else value for value in values]
-    parts = [values[at] for at in places]
-    return _learned(parts, torch.tensor(places, device="cpu")) if places else None, rest
+    if not is_list:
+        return Learned([hold(values)]), torch.zeros(values.shape, device="cpu")
+    for at, value in tensors.items():
+        if value.numel() != 1:
+            raise InputError(f"{name}[{at}] must be one number, but is {list(value.shape)}")
+    with torch.inference_mode(False):  # Autograd will save it.
+        places = torch.tensor(list(tensors), device="cpu")
+    rest = [0.0 if at in tensors else value for at, value in enumerate(values)]
+    return Learned([hold(each) for each in tensors.values()], places), rest
 
 
-def _learned(tensors: list[torch.Tensor], places: torch.Tensor | None) -> Learned:
-    held = [hold(each) for each in tensors]
-    return Learned([each.tensor for each in held], [each.places for each in held], places)
+def traced_as_learned(vector: torch.Tensor) -> Learned:
+    """In a trace every new vector is learned. One that would be copied outside it is cloned."""
+    is_followed = vector.requires_grad or isinstance(vector, torch.nn.Parameter)
+    return Learned([hold(vector if is_followed else vector.clone())])
 
 
 def parameters_of(tensors: Iterable[torch.Tensor]) -> list[torch.nn.Parameter]:

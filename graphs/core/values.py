@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from lattice._torch import as_array, requires_grad
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import LARGEST_INDEX, FloatArray, IntArray
+from lattice.graphs.core.building import require_values
 from lattice.graphs.core.learned import Learned, find_learned
 
 States = int | Iterable[int] | Mapping[int, float | torch.Tensor]
@@ -18,8 +19,13 @@ States = int | Iterable[int] | Mapping[int, float | torch.Tensor]
 
 def _numbers(values: Any, name: str) -> NDArray[Any]:
     """Return a copy of `values` as a vector of integers or floats."""
-    if any(map(requires_grad, values if isinstance(values, (list, tuple)) else [values])):
-        raise InputError(f"{name} requires a gradient, but only weights can be learned: detach it")
+    for value in values if isinstance(values, (list, tuple)) else [values]:
+        if isinstance(value, torch.Tensor):
+            require_values(value, name)
+            if requires_grad(value):
+                raise InputError(
+                    f"{name} requires a gradient, but only weights can be learned: detach it"
+                )
     if isinstance(values, torch.Tensor):
         values = values.cpu().to(torch.float64 if values.is_floating_point() else values.dtype)
         values = as_array(values)
@@ -59,6 +65,12 @@ def indices(
     return _sized(array.astype(np.int64, copy=False), name, size, "arc")
 
 
+def as_numbers(weights: torch.Tensor, name: str) -> FloatArray:
+    """Return a copy of the present values of learned weights."""
+    require_values(weights, name)
+    return as_array(weights).copy()
+
+
 def weights(
     values: Any, name: str, size: int | None, each: str
 ) -> tuple[FloatArray, Learned | None]:
@@ -67,7 +79,8 @@ def weights(
     array = _numbers(values, name).astype(np.float64, copy=False)
     _refuse(~(array < np.inf), array, name, "finite or -inf")
     if learned is not None and learned.places is not None:
-        learned = learned._replace(constants=torch.from_numpy(array.copy()))
+        with torch.inference_mode(False):
+            learned = learned._replace(constants=torch.from_numpy(array.copy()))
     return _sized(array, name, size, each), learned
 
 

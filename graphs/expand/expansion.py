@@ -14,8 +14,9 @@ from lattice.errors import InputError
 from lattice.graphs.algebra.draft import Draft, finish, outputs
 from lattice.graphs.algebra.tables import output_table
 from lattice.graphs.core.arcs import EPSILON, LARGEST_INDEX, Arcs, IntArray, join
+from lattice.graphs.core.building import require_values
 from lattice.graphs.expand.unit import CERTAIN, Unit
-from lattice.graphs.graph import Graph
+from lattice.graphs.graph import Graph, builds_graph
 from lattice.graphs.symbols import SymbolTable
 
 
@@ -39,8 +40,11 @@ class _Part(NamedTuple):
     weight: torch.Tensor
 
 
+@builds_graph
 def expand_graph(graph: Graph, unit: Unit) -> Graph:
     """See `Topology.expand`."""
+    for tensor in graph._learned_tensors():
+        require_values(tensor, "weight")
     arcs, size, table = graph._arcs, len(unit.scale), unit.weight_table(torch.device("cpu"))
     _check_units(arcs.label, unit)
     weight, start, final = graph.weight.cpu(), graph.start.cpu(), graph.final.cpu()

@@ -12,7 +12,8 @@ from lattice._checks import flag, whole
 from lattice._tensors import moved
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import LARGEST_INDEX
-from lattice.graphs.core.learned import Held, hold
+from lattice.graphs.core.building import require_values
+from lattice.graphs.core.held import Held, hold
 
 Weight = float | torch.Tensor
 """A log weight: a number, or a tensor with one number or with one for each unit."""
@@ -48,6 +49,8 @@ class Unit(NamedTuple):
 
     def weight_table(self, device: torch.device) -> torch.Tensor:
         """Return [units or 1, len(weights)] float64: the weights as they are now."""
+        for tensor in self.tensors() if device.type != "meta" else []:
+            require_values(tensor, "weight")
         columns = [
             moved(each.read(), device).double()
             if isinstance(each, Held)

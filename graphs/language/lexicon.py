@@ -10,6 +10,7 @@ import torch
 
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import EPSILON, FloatArray, IntArray, ranges
+from lattice.graphs.core.building import untraced
 from lattice.graphs.graph import FORMAT_VERSION, Graph, check_version
 from lattice.graphs.language.text import canonical, canonical_labels
 from lattice.graphs.symbols import SymbolTable
@@ -39,6 +40,7 @@ class Lexicon:
     12
     """
 
+    @untraced
     def __init__(
         self,
         pronunciations: Mapping[str, Any],
@@ -68,6 +70,7 @@ class Lexicon:
         self._weight = np.log(odds) - np.log(np.add.reduceat(odds, self._first)).repeat(self._count)
         self._graph: Graph | None = None
 
+    @untraced
     def graph(self) -> Graph:
         """Return the graph that reads phones and writes words, each on its first phone.
 
@@ -78,6 +81,7 @@ class Lexicon:
             self._graph = self._build(words, np.zeros_like(words), is_loop=True)
         return self._graph
 
+    @untraced
     def spell(self, words: Words) -> Graph:
         """Return an acceptor of the phones of one transcript. Its paths' probabilities sum to 1."""
         if not isinstance(words, Iterable):

@@ -12,7 +12,8 @@ from lattice.graphs import topologies
 from lattice.graphs.algebra.composition import compose
 from lattice.graphs.algebra.draft import draft_of, finish
 from lattice.graphs.algebra.tables import merged, output_table
-from lattice.graphs.graph import FORMAT_VERSION, Graph, check_version, require_graph
+from lattice.graphs.core.building import untraced
+from lattice.graphs.graph import FORMAT_VERSION, Graph, builds_graph, check_version, require_graph
 from lattice.graphs.language.lexicon import Lexicon, Words
 from lattice.graphs.language.ngram import estimate_ngram
 from lattice.graphs.topology import Topology
@@ -34,6 +35,7 @@ class LFMMIGraphs:
     (6, 7, 5)
     """
 
+    @untraced
     def __init__(
         self,
         lexicon: Lexicon,
@@ -64,6 +66,7 @@ class LFMMIGraphs:
         return self.topology.num_columns(int(self._units[-1]) + 1)
 
     @property
+    @untraced
     def denominator(self) -> Graph:
         """The n-gram, expanded by the topology: afresh each time, if that holds tensors."""
         if self._denominator is not None:
@@ -73,6 +76,7 @@ class LFMMIGraphs:
             self._denominator = graph
         return graph
 
+    @builds_graph
     def numerator(self, words: Words) -> Graph:
         """Return the denominator's paths that spell `words`, weighted also by the lexicon.
 
@@ -86,6 +90,7 @@ class LFMMIGraphs:
             )
         return self._expand(phones)
 
+    @builds_graph
     def decoding_graph(self, grammar: Graph | None = None) -> Graph:
         """Return the graph for `best_path`, which reads pdfs and writes `lexicon.words`.
 

@@ -30,7 +30,6 @@ class CompiledBatch:
         structure: if `graphs` have learned weights, the same batch with each arc's index as its
             weight. `tensors` are then that batch's, until a `WeightTable` fills them in.
         most_states: the states of the largest graph.
-        handle: stands for this batch in a traced program; None without `graphs`.
     """
 
     def __init__(
@@ -45,7 +44,7 @@ class CompiledBatch:
         self.most_states = tensors.start.shape[1]
         if graphs is not None:
             self.most_states = max((graph.num_states for graph in graphs), default=0)
-        self.handle = None if graphs is None else new_handle(self)
+        self._handle: torch.Tensor | None = None
         self._is_one_graph = graphs is not None and _are_one(graphs)
         self._memo = {} if memo is None else memo
 
@@ -59,6 +58,19 @@ class CompiledBatch:
         if isinstance(self.tensors.arcs, Band):
             return "band"
         return "shared" if len(self.tensors.start) == 1 else "sparse"
+
+    def handle(self) -> torch.Tensor:
+        """Return the tensor that stands for this batch in a traced program."""
+        if self._handle is None:
+            self._handle = new_handle(self)
+        return self._handle
+
+    def repeated(self, copies: int) -> "CompiledBatch":
+        """Return a batch that has all of `graphs`, `copies` times over."""
+        graphs = self.graphs
+        if copies == 1 or self._is_one_graph or graphs is None:
+            return self
+        return compile_batch(graphs * copies)
 
     def remember(self, key: Hashable, compute: Callable[[], Result]) -> Result:
         """Return `compute()`, called once for each `key`. Kernels keep their plans here.
@@ -173,7 +185,12 @@ def compile_batch(graphs: Sequence[Graph]) -> CompiledBatch:
 
 def compile_shared(graph: Graph) -> CompiledBatch:
     """Return `graph` compiled to serve a batch of any size. The graph caches it."""
-    return graph._remember("batch", lambda: compile_batch([graph]))
+    if "batch" not in graph._memo:
+        first = compile_batch([graph])
+        # Without the graph itself: in a cycle, both would outlive their last use.
+        graph._memo["batch"] = CompiledBatch(1, first.tensors, structure=first.structure)
+    kept: CompiledBatch = graph._memo["batch"]
+    return CompiledBatch(1, kept.tensors, (graph,), kept.structure, kept._memo)
 
 
 def _are_one(graphs: Sequence[Graph]) -> bool:

@@ -6,7 +6,8 @@ compiled with each arc's index as its weight, so one gather from the table fills
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ from torch.nn.functional import pad
 
 from lattice._tensors import moved
 from lattice._torch import refuse_tangent, requires_grad
+from lattice.graphs.core.learned import FIELDS
+from lattice.graphs.core.occupancy import mean_occupancy
 from lattice.graphs.core.stand_ins import for_sums
 from lattice.graphs.graph import Graph
 from lattice.graphs.layouts.band import Band
@@ -27,7 +30,9 @@ Tensor = torch.Tensor
 
 def learned_values(graphs: Sequence[Graph]) -> Tensor | None:
     """Return [G, L] float64, differentiably, or None if nothing is learned."""
-    by_graph = [[each.read() for each in graph._learned.values()] for graph in graphs]
+    by_graph = [
+        [graph._learned[name].read() for name in _learned_fields(graph)] for graph in graphs
+    ]
     parts = [part for own in by_graph for part in own]
     if not parts:
         return None
@@ -39,6 +44,10 @@ def learned_values(graphs: Sequence[Graph]) -> Tensor | None:
     ]
     longest = max([1] + [own.shape[0] for own in joined])
     return torch.stack([pad(own, (0, longest - own.shape[0])) for own in joined])
+
+
+def _learned_fields(graph: Graph) -> list[str]:
+    return [name for name in FIELDS if name in graph._learned]
 
 
 def learned_band_values(tensors: GraphTensors) -> Tensor | None:
@@ -65,6 +74,7 @@ class WeightTable:
         )
         self._structure = structure.repeated(len(learned))
         self._states = structure.start.shape[1]
+        self._is_repeated = learned.stride(0) == 0  # One graph's values, for every sequence.
         self.table = learned
         if not self._is_band:
             key = "table", learned.device
@@ -72,10 +82,31 @@ class WeightTable:
             self._places = places.expand(len(learned), -1)
             self.table = constants.expand(len(learned), -1).scatter(1, self._places, learned)
 
-    def batch(self, *, by_arc: bool) -> CompiledBatch:
-        """Return the batch with its present weights."""
+    def batch(self, *, by_arc: bool, with_leak: bool = False) -> CompiledBatch:
+        """Return the batch with the table's weights."""
         tensors = self._laid_out(self.table, by_arc)
-        return CompiledBatch(self._batch.size, tensors, self._batch.graphs)
+        known: dict[Hashable, Any] = {}
+        if with_leak and not self._is_band:
+            known["leak"] = self._leak()
+        size = max(self._batch.size, len(self.table))
+        return CompiledBatch(size, tensors, self._batch.graphs, memo=known)
+
+    def _leak(self) -> Tensor:
+        """Return the leak for the table's weights. The user's tensors may have changed since."""
+        graphs, states = self._batch.distinct_graphs(), self._states
+        leaks = []
+        for at in range(1 if self._is_repeated else len(self.table)):
+            graph = graphs[at % len(graphs)]
+            if graph._leak is not None:
+                leaks.append(graph._leak)
+                continue
+            arcs, own = for_sums(graph)._given, self.table[at].numpy(force=True)
+            start, final, weight = np.split(own, [states, 2 * states])
+            size, count = len(arcs.start), len(arcs.weight)
+            arcs = arcs._replace(weight=weight[:count], start=start[:size], final=final[:size])
+            leaks.append(mean_occupancy(arcs.select(arcs.weight > -np.inf)))
+        leak = stack(leaks, 0.0)
+        return moved(pad(leak, (0, states - leak.shape[1])), self.table.device)
 
     def direction(self, change: Tensor, *, by_arc: bool) -> GraphTensors:
         """Return a change [G, L] of the learned values, laid out like the weights."""
@@ -139,6 +170,8 @@ def _table_of(batch: CompiledBatch, device: torch.device) -> tuple[Tensor, Tenso
         spans = {name: at + np.arange(len(getattr(arcs, name))) for name, at in begins.items()}
         for name, span in spans.items():
             by_graph[-1][span] = getattr(arcs, name)
-        places.append(np.concatenate([np.zeros(0, np.int64), *map(spans.get, graph._learned)]))
+        places.append(
+            np.concatenate([np.zeros(0, np.int64), *map(spans.get, _learned_fields(graph))])
+        )
     constants = stack(by_graph, -np.inf)
     return moved(constants, device), moved(stack(places, constants.shape[1] - 1), device)

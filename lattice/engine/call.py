@@ -5,10 +5,11 @@ from typing import NamedTuple
 import torch
 
 from lattice._tensors import moved, widened
-from lattice._torch import requires_grad
+from lattice._torch import has_saved_tensor_hooks, requires_grad
 from lattice.engine.backends import backend_for
 from lattice.engine.packing import Graphs, OperatorGraphs, for_operator
 from lattice.engine.validation import checked_lengths
+from lattice.graphs.core.building import require_values
 from lattice.graphs.graph import Graph
 from lattice.graphs.layouts.compiled import CompiledBatch
 from lattice.graphs.layouts.weight_table import learned_band_values, learned_values
@@ -37,8 +38,12 @@ class Query(NamedTuple):
     most_labels: int | None  # a bound on any one graph's distinct labels, if one is known
 
     def narrow_width(self) -> int | None:
-        """Return how many columns of posteriors are enough, if that is fewer than all."""
-        if self.most_labels is None or self.call.backend != "cpu":
+        """Return how many columns of posteriors are enough, if that is fewer than all.
+
+        An activation checkpoint runs the call again, perhaps outside its `use_backend`, and needs
+        the same shapes. So there all columns are kept, as on the other back ends.
+        """
+        if self.most_labels is None or self.call.backend != "cpu" or has_saved_tensor_hooks():
             return None
         return self.most_labels if self.most_labels < self.scores.shape[2] else None
 
@@ -66,9 +71,13 @@ def make_query(
         learned = None if batch.structure is None else learned_values(batch.distinct_graphs())
         most_states = batch.most_states
         most_labels = None if torch.compiler.is_compiling() else batch.most_labels()
+    if isinstance(batch, CompiledBatch) and not scores.is_meta:
+        require_values(batch.tensors.final, "structure")
     if validate:
         lengths = checked_lengths(scores, batch, lengths, semiring)
     call = Call(moved(lengths, scores.device), batch, semiring, precise, backend_for(scores))
+    if learned is not None and not scores.is_meta:
+        require_values(learned, "learned weight")
     learned = None if learned is None else moved(learned, scores.device)
     return Query(widened(scores), learned, call, most_states, most_labels)
 

@@ -70,11 +70,11 @@ def second_derivatives(
             change=change,
             learned_change=by_counts,
             guard=guard,
-            call=ctx.call,
+            call=saved.call,
             width=saved.columns.shape[1] or None,
             counts=ctx.counts,
         )
-    is_used = ~found.total.isnan() | (change != 0).flatten(1).any(1)
+    is_used = ~found.total.isnan() | (change != 0).any(2).any(1)
     if by_counts is not None:
         is_used = is_used | (by_counts != 0).any(1)
     return saved._replace(values=found.values, counts=found.counts), is_used.double()

@@ -4,13 +4,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lattice._torch import has_modes, is_plain, retains_graph
+from lattice._torch import (
+    has_batched_gradient,
+    has_saved_tensor_hooks,
+    is_plain,
+    is_transformed,
+    retains_graph,
+)
 from lattice.engine.backends import kernels
 from lattice.engine.call import Call
 from lattice.engine.checkpoints import chosen_budget
 from lattice.engine.operator import Gradients, needs_gradient_by, operator
-from lattice.engine.packing import PackedGraphs, owners_of
+from lattice.engine.packing import PackedGraphs
 from lattice.engine.sweeper import Totals
+from lattice.graphs.core.handles import owners_if_known
 from lattice.kernels.interface import GradientShape
 
 Tensor = torch.Tensor
@@ -20,13 +27,14 @@ _WORTH_OVERWRITING = 2**18
 
 
 class SavedSweep(NamedTuple):
-    """The tensors that a backward pass has: the operator's first two, and those of `Totals`."""
+    """What a backward pass has: the operator's arguments, and the derivatives in `Totals`."""
 
     scores: Tensor
     learned: Tensor | None
     values: Tensor
     columns: Tensor
     counts: Tensor
+    call: Call
 
 
 def save_sweep(
@@ -40,26 +48,36 @@ def save_sweep(
     **_: object,
 ) -> None:
     """Keep what `gradients` needs, and what it takes to sweep again for a second derivative."""
-    ctx.save_for_backward(
-        *SavedSweep(scores, learned, result.values, result.columns, result.counts)
-    )
-    ctx.call, ctx.counts, ctx.owns_values = call, counts, hidden
+    tensors, ctx.call = [scores, learned, result.values, result.columns, result.counts], call
+    ctx.has_saved_call = is_transformed() and isinstance(call.graphs, PackedGraphs)
+    if isinstance(call.graphs, PackedGraphs):
+        if call.graphs.handles is not None:  # A handle does not keep its graph alive.
+            ctx.owners = owners_if_known(call.graphs.handles)
+        if ctx.has_saved_call:  # Only what is saved outlives a transform such as vmap.
+            tensors += [call.lengths, *call.graphs.tensors().values()]
+    ctx.save_for_backward(*tensors)
+    # A hook may keep what it is given, so the posteriors are then not ours to overwrite.
+    ctx.counts, ctx.owns_values = counts, hidden and not has_saved_tensor_hooks()
     time_major = bool(scores.stride(0) < scores.stride(1))
     ctx.gradient_shape = GradientShape(list(scores.shape), scores.dtype, time_major)
     ctx.budget = chosen_budget()  # On a GPU, the backward pass runs in another thread.
-    if isinstance(call.graphs, PackedGraphs) and not has_modes():
-        ctx.owners = owners_of(call.graphs)
 
 
 def saved_sweep(ctx: Any) -> SavedSweep:
     """Return what `save_sweep` kept."""
-    return SavedSweep(*ctx.saved_tensors)
+    scores, learned, values, columns, counts, *of_call = ctx.saved_tensors
+    call = ctx.call
+    if ctx.has_saved_call:
+        lengths, *graphs = of_call
+        named = dict(zip(call.graphs.tensors(), graphs, strict=True))
+        call = call._replace(lengths=lengths, graphs=call.graphs._replace(**named))
+    return SavedSweep(scores, learned, values, columns, counts, call)
 
 
 def gradients(ctx: Any, sweep: SavedSweep, upstream: Tensor) -> Gradients:
     """Return those by the scores and by the learned weights, given [B] `upstream`."""
     found: Gradients = {}
-    if needs_gradient_by(ctx, "scores") and _may_overwrite(ctx, sweep.values):
+    if needs_gradient_by(ctx, "scores") and _may_overwrite(ctx, sweep.values, upstream):
         found["scores"] = by_scores = sweep.values.detach()
         if (upstream != 1).any():
             by_scores.mul_(upstream.to(by_scores.dtype)[:, None, None])
@@ -74,7 +92,7 @@ def gradients(ctx: Any, sweep: SavedSweep, upstream: Tensor) -> Gradients:
     return found
 
 
-def _may_overwrite(ctx: Any, values: Tensor) -> bool:
+def _may_overwrite(ctx: Any, values: Tensor, upstream: Tensor) -> bool:
     """Whether the gradient can take the place of `values`, which saves touching fresh memory."""
     return (
         ctx.owns_values
@@ -84,6 +102,7 @@ def _may_overwrite(ctx: Any, values: Tensor) -> bool:
         and list(values.shape) == ctx.gradient_shape.sizes
         and not ctx.gradient_shape.time_major
         and not (torch.is_grad_enabled() or retains_graph())
+        and not (is_transformed() or has_batched_gradient([upstream]))
     )
 
 

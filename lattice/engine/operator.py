@@ -11,8 +11,9 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from lattice._torch import is_plain, is_transformed
+from lattice._torch import has_batched_gradient, is_plain, is_transformed
 from lattice.engine.flatten import flat_fields, flatten, is_record, rebuild
+from lattice.engine.vmap import Rule, into_batch, marked
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -24,6 +25,7 @@ def operator(
     fake: Callable[..., Any],
     backward: Callable[[Any, Any], Gradients] | None = None,
     save: Callable[..., None] | None = None,
+    vmap: Rule = into_batch,
 ) -> Callable[[Function], Function]:
     """Turn an annotated function into an operator. Its arguments and result may be NamedTuples.
 
@@ -35,6 +37,7 @@ def operator(
         backward: takes `ctx` and the result's gradient, which is shaped like the result, with None
             for a part that nothing used. `needs_gradient_by(ctx, name)` says which are wanted.
         save: takes `ctx`, the result and the arguments by name, and keeps what `backward` needs.
+        vmap: how `torch.vmap` runs it.
     """
 
     def register(function: Function) -> Function:
@@ -44,6 +47,7 @@ def operator(
         torch.library.impl(f"lattice::{name}", "default", signature.taking_flat(function))
         torch.library.register_fake(f"lattice::{name}", signature.taking_flat(fake))
         dispatched = getattr(torch.ops.lattice, name).default
+        torch.library.register_vmap(dispatched, _batching(dispatched, signature, vmap))
         direct, transformable = function, dispatched
         if backward is not None:
             direct, transformable = _differentiable(dispatched, function, signature, backward, save)
@@ -55,7 +59,7 @@ def operator(
                 output = dispatched(*flatten(args))
             elif is_transformed():
                 output = transformable(*flatten(args))
-            elif is_plain(args[0]):
+            elif is_plain(args[0]) and not has_batched_gradient(args):
                 output = direct(*args)
             else:
                 output = dispatched(*flatten(args))
@@ -108,6 +112,21 @@ class _Signature:
         return parts if self.result_record is None else self.result_record(*parts)
 
 
+def _batching(dispatched: Any, signature: _Signature, rule: Rule) -> Callable[..., Any]:
+    """Return `rule` in the form that torch takes."""
+    has_parts = signature.result_record is not None
+
+    def run(arguments: dict[str, Any]) -> list[torch.Tensor]:
+        output = dispatched(*flatten(tuple(arguments.values())))
+        return list(output) if has_parts else [output]
+
+    def batched(info: Any, axes: Sequence[Any], *flat: Any) -> tuple[Any, Any]:
+        results = rule(run, signature.named(marked(flat, axes)), info.batch_size)
+        return (tuple(results), (0,) * len(results)) if has_parts else (results[0], 0)
+
+    return batched
+
+
 def _differentiable(
     dispatched: Any,
     function: Callable[..., Any],
@@ -147,6 +166,7 @@ def _differentiable(
             key: staticmethod(each) for key, each in {**methods, "backward": run_backward}.items()
         }
         derived: Any = type(f"lattice{function.__name__}", (torch.autograd.Function,), members)
+        derived.generate_vmap_rule = True
         return derived.apply
 
     torch.library.register_autograd(dispatched, run_backward, setup_context=setup_flat)

@@ -6,15 +6,15 @@ is compiled when the operator runs and a new graph needs no new trace.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from lattice.errors import InputError
 from lattice.graphs.batch import GraphBatch, as_graph_batch, compiled_of
-from lattice.graphs.core.handles import owner_of
+from lattice.graphs.core.handles import owners_of
 from lattice.graphs.core.stand_ins import for_selection
-from lattice.graphs.graph import Graph, handle_of, require_graph
+from lattice.graphs.graph import Graph, handle_of, learned_mask, require_graph, with_learned_mask
 from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.compiled import CompiledBatch, compile_batch, compile_shared
 from lattice.graphs.layouts.compiler import GraphTensors
@@ -25,10 +25,23 @@ Graphs = Graph | GraphBatch | Sequence[Graph]
 
 
 class PackedGraphs(NamedTuple):
-    """A band's tensors and offsets, or else the handles of one batch or of some graphs."""
+    """Either the first three fields, or the others.
 
-    tensors: list[torch.Tensor]
-    offsets: list[int] | None  # None for handles
+    None is a list of tensors, because `is_grads_batched` cannot run an operator that takes one.
+    """
+
+    handles: torch.Tensor | None = None  # of one `CompiledBatch`, or of some `Graph`s
+    learned: list[int] | None = None  # for each `Graph`, its `learned_mask`
+    copies: int = 1  # how often `vmap` repeats the graphs of the handles
+    num_states: torch.Tensor | None = None  # this and the rest are a band's `GraphTensors`
+    start: torch.Tensor | None = None
+    final: torch.Tensor | None = None
+    label: torch.Tensor | None = None
+    weight: torch.Tensor | None = None
+    offsets: list[int] | None = None
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: each for name, each in self._asdict().items() if torch.is_tensor(each)}
 
 
 OperatorGraphs = CompiledBatch | PackedGraphs
@@ -61,36 +74,47 @@ def for_operator(graphs: Graphs, semiring: Semiring) -> OperatorGraphs:
     if isinstance(graphs, Graph) and not torch.compiler.is_compiling():
         return compile_shared(_for_semiring(graphs, semiring))
     listed = [graphs] if isinstance(graphs, Graph) else graphs
-    return PackedGraphs([handle_of(graph) for graph in listed], None)
+    handles = [handle_of(graph) for graph in listed]
+    return PackedGraphs(
+        handles=torch.stack(handles) if handles else torch.zeros(0, device="cpu"),
+        learned=[learned_mask(graph) for graph in listed],
+    )
 
 
 def pack(batch: CompiledBatch) -> PackedGraphs:
     """Return `batch` as tensors."""
-    if batch.handle is not None:
-        return PackedGraphs([batch.handle], None)
+    if batch.graphs is not None:
+        if not torch.compiler.is_compiling() and len(batch.graphs) == 1:
+            (graph,) = batch.graphs  # It outlives the batch that `compile_shared` made for a call.
+            return PackedGraphs(handles=handle_of(graph), learned=[learned_mask(graph)])
+        return PackedGraphs(handles=batch.handle())
     num_states, start, final, band = batch.tensors
     assert isinstance(band, Band)
-    return PackedGraphs([num_states, start, final, band.label, band.weight], list(band.offsets))
+    return PackedGraphs(
+        num_states=num_states,
+        start=start,
+        final=final,
+        label=band.label,
+        weight=band.weight,
+        offsets=list(band.offsets),
+    )
 
 
 def unpack(graphs: OperatorGraphs, semiring: Semiring) -> CompiledBatch:
     """Return the batch, with its epsilons folded by `semiring`, but no learned weight filled in."""
     if isinstance(graphs, CompiledBatch):
         return graphs.for_semiring(semiring)
-    if graphs.offsets is not None:
-        num_states, start, final, label, weight = graphs.tensors
-        band = Band(tuple(graphs.offsets), label, weight)
-        return CompiledBatch(len(num_states), GraphTensors(num_states, start, final, band))
-    owners = owners_of(graphs)
-    if owners and isinstance(owners[0], CompiledBatch):
-        return owners[0].for_semiring(semiring)
-    listed = [_for_semiring(graph, semiring) for graph in owners]
-    return compile_shared(listed[0]) if len(listed) == 1 else compile_batch(listed)
-
-
-def owners_of(graphs: PackedGraphs) -> list[Any]:
-    """Return the objects that the handles stand for. A handle does not keep its object alive."""
-    return [owner_of(handle) for handle in graphs.tensors] if graphs.offsets is None else []
+    if graphs.handles is None:
+        given = graphs.tensors()
+        band = Band(tuple(graphs.offsets or ()), given.pop("label"), given.pop("weight"))
+        return CompiledBatch(len(given["num_states"]), GraphTensors(**given, arcs=band))
+    owners = owners_of(graphs.handles)
+    if graphs.learned is None:
+        batch: CompiledBatch = owners[0]
+        return batch.for_semiring(semiring).repeated(graphs.copies)
+    pairs = zip(owners, graphs.learned, strict=True)
+    listed = [_for_semiring(with_learned_mask(graph, mask), semiring) for graph, mask in pairs]
+    return compile_shared(listed[0]) if len(listed) == 1 else compile_batch(listed * graphs.copies)
 
 
 def _for_semiring(graph: Graph, semiring: Semiring) -> Graph:

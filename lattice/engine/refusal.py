@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from lattice.engine.operator import Gradients, needs_gradient_by, operator
+from lattice.engine.vmap import one_by_one
 
 Tensor = torch.Tensor
 
@@ -35,7 +36,9 @@ def refuse(ctx: Any, by_result: Tensor, what: str) -> Gradients:
     }
 
 
-@operator(lambda gradient, shape, dtype, **_: gradient.new_empty(shape, dtype=dtype))
+@operator(
+    lambda gradient, shape, dtype, **_: gradient.new_empty(shape, dtype=dtype), vmap=one_by_one
+)
 def _refuse(gradient: Tensor, shape: list[int], dtype: torch.dtype, what: str) -> Tensor:
     raise NotImplementedError(f"lattice has no {what}")
 
@@ -49,6 +52,7 @@ def _save_guard(ctx: Any, result: Tensor, what: str, **arguments: Any) -> None:
     fake=lambda scores, **_: scores.new_empty(()),
     backward=lambda ctx, by_result: refuse(ctx, by_result, ctx.what),
     save=_save_guard,
+    vmap=one_by_one,
 )
 def _guard(scores: Tensor, learned: Tensor | None, what: str) -> Tensor:
     return scores.new_zeros(())

@@ -41,7 +41,7 @@ class Sweeper:
             assert self.given.structure is None
             graphs = self.given.to(scores.device)
         else:
-            graphs = self.weights.batch(by_arc=counts)
+            graphs = self.weights.batch(by_arc=counts, with_leak=call.semiring.leak > 0)
         self.sweep = Sweep(
             scores=scores.detach(),
             lengths=call.lengths,

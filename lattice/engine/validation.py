@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from lattice.engine.operator import Function, operator
 from lattice.engine.packing import OperatorGraphs, unpack
+from lattice.engine.vmap import one_by_one
 from lattice.errors import InputError
 from lattice.semirings import Semiring
 
@@ -22,7 +23,9 @@ Array = NDArray[Any]
 def check_operator(check: Function) -> Function:
     """Register `check`, which returns a copy of its first argument, as an operator."""
     first = next(iter(check.__annotations__))
-    return operator(lambda **given: given[first].new_empty(given[first].shape))(check)
+    return operator(lambda **given: given[first].new_empty(given[first].shape), vmap=one_by_one)(
+        check
+    )
 
 
 def on_host(*tensors: torch.Tensor) -> list[Array]:

@@ -1,8 +1,6 @@
 """What keeps LF-MMI training through wild scores and transcripts that do not fit."""
 
-import inspect
 import math
-import warnings
 
 import numpy as np
 import torch
@@ -11,6 +9,7 @@ from lattice._checks import flag, number
 from lattice.engine.operator import operator
 from lattice.engine.packing import Graphs, OperatorGraphs, for_operator, unpack
 from lattice.engine.validation import check_operator, on_host, require_labels, require_lengths
+from lattice.errors import warn
 from lattice.semirings import Log
 
 Tensor = torch.Tensor
@@ -83,20 +82,8 @@ def _check_lfmmi(
             f"sequence {at} ({frames[at]} frames): {_cause(totals[0][at], totals[1][at])}"
             for at in failed
         )
-        warnings.warn(
-            f"LF-MMI counts {failure_loss:g} a frame, with gradient 0, for {causes}",
-            RuntimeWarning,
-            stacklevel=_users_level(),
-        )
+        warn(f"LF-MMI counts {failure_loss:g} a frame, with gradient 0, for {causes}")
     return lengths.clone()
-
-
-def _users_level() -> int:
-    """Return the `stacklevel` of the nearest caller outside lattice and torch."""
-    frame, level = inspect.currentframe(), 0
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("lattice", "torch"):
-        frame, level = frame.f_back, level + 1
-    return level
 
 
 def _cause(num: float, den: float) -> str:

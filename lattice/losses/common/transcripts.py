@@ -7,6 +7,7 @@ import torch
 
 from lattice._checks import Integers, flag, integers, length_vector
 from lattice._tensors import moved
+from lattice._torch import is_batched
 from lattice.engine.validation import Array, check_operator, on_host, require_lengths
 from lattice.errors import InputError
 from lattice.graphs.topology import Topology, unit_of
@@ -80,7 +81,8 @@ def read_transcripts(
     if targets.dim() == 1:
         # No path fits more targets than steps, so cutting them off changes no result.
         width = min(targets.shape[0], steps if positions is None else positions - 1)
-        if target_lengths.is_cpu and size > 0 and not torch.compiler.is_compiling():
+        is_readable = not (torch.compiler.is_compiling() or is_batched(target_lengths))
+        if target_lengths.is_cpu and size > 0 and is_readable:
             width = min(width, max(int(target_lengths.max()), 0))
         target_lengths = moved(target_lengths, scores.device)
         begin = target_lengths.cumsum(0) - target_lengths

@@ -6,7 +6,7 @@ import torch
 
 from lattice._checks import Integers, class_index, length_vector, one_of, whole
 from lattice._tensors import widened
-from lattice._torch import break_trace
+from lattice._torch import break_trace, is_batched
 from lattice.engine.backends import result_for, to_working_device
 from lattice.errors import InputError
 from lattice.losses.common.module import LossModule
@@ -87,7 +87,8 @@ def joint_rnnt_loss(
         limits = Limits(Size(frames, "encoded"), Size(positions, "predicted"), classes, column)
         batch = read_batch(like, *transcripts, limits, validate)
         is_cut = any(tile.first_frame or tile.first_position for tile in tiles)
-        if is_cut and picks[0].requires_grad and (validate or like.is_cpu):
+        may_read = (validate or like.is_cpu) and not is_batched(picks[0])
+        if is_cut and picks[0].requires_grad and may_read:
             picks = _detach_negligible(picks, places, batch, grid, shape, output.dtype)
         totals = grid.totals(_assemble(picks, places, shape), batch, like=output)
         return result_for(output, reduce(totals, reduction, zero_infinity))
@@ -136,7 +137,7 @@ def _join_nothing(
 
 def _assemble(picks: list[Tensor], places: list[Tensor], shape: tuple[int, int, int]) -> Tensor:
     scores = picks[0].new_full((math.prod(shape),), -math.inf)
-    return scores.scatter_(0, torch.cat(places), torch.cat(picks)).view(shape)
+    return scores.index_put_((torch.cat(places),), torch.cat(picks)).view(shape)
 
 
 def _detach_negligible(
