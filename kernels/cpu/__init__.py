@@ -1,8 +1,20 @@
-"""The CPU back end: Numba, with explicit vectors, on as many threads as torch uses."""
+"""The CPU back end: Numba, with explicit vectors, on as many threads as torch uses.
+
+| Part | What it holds |
+|---|---|
+| `launch.py` | The back end's functions: they allocate results and choose a number format |
+| `formats/` | The number formats, one module each |
+| `plan/` | A compiled batch of graphs, regrouped for vectors |
+| `sweep/` | The forward and backward sweeps and the trace back, for any format and layout |
+| `gradient.py` | From posteriors to the gradient by the scores |
+| `picks/` | The fused log-softmax and pick of the transducer losses |
+| `simd/` | Vectors for Numba |
+| `jit.py`, `threads.py`, `arrays.py` | Compiling, threads, and memory shared with torch |
+"""
 
 from lattice.kernels.cpu.gradient import spread
 from lattice.kernels.cpu.launch import advance, alphas, best_path, posteriors, row_bytes, total
-from lattice.kernels.cpu.picks import pick, unpick
+from lattice.kernels.cpu.picks.launch import pick, unpick
 
 __all__ = [
     "advance",

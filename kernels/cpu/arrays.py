@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,15 +12,17 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
+Values = tuple[Array, ...]
+"""Storage for numbers in one of the `formats`: as a rule, one flat array for each of its parts."""
+
 _CACHE_LINE = 64
 _LARGE = 2**16
 
 
 def flat(tensor: torch.Tensor) -> Array:
     """Return all the memory that `tensor` spans. With its strides, that serves any layout."""
-    last = sum(
-        [(size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
-    )
+    strides = tensor.stride()
+    last = sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
     return tensor.as_strided((last + 1 if tensor.numel() else 0,), (1,)).numpy(force=True)
 
 

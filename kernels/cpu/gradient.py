@@ -6,23 +6,19 @@ import torch
 from lattice.kernels.cpu import threads
 from lattice.kernels.cpu.arrays import Array, flat, packed, zeros
 from lattice.kernels.cpu.jit import kernel
-from lattice.kernels.cpu.memory import take_ticket
+from lattice.kernels.cpu.simd.memory import take_ticket
 from lattice.kernels.interface import GradientShape
 
 
 def spread(
-    values: torch.Tensor,
-    columns: torch.Tensor,
-    upstream: torch.Tensor,
-    shape: GradientShape,
+    values: torch.Tensor, columns: torch.Tensor, upstream: torch.Tensor, shape: GradientShape
 ) -> torch.Tensor:
     """See `Backend.spread`."""
     (size, steps, classes), dtype, time_major = shape
-    gradient = (
-        zeros((steps, size, classes), dtype).transpose(0, 1)
-        if time_major
-        else zeros(shape.sizes, dtype)
-    )
+    if time_major:
+        gradient = zeros((steps, size, classes), dtype).transpose(0, 1)
+    else:
+        gradient = zeros(shape.sizes, dtype)
     scales = packed(upstream).astype(np.float64 if dtype == torch.float64 else np.float32)
     arrays = packed(values), packed(columns), scales, flat(gradient)
     # Items are runs of frames in the gradient's own order, so each thread touches its own pages.
@@ -37,13 +33,13 @@ def spread(
 
 @kernel
 def _spread(
-    values: Array,
-    columns: Array,
-    upstream: Array,
-    gradient: Array,
+    values: Array,  # [B, T, W]
+    columns: Array,  # [B, W]
+    upstream: Array,  # [B]
+    gradient: Array,  # [B * T * C] zeros
     classes: int,
     time_major: bool,
-    frames: int,
+    frames: int,  # in one item of work
     counter: Array,
 ) -> None:
     size, steps, width = values.shape
@@ -52,16 +48,16 @@ def _spread(
         if begin >= size * steps:
             return
         for frame in range(begin, min(begin + frames, size * steps)):
-            member, step = (frame % size, frame // size) if time_major else divmod(frame, steps)
-            scale, row = upstream[member], values[member, step]
+            sequence, step = (frame % size, frame // size) if time_major else divmod(frame, steps)
+            scale, posteriors = upstream[sequence], values[sequence, step]
             out = gradient[frame * classes : (frame + 1) * classes]
             if scale == 0:
                 continue
             if width == classes:
                 for column in range(width):
-                    out[column] = scale * row[column]
+                    out[column] = scale * posteriors[column]
             else:
-                for place, column in enumerate(columns[member]):
+                for place, column in enumerate(columns[sequence]):
                     if column < 0:
                         break
-                    out[column] = scale * row[place]
+                    out[column] = scale * posteriors[place]

@@ -9,6 +9,9 @@ from typing import Any, TypeVar, cast
 
 import numba
 
+from lattice.graphs.layouts import sparse
+from lattice.kernels import interface
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
@@ -42,6 +45,8 @@ def _cached(function: Function, **options: bool) -> Function:
 def specialise(modules: Sequence[ModuleType], name: str, **constants: Any) -> ModuleType:
     """Return a copy of the last of `modules`, in which all their functions see `constants`.
 
+    A module must come after those whose functions it imports, so that it calls their copies.
+    Functions are matched by name, so no two of these modules may define the same one.
     Closures would be simpler, but Numba cannot cache them reliably.
     """
     copies: dict[str, Any] = {}
@@ -61,8 +66,9 @@ def specialise(modules: Sequence[ModuleType], name: str, **constants: Any) -> Mo
 
 @functools.cache
 def _fingerprint() -> str:
-    folder = Path(__file__).parent
-    sources = [*sorted(folder.glob("*.py")), folder.parent / "interface.py"]
+    """Return a hash of every source file whose code or constants are compiled into a kernel."""
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    sources += Path(interface.__file__), Path(sparse.__file__)
     digest = hashlib.sha256(str(numba.config.BOUNDSCHECK).encode())
     for path in sources:
         digest.update(path.read_bytes())

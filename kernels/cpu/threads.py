@@ -15,12 +15,15 @@ import torch
 from numpy.typing import NDArray
 
 _WORTH_A_THREAD = 200_000
-"""Operations on single numbers that take as long as waking a thread."""
+"""Waking a thread takes as long as this many operations on single numbers."""
 
 
 def run(work: Callable[[NDArray[np.int64]], None], most: int, operations: int) -> None:
-    """Call `work(counter)` on 1 to `most` threads. Each takes its tickets from `counter`."""
+    """Call `work(counter)` on 1 to `most` threads. Each draws its items from `counter`."""
     counter = np.zeros(1, np.int64)
+    if most < 2 or operations < 2 * _WORTH_A_THREAD:
+        work(counter)
+        return
     helpers = []
     with contextlib.suppress(RuntimeError):  # While Python exits, no thread can start.
         for _ in range(min(torch.get_num_threads(), most, operations // _WORTH_A_THREAD) - 1):

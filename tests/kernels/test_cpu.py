@@ -5,11 +5,14 @@ import os
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from lattice import Leaky, entropy, forward_scores, posteriors, total_score
+from lattice.semirings import Semiring
 from tests.support.backends import assert_accurate, on, value_and_gradient
 from tests.support.random_graphs import random_batch
 from tests.support.sampling import FULL
@@ -18,15 +21,15 @@ from tests.support.sampling import FULL
 @pytest.fixture
 def formats(monkeypatch):
     """Lists each run's number format and sequences."""
-    from lattice.kernels.cpu import launch
+    from lattice.kernels.cpu.sweep import driver
 
-    runs, run = [], launch._run
+    runs, run = [], driver.run
 
-    def listed(job, numbers, members, *rest):
-        runs.append((numbers.__name__.rpartition(".")[2], sorted(members.tolist())))
-        return run(job, numbers, members, *rest)
+    def listed(sweep, numbers, sequences, *rest, **options):
+        runs.append((numbers.__name__.rpartition(".")[2], sorted(sequences.tolist())))
+        return run(sweep, numbers, sequences, *rest, **options)
 
-    monkeypatch.setattr(launch, "_run", listed)
+    monkeypatch.setattr(driver, "run", listed)
     return runs
 
 
@@ -60,11 +63,11 @@ def test_leaky_is_accurate_however_peaked(size, leak, spread, weights):
 @pytest.mark.parametrize("spread", [1.0, 150.0, 3000.0])
 @pytest.mark.parametrize(("weights", "leak"), [(1.0, 0.0), (30.0, 1e-30), (300.0, 0.0)])
 def test_plain_steps_lose_nothing_however_peaked(layout, size, spread, weights, leak, monkeypatch):
-    from lattice.kernels.cpu import launch
+    from lattice.kernels.cpu.sweep import driver
 
-    used, scratch = [], launch._scratch
+    used, scratch = [], driver.make_scratch
     monkeypatch.setattr(
-        launch, "_scratch", lambda plan, *rest: used.append(plan) or scratch(plan, *rest)
+        driver, "make_scratch", lambda plan, *rest: used.append(plan) or scratch(plan, *rest)
     )
     graphs = random_batch(layout, size, 60, 25, by_state=True, degree=7)
     masks = {id(g): -800.0 * (torch.arange(g.num_arcs) % 9 == 0) for g in graphs}
@@ -92,6 +95,33 @@ def test_a_graph_keeps_nothing_for_each_length_or_as_one_of_a_list():
     assert len(kept) == 1
 
 
+def test_a_semiring_that_no_format_serves_is_refused_by_name():
+    from lattice.kernels.cpu.formats import exact_format
+
+    class Unserved(Semiring):
+        pass
+
+    with pytest.raises(NotImplementedError, match=r"no number format for .*Unserved"):
+        exact_format(SimpleNamespace(semiring=Unserved()))
+
+
+def test_a_change_to_any_compiled_source_changes_the_caches_fingerprint(monkeypatch):
+    from lattice.graphs.layouts import sparse
+    from lattice.kernels import cpu, interface
+    from lattice.kernels.cpu import jit
+
+    package = [each for name, each in sys.modules.items() if name.startswith(cpu.__name__)]
+    sources = {Path(module.__file__) for module in (*package, interface, sparse)}
+    assert {"simd", "formats", "plan", "sweep", "picks"} <= {path.parent.name for path in sources}
+    read = Path.read_bytes
+    assert jit._fingerprint.__wrapped__() == jit._fingerprint()
+    for edited in sources:
+        monkeypatch.setattr(
+            Path, "read_bytes", lambda path, edited=edited: read(path) + b"#" * (path == edited)
+        )
+        assert jit._fingerprint.__wrapped__() != jit._fingerprint(), edited
+
+
 def python(*arguments, **environment):
     result = subprocess.run(
         [sys.executable, *arguments],
@@ -117,10 +147,11 @@ def test_garbage_with_numbas_bounds_checking_on():
 def test_bounds_checking_sees_an_overrun_by_a_vector():
     import numpy as np
 
-    from lattice.kernels.cpu import launch, split
+    from lattice.kernels.cpu.formats import FORMATS
+    from lattice.kernels.cpu.sweep.variants import variant_for
 
     with pytest.raises(IndexError):
-        launch._variant(split, "band").encode(np.zeros(9), (np.zeros(9), np.zeros(9)))
+        variant_for(FORMATS["split"], "band").encode(np.zeros(9), (np.zeros(9), np.zeros(9)))
 
 
 def test_kernels_work_where_nothing_can_be_cached():
@@ -128,7 +159,7 @@ def test_kernels_work_where_nothing_can_be_cached():
 from numba.core import caching
 caching.CacheImpl._locator_classes = []
 import numpy
-from lattice.kernels.cpu import picks
-print(picks._ticket(numpy.full(1, 7)))
+from lattice.kernels.cpu.picks import tiles
+print(tiles._ticket(numpy.full(1, 7)))
 """
     assert python("-c", program).strip() == "7"

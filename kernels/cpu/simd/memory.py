@@ -8,8 +8,8 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from lattice.kernels.cpu.simd import call_llvm, intrinsic, llvm_name
-from lattice.kernels.cpu.vector import Vector, as_vector, lane_numbers
+from lattice.kernels.cpu.simd.operations import call_llvm, intrinsic, llvm_name
+from lattice.kernels.cpu.simd.vector import Vector, as_vector, lane_numbers
 
 _INDEX = types.intp
 
@@ -46,7 +46,8 @@ def write(typing: Any, array: Any, at: Any, value: Any) -> Any:
     """Set `array[at]`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], _address(context, builder, array, *args[:2]))
+        data, place, number = args
+        builder.store(number, _address(context, builder, array, data, place))
 
     return types.void(array, _INDEX, array.dtype), emit
 
@@ -57,7 +58,8 @@ def load(typing: Any, array: Any, at: Any, count: Any) -> Any:
     vector = Vector(array.dtype, count.literal_value)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = _vector_address(context, builder, vector, array, *args[:2], vector.count)
+        data, place, _ = args
+        address = _vector_address(context, builder, vector, array, data, place, vector.count)
         return builder.load(address, align=1)
 
     return vector(array, _INDEX, count), emit
@@ -69,8 +71,9 @@ def store(typing: Any, array: Any, at: Any, vector: Any) -> Any:
     assert vector.dtype == array.dtype
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = _vector_address(context, builder, vector, array, *args[:2], vector.count)
-        builder.store(args[2], address, align=1)
+        data, place, lanes = args
+        address = _vector_address(context, builder, vector, array, data, place, vector.count)
+        builder.store(lanes, address, align=1)
 
     return types.void(array, _INDEX, vector), emit
 
@@ -86,9 +89,10 @@ def load_part(typing: Any, array: Any, at: Any, used: Any, padding: Any, count: 
     vector = Vector(array.dtype, count.literal_value)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = _vector_address(context, builder, vector, array, *args[:3])
-        mask = _first_lanes(context, builder, args[2], vector.count)
-        rest = as_vector(context, builder, args[3], padding, vector)
+        data, place, length, filler, _ = args
+        address = _vector_address(context, builder, vector, array, data, place, length)
+        mask = _first_lanes(context, builder, length, vector.count)
+        rest = as_vector(context, builder, filler, padding, vector)
         name = f"llvm.masked.load.{llvm_name(vector)}.p0"
         return call_llvm(builder, name, rest.type, [address, ir.IntType(32)(1), mask, rest])
 
@@ -101,30 +105,31 @@ def store_part(typing: Any, array: Any, at: Any, used: Any, vector: Any) -> Any:
     assert vector.dtype == array.dtype
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = _vector_address(context, builder, vector, array, *args[:3])
-        mask = _first_lanes(context, builder, args[2], vector.count)
+        data, place, length, lanes = args
+        address = _vector_address(context, builder, vector, array, data, place, length)
+        mask = _first_lanes(context, builder, length, vector.count)
         name = f"llvm.masked.store.{llvm_name(vector)}.p0"
-        call_llvm(builder, name, ir.VoidType(), [args[3], address, ir.IntType(32)(1), mask])
+        call_llvm(builder, name, ir.VoidType(), [lanes, address, ir.IntType(32)(1), mask])
 
     return types.void(array, _INDEX, _INDEX, vector), emit
 
 
 def _indexed(context: Any, builder: Any, signature: Any, args: Any, lane: int, size: int) -> Any:
     """Return the address of record `base + index[at + lane]`, where a record is `size` numbers."""
-    array, base, index, at = args[:4]
-    kinds = signature.args
+    array, base, index, at, *_ = args
+    array_type, _, index_type, *_ = signature.args
     entry = builder.load(
-        _address(context, builder, kinds[2], index, builder.add(at, at.type(lane)))
+        _address(context, builder, index_type, index, builder.add(at, at.type(lane)))
     )
-    place = builder.add(base, context.cast(builder, entry, kinds[2].dtype, _INDEX))
-    return _address(context, builder, kinds[0], array, builder.mul(place, at.type(size)), size)
+    place = builder.add(base, context.cast(builder, entry, index_type.dtype, _INDEX))
+    return _address(context, builder, array_type, array, builder.mul(place, at.type(size)), size)
 
 
 @intrinsic
 def gather(typing: Any, array: Any, base: Any, index: Any, at: Any, count: Any, size: Any) -> Any:
     """Return the records `base + index[at : at + count]` of `array`, each `size` numbers long.
 
-    By plain loads: the gather instruction is slower on most processors.
+    It uses ordinary loads, because the gather instruction is slower on most processors.
     """
     record = Vector(array.dtype, size.literal_value)
 
@@ -161,9 +166,10 @@ def scatter_add(typing: Any, array: Any, base: Any, index: Any, at: Any, vector:
     """Add each lane to `array[base + index[at + lane]]`, in order."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        *_, lanes = args
         for lane in range(vector.count):
             address = _indexed(context, builder, signature, args, lane, 1)
-            value = builder.extract_element(args[4], ir.IntType(32)(lane))
+            value = builder.extract_element(lanes, ir.IntType(32)(lane))
             builder.store(builder.fadd(builder.load(address), value), address)
 
     return types.void(array, _INDEX, index, _INDEX, vector), emit

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
-from lattice.kernels.cpu.vector import Vector, as_vector, common_vector, lane_numbers
+from lattice.kernels.cpu.simd.vector import Vector, as_vector, common_vector, lane_numbers
 
 
 def intrinsic(define: Callable[..., Any]) -> Callable[..., Any]:
@@ -51,8 +51,12 @@ def lane(typing: Any, vector: Any, index: Any) -> Any:
 
 @intrinsic
 def slide(typing: Any, lower: Any, upper: Any, by: Any) -> Any:
-    """Return one vector's worth of the lanes of both, from lane `by` of `lower` on."""
-    lanes = range(by.literal_value, by.literal_value + lower.count)
+    """Return one vector's worth of the lanes of both, from lane `by` of `lower` on.
+
+    A negative `by` counts from the end of `lower`.
+    """
+    first = by.literal_value % lower.count
+    lanes = range(first, first + lower.count)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.shuffle_vector(args[0], args[1], lane_numbers(lanes))
@@ -91,17 +95,16 @@ def select(typing: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
     assert vector is not None
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = as_vector(context, builder, args[1], chosen, vector)
-        return builder.select(
-            args[0], first, as_vector(context, builder, args[2], otherwise, vector)
-        )
+        lanes, first, second = args
+        first = as_vector(context, builder, first, chosen, vector)
+        return builder.select(lanes, first, as_vector(context, builder, second, otherwise, vector))
 
     return vector(mask, chosen, otherwise), emit
 
 
 @intrinsic
 def either(typing: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
-    """`select` for single float64 numbers, which stays free of a branch that could be missed."""
+    """`select` for single float64 numbers. It never becomes a branch, which could mispredict."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         choice = builder.select(*args)
@@ -198,7 +201,7 @@ def reinterpret(typing: Any, vector: Any, dtype: Any) -> Any:
 
 @intrinsic
 def keep_rolled(typing: Any) -> Any:
-    """Stop LLVM from unrolling the enclosing loop, which only slows one of a few turns."""
+    """Stop LLVM from unrolling the enclosing loop. That slows a loop of few iterations."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)

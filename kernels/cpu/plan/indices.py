@@ -1,4 +1,4 @@
-"""Kernels that turn the rows and labels of `Slots` into the positions that a sweep fetches."""
+"""Kernels that turn the ranks and labels of `Slots` into the places that a sweep fetches."""
 
 from typing import NamedTuple
 
@@ -6,13 +6,13 @@ import numpy as np
 
 from lattice.kernels.cpu.arrays import Array
 from lattice.kernels.cpu.jit import allocating_kernel
-from lattice.kernels.cpu.slots import Slots
+from lattice.kernels.cpu.plan.slots import Slots
 
 
 class Index(NamedTuple):
     """Where the lanes of each of N vectors lie."""
 
-    run: Array  # [N] the first lane's position if the rest follow it, else -1
+    run: Array  # [N] the first lane's place if the rest follow it, else -1
     lanes: Array  # [N * span]
 
 
@@ -22,18 +22,19 @@ class Columns(NamedTuple):
     The table, and the sums of a frame's posteriors, begin with a margin of one vector.
     """
 
-    used: Array  # [G, W] rising, then -1 where spare; every column, if W is C
-    in_table: Index  # by block of sites
-    users: Array  # [2G, blocks of columns, 2] the range of blocks of rows that read each
+    used: Array  # [G, W] the columns in rising order, padded with -1; all of them if W is C
+    in_table: Index  # for each vector of sites, where its columns lie in the table
+    users: Array  # [2G, blocks of columns, 2] the range of blocks of states that read each
     sink: Array  # [sites] where each posterior is added up
     busiest: Array  # [G] the column whose posteriors are added up in the margin
 
 
 @allocating_kernel
 def make_index(entries: Array, span: int, margin: int, unit: int) -> Index:
-    """Turn numbers into positions, and mark the vectors that one load can fetch.
+    """Turn numbers into places, and mark the vectors that one load can fetch.
 
-    An empty entry may read anything, so it never breaks a run.
+    Number n lies at `margin + n * unit`. An empty entry may read anything, so it never breaks a
+    run.
     """
     run, lanes = np.empty(len(entries) // span, np.int32), np.empty(len(entries), np.int32)
     for vector in range(len(run)):
@@ -51,10 +52,10 @@ def make_index(entries: Array, span: int, margin: int, unit: int) -> Index:
 @allocating_kernel
 def make_columns(
     slots: Slots,
-    count: int,
+    count: int,  # G
     by_state: bool,
-    classes: int,
-    width: int,
+    classes: int,  # C
+    width: int,  # W
     lanes: int,
     span: int,
 ) -> Columns:
@@ -82,7 +83,7 @@ def make_columns(
                     first[own * blocks + block] * span, first[own * blocks + block + 1] * span
                 ):
                     # The busiest column (CTC's blank, say) gets a sum for each lane, so that
-                    # its additions do not wait for one another.
+                    # its additions do not depend on one another.
                     sink[at] = at & (span - 1)
                     if label[at] >= 0:
                         label[at] = place[label[at]]
@@ -108,7 +109,7 @@ def frame_index(used: Array, span: int, stride: int) -> Index:
         for at in range(used.shape[1]):
             lanes[graph * blocks * span + at] = max(used[graph, at], 0) * stride
     for block in range(len(run)):
-        # Columns rise, and only spare ones fall back to 0, so the two ends show a run.
+        # Columns rise, and only padding falls back to 0, so the first and last lanes tell a run.
         is_run = stride == 1 and lanes[(block + 1) * span - 1] - lanes[block * span] == span - 1
         run[block] = lanes[block * span] if is_run else -1
     return Index(run, lanes)

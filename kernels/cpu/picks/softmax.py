@@ -1,6 +1,7 @@
-"""The softmax of some rows of logits, in float32 or float64.
+"""The softmax of each node of one frame, in float32 or float64.
 
-Long rows fill the lanes by themselves. Short ones are first laid end to end in `scratch`.
+A long node, which has many classes, fills the lanes by itself. Short nodes are first laid end to
+end in `scratch`.
 """
 
 import math
@@ -10,24 +11,27 @@ import numpy as np
 from numba import types
 from numba.extending import overload
 
-from lattice.kernels.cpu import memory, simd
+from lattice.kernels.cpu import simd
 from lattice.kernels.cpu.arrays import Array
-from lattice.kernels.cpu.exponential import exp_double, exp_single
 from lattice.kernels.cpu.jit import inline
-from lattice.kernels.cpu.memory import read, write
+from lattice.kernels.cpu.simd import memory
+from lattice.kernels.cpu.simd.exponential import exp_double, exp_single
+from lattice.kernels.cpu.simd.memory import read, write
 
 LANES = 16
 SHORT = 8
-"""The most classes of a short row."""
+"""The most classes of a short node."""
 
 
-class Rows(NamedTuple):
+class Nodes(NamedTuple):
+    """The nodes (t, u) of one frame t that are not padding."""
+
     logits: Array  # flat
-    begin: int
-    stride: int
-    size: int
+    begin: int  # where the logits of position 0 begin
+    stride: int  # from one position to the next
+    size: int  # the number of positions
     classes: int
-    normalisers: Array  # [size, 2] each row's maximum, and its sum of exponentials relative to it
+    normalisers: Array  # [size, 2] each maximum, and the sum of exponentials relative to it
     scratch: Array  # [size * SHORT + LANES], typed as the logits
 
 
@@ -42,12 +46,12 @@ def _choose_exp(x):  # type: ignore[no-untyped-def]
 
 
 @inline
-def normalise(rows: Rows) -> None:
-    """Fill `rows.normalisers`. A row that is all `-inf` gets (0, 1), and so stays as it is.
+def normalise(nodes: Nodes) -> None:
+    """Fill `nodes.normalisers`. A node that is all `-inf` gets (0, 1), and so stays as it is.
 
-    Sums are float64, or a confident row would lose its small terms beside the 1 of its maximum.
+    Sums are float64, or a confident node would lose its small terms beside the 1 of its maximum.
     """
-    logits, begin, stride, count, classes, normalisers, scratch = rows
+    logits, begin, stride, count, classes, normalisers, scratch = nodes
     if classes > SHORT:
         for u in range(count):
             top, mass = _normaliser(logits, begin + u * stride, classes, stride)
@@ -58,7 +62,7 @@ def normalise(rows: Rows) -> None:
         tops = memory.load_part(logits, begin + u * stride, classes, -math.inf, SHORT)
         top = simd.largest_lane(tops)
         write(normalisers, 2 * u, 0.0 if top == -math.inf else top)
-    _short_exponentials(rows, 0, count)
+    _short_exponentials(nodes, 0, count)
     for u in range(count):
         terms = memory.load_part(scratch, u * classes, classes, 0.0, SHORT)
         mass = simd.sum_of_lanes(simd.convert(terms, np.float64))
@@ -66,44 +70,46 @@ def normalise(rows: Rows) -> None:
 
 
 @inline
-def _normaliser(logits: Array, row: int, classes: int, next_row: int) -> tuple[float, float]:
-    whole = row + classes // LANES * LANES
+def _normaliser(logits: Array, node: int, classes: int, stride: int) -> tuple[float, float]:
+    """Return the maximum and the sum of exponentials of a long node that begins at `node`."""
+    whole = node + classes // LANES * LANES
     tops = tail = memory.load_part(logits, whole, classes % LANES, -math.inf, LANES)
-    for at in range(row, whole, LANES):
+    for at in range(node, whole, LANES):
         tops = simd.larger(memory.load(logits, at, LANES), tops)
     top = simd.largest_lane(tops)
     top = 0.0 if top == -math.inf else top
     sums = simd.convert(_exp(tail - top), np.float64)
-    for at in range(row, whole, LANES):
-        memory.prefetch(logits, at + next_row)
+    for at in range(node, whole, LANES):
+        memory.prefetch(logits, at + stride)
         sums = sums + simd.convert(_exp(memory.load(logits, at, LANES) - top), np.float64)
     return top, simd.sum_of_lanes(sums)
 
 
 @inline
-def _short_exponentials(rows: Rows, low: int, high: int) -> None:
-    logits, begin, stride, _, classes, normalisers, scratch = rows
-    for u in range(low, high):  # Each row overwrites the spare lanes of the one before.
-        row = memory.load_part(logits, begin + u * stride, classes, 0.0, SHORT)
-        memory.store(scratch, u * classes, row - read(normalisers, 2 * u))
+def _short_exponentials(nodes: Nodes, low: int, high: int) -> None:
+    """Fill `scratch` with the exponentials of the short nodes `low` to `high`."""
+    logits, begin, stride, _, classes, normalisers, scratch = nodes
+    for u in range(low, high):  # Each node overwrites the spare lanes of the one before.
+        node = memory.load_part(logits, begin + u * stride, classes, 0.0, SHORT)
+        memory.store(scratch, u * classes, node - read(normalisers, 2 * u))
     for at in range(low * classes, high * classes, LANES):
         memory.store(scratch, at, _exp(memory.load(scratch, at, LANES)))
 
 
 @inline
 def scaled_exponentials(
-    rows: Rows, low: int, high: int, factors: Array, out: Array, target: int
+    nodes: Nodes, low: int, high: int, factors: Array, out: Array, target: int
 ) -> None:
-    """Write the exponentials of rows `low` to `high` times their factors; row 0 is at `target`.
+    """Write the exponentials of the nodes `low` to `high`, times their `factors` [U].
 
-    `out` holds zeros, and a row whose factor is 0 is left so.
+    Position 0 belongs at `out[target]`. `out` holds zeros, which a node whose factor is 0 keeps.
     """
-    logits, begin, stride, _, classes, normalisers, scratch = rows
+    logits, begin, stride, _, classes, normalisers, scratch = nodes
     if classes <= SHORT:
-        _short_exponentials(rows, low, high)
+        _short_exponentials(nodes, low, high)
     for u in range(low, high):
         factor, top = read(factors, u), read(normalisers, 2 * u)
-        row, place = begin + u * stride, target + u * classes
+        node, place = begin + u * stride, target + u * classes
         if factor == 0:
             continue
         if classes <= SHORT:
@@ -112,9 +118,11 @@ def scaled_exponentials(
             )
             continue
         if classes < LANES:
-            part = memory.load_part(logits, row, classes, -math.inf, LANES)
+            part = memory.load_part(logits, node, classes, -math.inf, LANES)
             memory.store_part(out, place, classes, _exp(part - top) * factor)
             continue
         for block in range(0, classes, LANES):
             at = min(block, classes - LANES)  # An overlap is cheaper than a masked store.
-            memory.store(out, place + at, _exp(memory.load(logits, row + at, LANES) - top) * factor)
+            memory.store(
+                out, place + at, _exp(memory.load(logits, node + at, LANES) - top) * factor
+            )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lattice.kernels.cpu.jit import inline
-from lattice.kernels.cpu.simd import larger, nearest, reinterpret, select, smaller
+from lattice.kernels.cpu.simd.operations import larger, nearest, reinterpret, select, smaller
 
 LN2 = math.log(2)
 _LOG2E, _SQRT2 = 1 / LN2, math.sqrt(2)
@@ -51,7 +51,7 @@ def exp_double(x: Any) -> Any:
 @inline
 def exp_single(x: Any) -> Any:
     """Return float32 exp(x) for x <= 0, within 1e-7. NaN stays NaN."""
-    x = select(x < -88.0, -88.0, x)  # Its exponent is -127, whose bits spell 0.
+    x = select(x < -88.0, -88.0, x)  # Its exponent is -127, which is encoded as the number 0.
     biased = x * _LOG2E + (1.5 * 2**23 + 127)
     exponent = biased - (1.5 * 2**23 + 127)
     r = x - exponent * _LN2_HIGH_SINGLE - exponent * _LN2_LOW_SINGLE

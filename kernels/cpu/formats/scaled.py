@@ -1,0 +1,128 @@
+"""The fast first try for `Leaky`: float32 probabilities, with one scale for a whole row.
+
+After the leak, every state holds at least `coefficient * leak[state]` of its row's mass. While
+that is far above float32's smallest number, underflow loses nothing. A step where it is not turns
+the scale into NaN, and `launch.py` repeats that sequence in an exact format.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from lattice.graphs.layouts.compiled import CompiledBatch
+from lattice.kernels.cpu import simd
+from lattice.kernels.cpu.arrays import Array, packed
+from lattice.kernels.cpu.formats._single import broadcast, gather, load, select, store
+from lattice.kernels.cpu.jit import inline
+from lattice.kernels.cpu.simd.exponential import power_of_two, split_exp
+from lattice.kernels.interface import Sweep
+from lattice.semirings import Leaky
+
+__all__ = ["broadcast", "gather", "load", "select", "store"]  # It never serves a band.
+
+LANES = 8
+DTYPE = np.float32
+PARTS = 1
+EXACT = False
+SHARES_A_SCALE = True
+
+_DRIFT = 3e-8
+"""The error that each step adds if float32 always rounds the same way, as with constant scores."""
+
+
+def serves(sweep: Sweep) -> bool:
+    if not isinstance(sweep.semiring, Leaky) or sweep.precise or sweep.counts:
+        return False
+    return sweep.semiring.leak > 0 and sweep.graphs.layout == "shared" and least_mass(sweep) > 0
+
+
+def lanes_for(layout: str, sequences: int) -> int:
+    """Return 16, unless lanes are sequences and half of them would stay empty."""
+    return LANES if layout == "shared" and sequences <= LANES else 2 * LANES
+
+
+def is_accurate(totals: Array, lengths: Array) -> Array:
+    """Return [B]: whether each sequence's results can be kept."""
+    tolerance = np.maximum(1e-5, 1e-6 * np.abs(totals))
+    accurate: Array = np.isfinite(totals) & (lengths * _DRIFT <= tolerance)
+    return accurate
+
+
+def least_mass(sweep: Sweep) -> float:
+    """Return the smallest mass of a row at which underflow is harmless, or 0 if there is none."""
+    least_leak = sweep.graphs.remember("least leak", lambda: _least_leak(sweep.graphs))
+    floor = min(sweep.semiring.leak, 1.0) * least_leak
+    return 1e-27 / floor if floor > 1e-21 else 0.0
+
+
+def _least_leak(graphs: CompiledBatch) -> float:
+    """Return the least leak into any state that can hold mass, or 0 if a weight is extreme."""
+    src, dst, _, weight = (packed(part)[0] for part in graphs.arc_list())
+    leak, start = packed(graphs.leak())[0], packed(graphs.tensors.start)[0]
+    holds_mass = (leak > 0) | (start > -np.inf)
+    holds_mass[dst[holds_mass[src] & (weight > -np.inf)]] = True
+    is_tame = holds_mass.any() and weight.max(initial=0) < 5
+    return float(leak[holds_mass].min()) if is_tame else 0.0
+
+
+@inline
+def zero() -> Any:
+    return simd.splat(np.float32(0), LANES)
+
+
+@inline
+def times(a: Any, b: Any) -> Any:
+    return a * b
+
+
+@inline
+def plus(a: Any, b: Any) -> Any:
+    return a + b
+
+
+@inline
+def plus_two(a: Any, b: Any, c: Any) -> Any:
+    return a + (b + c)
+
+
+@inline
+def plus_lanes(a: Any) -> Any:
+    return simd.splat(simd.sum_of_lanes(a), LANES)
+
+
+@inline
+def from_log(x: Any, precise: bool) -> Any:
+    mantissa, exponent = split_exp(x, False)
+    return simd.convert(mantissa * power_of_two(simd.smaller(exponent, 1000.0)), np.float32)
+
+
+@inline
+def to_log(a: Any, lane: int) -> float:
+    return math.log(np.float64(simd.lane(a, lane)))
+
+
+@inline
+def rescale(a: Any, mass: Any) -> Any:
+    return a * (1.0 / mass)
+
+
+@inline
+def log_scale(mass: Any, lane: int, least: float) -> float:
+    # This is the log of the factor as it was rounded, so that its rounding adds no error.
+    is_safe = least < simd.lane(mass, lane) < 1e30
+    return -to_log(1.0 / mass, lane) if is_safe else math.nan
+
+
+@inline
+def share(a: Any, total: Any) -> Any:
+    """Return `a` in its row's own scale, which normalising the frame takes out."""
+    return a
+
+
+summand = share
+
+
+@inline
+def count(counts: Array, at: int, mask: Any, a: Any, total: Any) -> None:
+    """Do nothing. A count needs the scales of past rows, so `serves` declines such sweeps."""

@@ -1,0 +1,43 @@
+"""Arc counts, from the order in which the backward sweep finds them to that of `arc_list`."""
+
+import numpy as np
+import torch
+
+from lattice.kernels.cpu.arrays import Array
+from lattice.kernels.cpu.plan.plan import Plan
+from lattice.kernels.cpu.plan.slots import regroup
+from lattice.kernels.interface import Sweep
+
+
+def most_slots(plan: Plan) -> int:
+    """Return the most slots of any graph's backward sweep."""
+    return int(np.diff(_first_backward_slots(plan)).max())
+
+
+def reorder_counts(
+    plan: Plan, sweep: Sweep, counts: Array, *, items: Array, span: int, out: Array
+) -> None:
+    """Move `counts` [items, slots * lanes] of the sequences `items` to `out` [B, N].
+
+    To learn which arc each slot holds, it regroups arcs whose weights are their own indices.
+    """
+
+    def indices(weight: torch.Tensor) -> torch.Tensor:
+        place = torch.arange(weight[0].numel(), dtype=torch.float64, device="cpu")
+        return place.view(weight.shape[1:]).expand_as(weight)
+
+    layout = sweep.graphs.tensors.arcs.reweighted(indices)
+    places = regroup(layout, plan.num_states, span, sweep.scores.shape[2]).weight
+    first = _first_backward_slots(plan) * span
+    for sequences, own in zip(items, counts, strict=True):
+        graph = sequences[0] % len(plan.num_states)
+        place = places[first[graph] : first[graph + 1]]
+        entry = np.flatnonzero(place >= 0)
+        by_sequence = own.reshape(-1, len(sequences))[entry].T
+        out[sequences[:, None], place[entry].astype(np.int64)] = by_sequence
+
+
+def _first_backward_slots(plan: Plan) -> Array:
+    """Return [G + 1]: where each graph's backward slots begin."""
+    first: Array = plan.arcs.first[len(plan.num_states) * plan.blocks :: plan.blocks]
+    return first

@@ -1,0 +1,118 @@
+"""The `Plan`: all that a sweep needs to know about its graphs.
+
+One sweep serves every layout, because each becomes the same thing: blocks of states, each with a
+list of slots that say which vector to fetch from the previous step's row.
+
+| Layout | Lanes are | A slot fetches |
+|---|---|---|
+| band | neighbouring states | a shifted run of them |
+| sparse | states of like degree | a gather |
+| shared | sequences | one state of each, with one load |
+
+A stored row has a margin on both sides, so that a run may begin or end outside it.
+"""
+
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lattice.graphs.layouts.band import Band
+from lattice.graphs.layouts.compiled import CompiledBatch
+from lattice.graphs.layouts.sparse import Sparse
+from lattice.kernels.cpu.arrays import Array, Values, aligned, packed
+from lattice.kernels.cpu.plan.indices import Columns, Index, make_columns, make_index
+from lattice.kernels.cpu.plan.slots import regroup
+
+_NO_INDEX = Index(np.zeros(0, np.int32), np.zeros(0, np.int32))
+
+_FEWEST_PLAIN = 5
+"""With this many arcs for each state, or more, converting a row to plain numbers pays."""
+
+
+class SlotArcs(NamedTuple):
+    """The arcs of G graphs in both directions, numbered as in `slots.py`."""
+
+    first: Array  # [blocks + 1] each block's first slot
+    source: Index  # for each slot, where it reads the previous step's row; empty for a band
+    offsets: Array  # [K] a band's offsets, rising
+    weight: Values  # [slots * span]
+    # The same weights for `sweep/plain.py`. They are None if this variant has no plain steps, and
+    # empty if these graphs do not suit them.
+    plain: Any
+    neighbours: int  # K, if the offsets are 0 to K - 1; else 0
+
+
+class Plan(NamedTuple):
+    """Everything about G graphs that depends on neither the scores nor their strides."""
+
+    arcs: SlotArcs
+    columns: Columns
+    state: Array  # [ranks] the state that has each rank, or -1
+    leak: Values  # [ranks] the probability of leaking into that state
+    support: int  # from this rank on, every graph's leak is zero
+    twin: Index  # for each backward block, its states' places in a forward row; empty for a band
+    num_states: Array  # [G] not yet clipped
+    blocks: int  # for each graph and direction
+    margin: int
+    by_state: bool
+
+
+def make_plan(
+    graphs: CompiledBatch, variant: ModuleType, *, classes: int, width: int, leaky: bool
+) -> Plan:
+    """Plan for a variant of the sweep that reads at most `width` of `classes` columns."""
+    layout, numbers, lanes, span = graphs.tensors.arcs, variant.numbers, variant.LANES, variant.SPAN
+    num_states = packed(graphs.tensors.num_states)
+    offsets = layout.offsets if isinstance(layout, Band) else (0,)
+    margin = lanes * (2 + max(-offsets[0], offsets[-1], 0) // lanes)
+    slots = regroup(layout, num_states, span, classes)
+    source = twin = _NO_INDEX
+    if not isinstance(layout, Band):
+        source = make_index(slots.source, span, margin, lanes // span)
+        twin = make_index(slots.twin, span, margin, lanes // span)
+
+    def encode(logs: Array) -> Values:
+        values = aligned(numbers.PARTS, len(logs) + lanes, numbers.DTYPE)
+        variant.encode(logs, values)
+        return values
+
+    count, weight = len(num_states), encode(slots.weight)
+    leak, support = weight, 0  # Without a leak, only its type matters.
+    if leaky:
+        state = slots.state.reshape(2, count, -1)
+        shares = np.take_along_axis(packed(graphs.leak())[None], state, 2)
+        shares = shares * (state >= 0)
+        support = int(shares.any((0, 1)).nonzero()[0].max(initial=-1)) + 1
+        with np.errstate(divide="ignore"):
+            leak = encode(np.log(shares).ravel())
+    plain = None
+    if numbers.PLAIN_PARTS and not isinstance(layout, Band):
+        is_dense = layout.by_state and slots.first[-1] >= _FEWEST_PLAIN * len(slots.first)
+        plain = (np.zeros(0),) * numbers.PLAIN_PARTS
+        if is_dense:
+            plain = numbers.plain_weights(weight, len(slots.weight))
+    neighbours = len(offsets) if offsets == tuple(range(len(offsets))) else 0
+    return Plan(
+        arcs=SlotArcs(slots.first, source, np.array(offsets), weight, plain, neighbours),
+        columns=make_columns(slots, count, layout.by_state, classes, width, lanes, span),
+        state=slots.state,
+        leak=leak,
+        support=support,
+        twin=twin,
+        num_states=num_states,
+        blocks=(len(slots.first) - 1) // (2 * count),
+        margin=margin,
+        by_state=layout.by_state,
+    )
+
+
+def directed_plan(plan: Plan, variant: ModuleType, change: Band | Sparse, classes: int) -> Plan:
+    """Return `plan` with the weights of `change` as the derivatives of its own."""
+    numbers, plain = variant.numbers, plan.arcs.plain
+    changes = regroup(change, plan.num_states, variant.SPAN, classes).weight
+    weight = aligned(numbers.PARTS, len(plan.arcs.weight[0]), numbers.DTYPE)
+    variant.encode_changes(plan.arcs.weight, changes, weight)
+    if plain is not None and len(plain[0]):
+        plain = numbers.plain_weights(weight, len(changes))
+    return plan._replace(arcs=plan.arcs._replace(weight=weight, plain=plain))

@@ -1,0 +1,122 @@
+"""The records that the sweep's kernel takes besides the `Plan`, and the memory that it works in."""
+
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lattice.kernels.cpu.arrays import Array, Values, aligned
+from lattice.kernels.cpu.jit import inline
+from lattice.kernels.cpu.plan.indices import Index
+from lattice.kernels.cpu.plan.plan import Plan
+
+# The storage of rows begins with four that have fixed uses. Those of alpha follow.
+FINAL_ROW = 0  # the final weights
+LEAKED_ROW = 1  # alpha after the leak, where alpha before it is needed again
+WORKING_ROWS = 2  # two rows used in turn, for beta or for the steps of alpha that are not kept
+FIXED_ROWS = 4
+
+
+class Scores(NamedTuple):
+    """The [B, T, C] scores, where they lie."""
+
+    flat: Array  # all the memory that they span
+    batch_stride: int
+    step_stride: int
+    in_frame: Index  # for each graph and block of the columns that it uses, their places in a frame
+    precise: bool  # whether to convert them with float64's precision
+
+
+class Task(NamedTuple):
+    """What to compute. Outputs have the format's type `LOG`, and are empty if not wanted."""
+
+    scores: Scores
+    lengths: Array  # [B] clipped to T
+    items: Array  # [items, LANES // SPAN] sequences, longest first; the last may be repeated
+    start: Array  # [B or 1, S] float64 logs
+    final: Array  # [B or 1, S] float64 logs
+    score_changes: Any  # the derivatives of `scores.flat` along the direction; None without one
+    start_changes: Any  # likewise
+    final_changes: Any  # likewise
+    leak: float  # the coefficient
+    least_mass: float  # for the format's `log_scale`
+    keep_every: int  # the steps from one kept row of alpha to the next; 0 if none is needed again
+    later_steps: int  # the most steps that may follow this sweep, before the final weights
+    total: Array  # [B] output
+    alphas: Array  # [B, T + 1, S] output, -inf at first
+    edge: Array  # [B, S] output, -inf at first: the last sweep's last row, before the leak
+
+
+class BackwardTask(NamedTuple):
+    """What the backward sweep writes."""
+
+    posteriors: Array  # [B * T * W] zeros at first
+    counts: Array  # [items, a graph's backward slots * LANES] zeros at first; or [items, 0]
+    steps: int  # T
+    negligible: float  # on a band, posteriors below this may be dropped
+
+
+class TraceTask(NamedTuple):
+    """What the trace back reads of `Incoming`, and what it writes of `Backtrace`."""
+
+    first_arc: Array  # [G, S + 1]
+    src: Array  # [G, A]
+    label: Array  # [G, A]
+    weight: Array  # [G, A]
+    rank_of: Array  # [G, ranks + 1] each state's forward rank; empty for a band
+    classes: int
+    class_stride: int
+    arcs: Array  # [B, T] -1 at first
+    first: Array  # [B] -1 at first
+
+
+class Frame(NamedTuple):
+    """Memory for one frame of an item."""
+
+    table: Values  # [(blocks of columns + 2) * LANES] the scores, in the number format
+    sums: Array  # [(blocks of columns + 2) * LANES] the posteriors, before they are normalised
+    begins: Array  # [LANES] int64: where each sequence's frame begins in the scores or posteriors
+    log_scale: Array  # [LANES] float64: the log of the scale that each sequence's row shares
+
+
+class Scratch(NamedTuple):
+    """One thread's memory."""
+
+    rows: Values  # [(FIXED_ROWS + rows of alpha) * row_size]
+    row_size: int  # with both margins
+    plain: Any  # [row_size] a row for `plain.py`; None or empty as the plan's plain weights are
+    frame: Frame
+    raw: Array  # float64: room for a row of logs, or for a cone of `trace.py`
+    lengths: Array  # [LANES] float64: the length of each lane's sequence
+
+
+@inline
+def row_number(keep_every: int, step: int) -> int:
+    """Return which row of storage holds alpha at `step`."""
+    if keep_every < 2:
+        return FIXED_ROWS + (step if keep_every else step & 1)
+    return WORKING_ROWS + (step & 1) if step % keep_every else FIXED_ROWS + step // keep_every
+
+
+def make_scratch(plan: Plan, variant: ModuleType, alpha_rows: int, cone_size: int) -> Scratch:
+    """Allocate one thread's memory."""
+    lanes, parts, dtype = variant.LANES, variant.numbers.PARTS, variant.numbers.DTYPE
+    row_size = plan.blocks * lanes + 2 * plan.margin
+    # Only storage that is gathered from is kept in pairs: a sparse layout's rows, and any table
+    # whose lanes are columns.
+    in_pairs = variant.numbers.IN_PAIRS and not variant.ACROSS
+    row_arrays = 1 if in_pairs and not variant.BAND else parts
+    rows = aligned(row_arrays, (FIXED_ROWS + alpha_rows) * row_size * parts // row_arrays, dtype)
+    size = (plan.columns.users.shape[1] + 2) * lanes
+    (sums_and_table,) = aligned(1, (parts + 1) * size, dtype)
+    sums_and_table.fill(0)
+    table = tuple(sums_and_table[size:].reshape(1 if in_pairs else parts, -1))
+    raw = np.empty(max(row_size, cone_size) + 2 * lanes)
+    lengths, log_scale = raw[-2 * lanes :].reshape(2, lanes)
+    plain = plan.arcs.plain
+    if plain is not None and len(plain[0]):
+        plain = aligned(len(plain), row_size, np.float64)
+        for part in plain:
+            part.fill(0)
+    frame = Frame(table, sums_and_table[:size], np.zeros(lanes, np.int64), log_scale)
+    return Scratch(rows, row_size, plain, frame, raw, lengths)

@@ -1,0 +1,35 @@
+"""A copy of the sweep's source for each number format and layout."""
+
+import functools
+from types import ModuleType
+
+from lattice.kernels.cpu.jit import specialise
+from lattice.kernels.cpu.sweep import (
+    backward,
+    forward,
+    frames,
+    logs,
+    plain,
+    pull,
+    rows,
+    shares,
+    trace,
+    window,
+    work,
+)
+
+_SOURCE = pull, plain, shares, rows, logs, frames, window, forward, backward, trace, work
+
+
+@functools.cache
+def variant_for(numbers: ModuleType, layout: str) -> ModuleType:
+    """Return a module with the functions of `_SOURCE`, and the values of `constants.py`."""
+    return specialise(
+        _SOURCE,
+        f"{numbers.__name__.rpartition('.')[2]}_{layout}",
+        numbers=numbers,
+        BAND=layout == "band",
+        ACROSS=layout == "shared",
+        LANES=numbers.LANES,
+        SPAN=1 if layout == "shared" else numbers.LANES,
+    )
