@@ -1,4 +1,7 @@
-"""The GPU back end. It never waits for the device, and never adds floats atomically."""
+"""The GPU back end. It never synchronises with the device, and never adds floats atomically.
+
+`launch` picks a number format from `formats`, and runs `band_sweep` or `tiled_sweep` with it.
+"""
 
 from lattice.kernels.triton.gradient import spread
 from lattice.kernels.triton.launch import advance, alphas, best_path, posteriors, row_bytes, total

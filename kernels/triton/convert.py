@@ -1,100 +1,90 @@
-"""Elementwise kernels, between logs, words and fixed-point sums."""
+"""Elementwise kernels between the caller's logs and a number format's words."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 import triton
 import triton.language as tl
-from lattice.kernels.triton import numbers
+from lattice.kernels.interface import Sweep
 from lattice.kernels.triton.jit import helper, kernel, launch
 
-_BLOCK = tl.constexpr(1024)
-_THREADS = 256
+if TYPE_CHECKING:  # The formats import this module.
+    from lattice.kernels.triton.formats import Format
+
+BLOCK = tl.constexpr(1024)
+THREADS = 256
 
 
 def as_floats(logs: torch.Tensor) -> torch.Tensor:
-    """Return complex logs as kernels take them, with a last axis of 2."""
+    """Return logs as kernels take them: complex ones get a last axis of 2."""
     return torch.view_as_real(logs) if logs.is_complex() else logs
 
 
-def to_words(logs: torch.Tensor, form: str) -> torch.Tensor:
-    """Return logs as words."""
-    floats = as_floats(logs.contiguous())
-    words = logs.new_empty(floats.shape, dtype=torch.int64)
-    programs = triton.cdiv(logs.numel(), _BLOCK.value)
-    launch(encode, programs, _THREADS, floats, words, logs.numel(), FORMAT=form)
+def to_words(logs: torch.Tensor, numbers: "Format") -> torch.Tensor:
+    """Return logs of any shape as words, with one more axis for the words of a value."""
+    words = logs.new_empty(*logs.shape, numbers.WORDS, dtype=torch.int64)
+    launch(
+        encode,
+        programs=triton.cdiv(logs.numel(), BLOCK.value),
+        threads=THREADS,
+        logs=as_floats(logs.contiguous()),
+        words=words,
+        count=logs.numel(),
+        numbers=numbers,
+    )
     return words
 
 
-def to_logs(
-    alpha: torch.Tensor, lengths: torch.Tensor, num_states: torch.Tensor, form: str
-) -> torch.Tensor:
-    """Return [B, T + 1, S] words as logs, with `-inf` for the padding, which is not read."""
-    logs = alpha.new_empty(alpha.shape, dtype=torch.float64)
-    size, rows, states = alpha.shape[:3]
-    arguments = alpha, logs, lengths, num_states.expand(size).contiguous(), rows, states
-    programs = size * triton.cdiv(rows * states, _BLOCK.value)
-    launch(decode, programs, _THREADS, *arguments, FORMAT=form)
-    return torch.view_as_complex(logs) if form == "dual" else logs
-
-
-def to_posteriors(
-    sums: torch.Tensor, totals: torch.Tensor, lengths: torch.Tensor, dtype: torch.dtype
-) -> torch.Tensor:
-    """Return [B, T, C] fixed-point sums as floats, NaN where their sequence's total is."""
-    values = sums.new_empty(sums.shape, dtype=dtype)
-    size, steps, classes = sums.shape
-    programs = size * triton.cdiv(steps * classes, _BLOCK.value)
-    launch(finish, programs, _THREADS, sums, values, totals, lengths, steps, classes)
-    return values
+def to_logs(sweep: Sweep, words: torch.Tensor, numbers: "Format") -> torch.Tensor:
+    """Return [B, R, S, WORDS] words as [B, R, S] logs. Padding is not read, and gives `-inf`."""
+    size, rows, states, _ = words.shape
+    logs = sweep.start.new_empty(size, rows, states)
+    launch(
+        decode,
+        programs=size * triton.cdiv(rows * states, BLOCK.value),
+        threads=THREADS,
+        words=words,
+        logs=as_floats(logs),
+        lengths=sweep.lengths.contiguous(),
+        num_states=sweep.graphs.tensors.num_states.expand(size).contiguous(),
+        rows=rows,
+        states=states,
+        numbers=numbers,
+    )
+    return logs
 
 
 @kernel
-def encode(logs: tl.tensor, words: tl.tensor, count: tl.int64, FORMAT: tl.constexpr) -> None:
-    at = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
-    numbers.store(words, at, numbers.load_log(logs, at, at < count, FORMAT), at < count, FORMAT)
+def encode(
+    logs: tl.tensor,  # [count] logs
+    words: tl.tensor,  # [count] values in words: the result
+    count: tl.int64,
+    numbers: tl.constexpr,
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    numbers.store(words, at, numbers.load_log(logs, at, at < count), at < count)
 
 
 @kernel
 def decode(
-    words: tl.tensor,
-    logs: tl.tensor,
-    lengths: tl.tensor,
-    num_states: tl.tensor,
+    words: tl.tensor,  # [B, rows, S] values in words
+    logs: tl.tensor,  # [B, rows, S] logs: the result
+    lengths: tl.tensor,  # [B]
+    num_states: tl.tensor,  # [B]
     rows: tl.int64,
     states: tl.int64,
-    FORMAT: tl.constexpr,
+    numbers: tl.constexpr,
 ) -> None:
-    member, at = _tile(rows * states)
-    length = tl.minimum(tl.maximum(tl.load(lengths + member), 0), rows - 1)
-    is_real = (at < (length + 1) * states) & (at % states < tl.load(num_states + member))
-    place = member * rows * states + at
-    value = numbers.load(words, place, is_real, FORMAT)
-    numbers.store_log(logs, place, value, at < rows * states, FORMAT)
-
-
-@kernel
-def finish(
-    sums: tl.tensor,
-    values: tl.tensor,
-    totals: tl.tensor,
-    lengths: tl.tensor,
-    steps: tl.int64,
-    classes: tl.int64,
-) -> None:
-    member, at = _tile(steps * classes)
-    begin, is_inside = member * steps * classes, at < steps * classes
-    units = tl.load(sums + begin + at, is_inside, other=0).to(values.dtype.element_ty)
-    # Far outside the range of accuracy, a sum may pass 1 or wrap around.
-    share = tl.minimum(tl.abs(units) * 2.0 ** (2 - sums.dtype.element_ty.primitive_bitwidth), 1)
-    total = tl.load(totals + member)
-    spoiled = tl.where(total < numbers.INFINITY, 0, tl.minimum(tl.load(lengths + member), steps))
-    tl.store(values + begin + at, tl.where(at < spoiled * classes, float("nan"), share), is_inside)
+    sequence, at = own_tile(rows * states)
+    length = tl.minimum(tl.maximum(tl.load(lengths + sequence), 0), rows - 1)
+    is_real = (at < (length + 1) * states) & (at % states < tl.load(num_states + sequence))
+    place = sequence * rows * states + at
+    numbers.store_log(logs, place, numbers.load(words, place, is_real), at < rows * states)
 
 
 @helper
-def _tile(count: tl.tensor) -> Any:
-    """Return this program's sequence, and its places among that sequence's `count`."""
-    program, tiles = tl.program_id(0).to(tl.int64), (count + _BLOCK - 1) // _BLOCK
-    return program // tiles, program % tiles * _BLOCK + tl.arange(0, _BLOCK)
+def own_tile(count: tl.tensor) -> Any:
+    """Return this program's sequence, and its `BLOCK` places among that sequence's `count`."""
+    program, tiles = tl.program_id(0).to(tl.int64), (count + BLOCK - 1) // BLOCK
+    return program // tiles, program % tiles * BLOCK + tl.arange(0, BLOCK)

@@ -2,8 +2,9 @@
 
 import contextlib
 import inspect
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -14,8 +15,13 @@ from lattice.errors import InputError
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
+INFINITY = tl.constexpr(math.inf)
+
+Opaque: TypeAlias = tl.core.base_value
+"""A tile or a tuple of tiles that only its number format looks into. Triton refuses `Any`."""
+
 _REGISTERS = 65_536
-"""What an NVIDIA program's threads share."""
+"""The registers that the threads of one program share on an NVIDIA GPU."""
 
 
 def helper(function: Callable[..., Any]) -> Any:
@@ -24,27 +30,37 @@ def helper(function: Callable[..., Any]) -> Any:
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """Mark a kernel. It is specialised on its constants alone, so new sizes compile nothing."""
+    """Mark a kernel. It is specialised on its constants alone, so new sizes compile nothing.
+
+    For that, its parameters must be flat: Triton specialises the members of a tuple regardless.
+    """
     parameters = inspect.signature(function).parameters.values()
     variable = [each.name for each in parameters if each.annotation is not tl.constexpr]
     return triton.jit(function, do_not_specialize=variable, do_not_specialize_on_alignment=variable)
 
 
-def launch(function: Any, programs: int, threads: int, *args: Any, **constants: Any) -> None:
-    """Run `programs` programs on the device of the first argument, and its current stream."""
-    device = args[0].device
+@helper
+def double(value: tl.constexpr) -> Any:
+    """Return a float64 constant. A bare one would be rounded to float32."""
+    return tl.full((), value, tl.float64)
+
+
+def launch(function: Any, *, programs: int, threads: int, **arguments: Any) -> None:
+    """Run a kernel on the device of its first parameter, and on that device's current stream."""
+    device = arguments[function.arg_names[0]].device
     if programs == 0:
         return
     if INTERPRETED:
         with np.errstate(all="ignore"):  # The kernels rely on infinities.
-            function[(programs,)](*args, **constants)
+            function[(programs,)](**arguments)
         return
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         target = _driver(device).get_current_target()
         options = {"num_warps": max(threads // target.warp_size, 1), "enable_fp_fusion": True}
-        if target.backend == "cuda":  # Left alone, ptxas spills so that more programs fit.
+        if target.backend == "cuda":
+            # Without a stated limit, ptxas spills registers so that more programs fit at once.
             options["maxnreg"] = min(_REGISTERS // threads, 255)
-        function[(programs,)](*args, **constants, **options)
+        function[(programs,)](**arguments, **options)
 
 
 def _driver(device: torch.device) -> Any:

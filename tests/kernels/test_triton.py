@@ -1,11 +1,14 @@
 """The Triton kernels at every change of block and path, and the checker that watches them."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lattice import Leaky, total_score
+from lattice import InputError, Leaky, Log, Tropical, total_score
 from lattice.losses import ctc_loss
+from lattice.semirings import Expectation, Semiring
 from tests.support.backends import HAS_GPU, assert_accurate, running_on, value_and_gradient
 from tests.support.random_graphs import random_batch
 from tests.support.sampling import combinations
@@ -36,6 +39,16 @@ def test_triton_sums_very_many_small_posteriors():
     scores = torch.randn(1, 1, 2)
     expected = value_and_gradient("reference", total_score, scores.double(), graph)
     assert_accurate(value_and_gradient("triton", total_score, scores, graph), expected, scale=0.01)
+
+
+@pytest.mark.parametrize("precise", [False, True])
+def test_one_triton_format_serves_each_semiring(precise):
+    from lattice.kernels.triton.formats import FORMATS, format_for
+
+    for semiring in Log(), Leaky(0.1), Tropical(), Expectation(0.0):
+        assert sum(numbers.serves(semiring, precise) for numbers in FORMATS.values()) == 1
+    with pytest.raises(InputError, match="no number format"):
+        format_for(SimpleNamespace(semiring=Semiring(), precise=precise))
 
 
 @triton.jit
@@ -102,10 +115,12 @@ def test_the_checker_catches_the_sweeps_without_their_barriers(monkeypatch):
 def test_the_checker_catches(fault):
     with running_on("triton"), pytest.raises(Exception, match=f"KernelFault.*{fault}"):
         faulty[(2,)](torch.zeros(8).int()[:4], FAULT=fault)
+    with running_on("triton"), pytest.raises(Exception, match=f"KernelFault.*{fault}"):
+        faulty[(2,)](row=torch.zeros(8).int()[:4], FAULT=fault)
 
 
 @interpreter_only
-def test_fresh_buffers_are_spoiled():
+def test_fresh_buffers_are_poisoned_by_nan():
     with running_on("triton"):
         assert torch.zeros(1).new_empty(100).isnan().all()
 
@@ -127,15 +142,15 @@ class DeviceOperations(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("size", [2, 64])
-def test_a_ctc_call_is_20_device_operations_and_no_wait(monkeypatch, size):
+def test_a_ctc_call_is_20_device_operations_and_never_synchronises(monkeypatch, size):
     import lattice
-    from lattice.kernels.triton import convert, gradient, launch
+    from lattice.kernels.triton import convert, fixed_point, gradient, launch
 
     arguments = torch.ones(size, size).long(), torch.full((size,), 9), torch.full((size,), 1)
     log_probs, upstream = torch.zeros(9, size, 5, requires_grad=True), torch.ones(())
     for _ in range(2):  # The first call makes the constants.
         with lattice.use_backend("triton"), DeviceOperations() as operations:
-            for module in convert, gradient, launch:
+            for module in convert, fixed_point, gradient, launch:
                 monkeypatch.setattr(
                     module, "launch", lambda *_, **__: operations.names.append("kernel")
                 )

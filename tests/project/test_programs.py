@@ -150,5 +150,5 @@ def test_the_gpu_check_rehearses_on_a_cpu(tmp_path):
 def test_the_kernel_report_lists_every_sweep():
     printed = python("-m", "benchmarks.kernel_report", TRITON_INTERPRET="0")
     assert all(
-        name in printed for name in ("`small_band`", "`tiled_sweep`, backward", "`unpick_rows`")
+        name in printed for name in ("`band_sweep`", "`tiled_sweep`, backward", "`unpick_nodes`")
     )

@@ -88,17 +88,17 @@ class _Launch:
         last.update(dict.fromkeys(shared, (_SEVERAL, _NOBODY)))
 
 
-def _spoiled(allocate):
-    """Fresh memory is NaN as a float, and also as the word or the exponent that it may hold."""
+def _poisoned(allocate):
+    """Fill fresh memory with NaN. An integer gets the bits that a format reads as NaN."""
 
-    def spoiled(*args, **kwargs):
+    def poisoned(*args, **kwargs):
         tensor = allocate(*args, **kwargs)
         if type(tensor) is torch.Tensor and tensor.dtype != torch.bool and not tensor.requires_grad:
             is_float = tensor.is_floating_point() or tensor.is_complex()
             tensor.fill_(math.nan if is_float else torch.iinfo(tensor.dtype).max)
         return tensor
 
-    return spoiled
+    return poisoned
 
 
 @contextlib.contextmanager
@@ -113,7 +113,7 @@ def checked():
         original = getattr(owner, name)
 
         def patched(self, *args, **kwargs):
-            hook(self, *args)
+            hook(self, *args, **kwargs)
             return original(self, *args, **kwargs)
 
         return mock.patch.object(owner, name, patched)
@@ -122,13 +122,15 @@ def checked():
     patch_language, scopes = interpreter._patch_lang, {}
 
     def patch_language_once(function):
-        if function.__module__ not in scopes:
-            scopes[function.__module__] = patch_language(function)
-        return scopes[function.__module__]
+        # What gets patched depends on how a module imports the language, and a package has one way.
+        package = function.__module__.partition(".")[0]
+        if package not in scopes:
+            scopes[package] = patch_language(function)
+        return scopes[package]
 
-    def begin(executor, *args):
+    def begin(executor, *args, **kwargs):
         scopes.clear()
-        named = zip(executor.arg_names, args, strict=False)
+        named = [*zip(executor.arg_names, args, strict=False), *kwargs.items()]
         launch.begin([(name, arg) for name, arg in named if torch.is_tensor(arg)])
 
     def next_program(*_):
@@ -158,7 +160,7 @@ def checked():
             builder, "create_atomic_rmw", lambda _, o, p, v, m, *r: launch.access(_ATOMIC, p, m)
         ),
         before(builder, "create_gather", gather),
-        mock.patch.object(torch.Tensor, "new_empty", _spoiled(torch.Tensor.new_empty)),
+        mock.patch.object(torch.Tensor, "new_empty", _poisoned(torch.Tensor.new_empty)),
     ]
     with contextlib.ExitStack() as stack:
         for patch in patches:

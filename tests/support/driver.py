@@ -61,6 +61,7 @@ class StandIn:
     def launcher_cls(self, source, metadata):
         names = source.fn.arg_names
         constants = {names[at[0]]: value for at, value in source.constants.items()}
+        # Every kernel's first parameter is its main input, such as the scores or the logits.
         score_type = source.signature[names[0]].lstrip("*")
         self._pending = metadata.name, constants, score_type, metadata.num_warps, metadata.shared
         return lambda *arguments: self.launches.append(metadata.name)

@@ -1,7 +1,9 @@
 """Triton compiles every launch for real targets. `make test` runs this with TRITON_INTERPRET=0."""
 
+import importlib.util
 import os
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -33,9 +35,10 @@ def check(target, launch, *args, **options):
     assert driver.launches
     for variant in driver.variants if target == "sm_90" else []:
         used = resources(variant)
-        is_float64 = variant.score_type == "fp64" or variant.constants.get("FORMAT") in FLOAT64
+        numbers = variant.constants.get("numbers")
+        is_float64 = variant.score_type == "fp64" or (numbers and numbers.name in FLOAT64)
         assert is_float64 or used["spills"] == 0, (variant[:3], used)
-        if variant.name == "small_band":
+        if variant.name == "band_sweep":
             assert 0 < max(barriers for _, barriers in used["loops"]) <= 2, (variant[:3], used)
     return driver
 
@@ -68,7 +71,7 @@ def test_best_paths_expectations_and_counts_for_sm_90(layout, by_state, dtype, q
 @pytest.mark.parametrize("layout", ["ctc", "grid"])
 def test_a_band_of_1024_states_is_swept_in_registers_by_one_launch(layout):
     driver = check("sm_90", launches.sweep, layout, None, 0.0, torch.float32, 1024, "gradient")
-    assert driver.launches == ["small_band", "finish", "scale_frames"]
+    assert driver.launches == ["band_sweep", "finish", "scale_frames"]
 
 
 @combinations(
@@ -94,10 +97,17 @@ def test_a_sample_for_other_targets(target):
 
 
 def test_a_stream_of_batches_compiles_few_variants():
-    from lattice.kernels.triton import convert, gradient, picks, small, tiled
+    from lattice.kernels.triton import (
+        band_sweep,
+        convert,
+        fixed_point,
+        gradient,
+        picks,
+        tiled_sweep,
+    )
 
-    kernels = [small.small_band, tiled.tiled_sweep, convert.encode, convert.finish]
-    kernels += [gradient.scale_frames, picks.pick_rows, picks.unpick_rows]
+    kernels = [band_sweep.band_sweep, tiled_sweep.tiled_sweep, convert.encode, fixed_point.finish]
+    kernels += [gradient.scale_frames, picks.pick_nodes, picks.unpick_nodes]
     for kernel in kernels:
         kernel.device_caches.clear()
     rng = random.Random(0)
@@ -115,6 +125,29 @@ def test_a_stream_of_batches_compiles_few_variants():
     names = [variant.name for variant in check("sm_90", stream).variants]
     assert set(names) == {kernel.__name__ for kernel in kernels}
     assert max(map(names.count, names)) <= 12
+
+
+def test_the_key_of_a_compiled_kernel_follows_its_formats_source(tmp_path):
+    from lattice.kernels.triton import convert, formats
+
+    def key(numbers):
+        signature = {"logs": "*fp64", "words": "*i64", "count": "i64", "numbers": "constexpr"}
+        return triton.compiler.ASTSource(convert.encode, signature, {"numbers": numbers}).hash()
+
+    def edited(old, new):
+        source = Path(formats.FORMATS["split"].module.__file__).read_text()
+        assert old in source
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.py"
+        path.write_text(source.replace(old, new))
+        spec = importlib.util.spec_from_file_location("split", path)
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return formats.Format("split", module)
+
+    assert key(edited("WORDS", "WORDS")) == key(formats.FORMATS["split"])
+    edits = [("(1 << 19)", "(1 << 18)"), ("2.0**110", "2.0**100"), ("WORDS = 1", "WORDS = 2")]
+    distinct = [*formats.FORMATS.values(), *(edited(*edit) for edit in edits)]
+    assert len(set(map(key, distinct))) == len(distinct)
 
 
 def test_cpu_tensors_without_the_interpreter_are_refused():

@@ -1,0 +1,83 @@
+"""`Tropical`. A value is its float64 log, in a register as in a word, and a sum is a maximum."""
+
+from typing import Any
+
+import triton.language as tl
+from lattice.kernels.triton.formats import _shared
+from lattice.kernels.triton.jit import INFINITY, helper
+from lattice.semirings import Semiring, Tropical
+
+WORDS = 1
+ARCS_AT_ONCE = 4
+
+from_log = _shared.nan_to_poison
+with_change = _shared.without_change
+
+
+def serves(semiring: Semiring, precise: bool) -> bool:
+    return isinstance(semiring, Tropical)
+
+
+@helper
+def zeros(SIZE: tl.constexpr) -> Any:
+    return tl.full((SIZE,), -INFINITY, tl.float64)
+
+
+@helper
+def to_log(value: tl.tensor) -> Any:
+    return tl.where(_shared.is_poisoned(value), float("nan"), value)
+
+
+@helper
+def times(a: tl.tensor, b: tl.tensor) -> Any:
+    return a + b
+
+
+@helper
+def plus(a: tl.tensor, b: tl.tensor) -> Any:
+    return tl.maximum(a, b)
+
+
+@helper
+def plus_along(value: tl.tensor) -> Any:
+    return tl.max(value, 0)
+
+
+@helper
+def key(value: tl.tensor) -> Any:
+    return value
+
+
+@helper
+def reshape(value: tl.tensor, SLOTS: tl.constexpr, BLOCK: tl.constexpr) -> Any:
+    return tl.reshape(value, (SLOTS, BLOCK))
+
+
+@helper
+def pack(value: tl.tensor) -> Any:
+    return value.to(tl.int64, bitcast=True)
+
+
+@helper
+def unpack(word: tl.tensor, mask: tl.tensor) -> Any:
+    return tl.where(mask, word.to(tl.float64, bitcast=True), -INFINITY)
+
+
+@helper
+def load(words: tl.tensor, index: tl.tensor, mask: tl.tensor) -> Any:
+    return unpack(tl.load(words + index, mask, other=0), mask)
+
+
+@helper
+def store(words: tl.tensor, index: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(words + index, pack(value), mask)
+
+
+@helper
+def load_log(logs: tl.tensor, index: tl.tensor, mask: tl.tensor) -> Any:
+    return from_log(tl.load(logs + index, mask, other=-INFINITY))
+
+
+@helper
+def store_log(logs: tl.tensor, index: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(logs + index, to_log(value), mask)
