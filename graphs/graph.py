@@ -145,6 +145,8 @@ class Graph(Remembers):
             self._symbols = as_table(fields["symbols"])
         if "output_symbols" in fields:
             self._output_symbols = as_table(fields["output_symbols"])
+        if "weight" in fields:
+            self._of_arcs: dict[Hashable, Any] = {}  # Caches what only new arc weights change.
         self._memo = {}
         self._handle = new_handle(self)
 
@@ -454,6 +456,7 @@ def with_learned_mask(graph: Graph, mask: int) -> Graph:
         return graph
     if ("learned", mask) not in graph._memo:
         twin = graph._memo["learned", mask] = graph.replace()
+        twin._of_arcs = graph._of_arcs.setdefault(("learned", mask), {})
         twin._learned = {name: Learned([]) for bit, name in enumerate(FIELDS) if mask >> bit & 1}
     result: Graph = graph._memo["learned", mask]
     return result

@@ -1,9 +1,11 @@
 """The record of a compiled batch of graphs: the only form that the engine and the kernels see."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from lattice._tensors import moved
@@ -39,6 +41,7 @@ class CompiledBatch:
         graphs: tuple[Graph, ...] | None = None,
         structure: "CompiledBatch | None" = None,
         memo: dict[Hashable, Any] | None = None,
+        arcs_memo: dict[Hashable, Any] | None = None,
     ) -> None:
         self.size, self.tensors, self.graphs, self.structure = size, tensors, graphs, structure
         self.most_states = tensors.start.shape[1]
@@ -47,6 +50,7 @@ class CompiledBatch:
         self._handle: torch.Tensor | None = None
         self._is_one_graph = graphs is not None and _are_one(graphs)
         self._memo = {} if memo is None else memo
+        self._arcs_memo = self._memo if arcs_memo is None else arcs_memo
 
     @property
     def device(self) -> torch.device:
@@ -73,27 +77,43 @@ class CompiledBatch:
         return compile_batch(graphs * copies)
 
     def remember(self, key: Hashable, compute: Callable[[], Result]) -> Result:
-        """Return `compute()`, called once for each `key`. Kernels keep their plans here.
+        """Return `compute()`, called once for each `key`.
 
         Batches of one shared graph share this cache, whatever their size. A band that requires
         gradients caches nothing, as autograd frees a result's history after one backward pass.
         """
+        return self._cached(self._memo, key, compute)
+
+    def remember_for_arcs(self, key: Hashable, compute: Callable[[], Result]) -> Result:
+        """As `remember`, for what depends on the arcs and their weights alone, such as a plan.
+
+        Graphs that differ only in their start, final or leak share this cache.
+        """
+        return self._cached(self._arcs_memo, key, compute)
+
+    def _cached(
+        self, memo: dict[Hashable, Any], key: Hashable, compute: Callable[[], Result]
+    ) -> Result:
         _, start, final, arcs = self.tensors
         if isinstance(arcs, Band) and any(map(requires_grad, (start, final, arcs.weight))):
             return compute()
-        if key not in self._memo:
-            self._memo[key] = compute()
-        result: Result = self._memo[key]
+        if key not in memo:
+            memo[key] = compute()
+        result: Result = memo[key]
         return result
 
     def to(self, device: torch.device) -> "CompiledBatch":
         """Return the batch on `device`. The copy is cached."""
         if device == self.device:
             return self
+        move, empty = functools.partial(moved, device=device), dict[Hashable, Any]
+        num_states, start, final, own = self.tensors
+        arcs, arcs_memo = self.remember_for_arcs(("arcs", device), lambda: (own.map(move), empty()))
         tensors, memo = self.remember(
-            device, lambda: (self.tensors.to(device), dict[Hashable, Any]())
+            device,
+            lambda: (GraphTensors(move(num_states), move(start), move(final), arcs), empty()),
         )
-        return CompiledBatch(self.size, tensors, self.graphs, self.structure, memo)
+        return CompiledBatch(self.size, tensors, self.graphs, self.structure, memo, arcs_memo)
 
     def arc_list(self) -> ArcList:
         """Return every slot's arc. An empty slot holds (0, 0, -1, -inf)."""
@@ -118,7 +138,7 @@ class CompiledBatch:
         arcs = self.tensors.arcs
         if self.graphs is None and isinstance(arcs, Band):
             return arcs.label.shape[1] * arcs.label.shape[2]
-        return self.remember("most labels", lambda: max([1, *map(len, self._labels())]))
+        return self.remember_for_arcs("most labels", lambda: max([1, *map(len, self._labels())]))
 
     def largest_labels(self) -> torch.Tensor:
         """Return [G]: each graph's largest label, or -1. It is on the CPU if `graphs` are known."""
@@ -179,18 +199,44 @@ def compile_batch(graphs: Sequence[Graph]) -> CompiledBatch:
         return CompiledBatch(size, structure.tensors, graphs, structure)
     if size > 1 and _are_one(graphs):
         single = compile_shared(graphs[0])
-        return CompiledBatch(size, single.tensors, graphs, memo=single._memo)
+        return CompiledBatch(size, single.tensors, graphs, None, single._memo, single._arcs_memo)
     return CompiledBatch(size, compile_graphs(graphs), graphs)
 
 
 def compile_shared(graph: Graph) -> CompiledBatch:
     """Return `graph` compiled to serve a batch of any size. The graph caches it."""
+    # The cache does not hold the graph itself: in a cycle, both would outlive their last use.
     if "batch" not in graph._memo:
-        first = compile_batch([graph])
-        # Without the graph itself: in a cycle, both would outlive their last use.
-        graph._memo["batch"] = CompiledBatch(1, first.tensors, structure=first.structure)
+        graph._memo["batch"] = _compile_alone(graph)
     kept: CompiledBatch = graph._memo["batch"]
-    return CompiledBatch(1, kept.tensors, (graph,), kept.structure, kept._memo)
+    return CompiledBatch(1, kept.tensors, (graph,), kept.structure, kept._memo, kept._arcs_memo)
+
+
+def _compile_alone(graph: Graph) -> CompiledBatch:
+    """Compile `graph`, reusing what was compiled for those that it came from by `replace`."""
+    if graph._has_epsilons:
+        return CompiledBatch(1, compile_graphs([graph]))
+    if graph._is_learned:
+        structure = compile_shared(numbered(graph))
+        arcs_memo = graph._of_arcs.setdefault("learned", {})
+        return CompiledBatch(1, structure.tensors, structure=structure, arcs_memo=arcs_memo)
+    if "tensors" not in graph._of_arcs:
+        graph._of_arcs["tensors"] = _laid_out(graph), {}
+    tensors, arcs_memo = graph._of_arcs["tensors"]
+    start, final = (stack([each], -math.inf) for each in (graph._given.start, graph._given.final))
+    return CompiledBatch(1, tensors._replace(start=start, final=final), arcs_memo=arcs_memo)
+
+
+def _laid_out(graph: Graph) -> GraphTensors:
+    """The second set of weights for one structure, and every later one, is only gathered."""
+    is_first = "is compiled" not in graph._of_structure
+    graph._of_structure["is compiled"] = True
+    weight = graph._given.weight
+    if is_first or (weight == -math.inf).any():  # An impossible arc has no slot.
+        return compile_graphs([graph])
+    tensors = compile_shared(numbered(graph)).tensors
+    table = torch.from_numpy(np.append(weight, -math.inf))
+    return tensors._replace(arcs=tensors.arcs.reweighted(lambda at: table[at.clamp(min=-1).long()]))
 
 
 def _are_one(graphs: Sequence[Graph]) -> bool:

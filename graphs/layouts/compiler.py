@@ -62,7 +62,15 @@ def compile_graphs(graphs: Sequence[Graph]) -> GraphTensors:
 
 
 def analysis(graph: Graph, analyse: Callable[[Arcs], Result]) -> Result:
-    """Return `analyse` of the graph without its epsilons, computed once for each graph."""
+    """Return `analyse` of the graph without its epsilons, computed once for each graph.
+
+    It must not read the start or final weights: graphs that differ only in those share it.
+    """
+    if not (graph._has_epsilons or graph._is_learned):
+        if analyse not in graph._of_arcs:
+            graph._of_arcs[analyse] = analyse(graph._folded())
+        result: Result = graph._of_arcs[analyse]
+        return result
     return graph._remember(analyse, lambda: analyse(graph._folded()))
 
 

@@ -31,7 +31,7 @@ def incoming_arcs(batch: CompiledBatch, device: torch.device) -> Incoming:
     """Return the arcs of graphs without epsilons. Learned weights are not filled in."""
     if batch.graphs is None:
         return _of_band(batch.to(device))
-    return batch.remember((Incoming, device), lambda: _of_graphs(batch, device))
+    return batch.remember_for_arcs((Incoming, device), lambda: _of_graphs(batch, device))
 
 
 def _of_band(batch: CompiledBatch) -> Incoming:

@@ -23,7 +23,7 @@ from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.compiled import CompiledBatch
 from lattice.graphs.layouts.compiler import GraphTensors
 from lattice.graphs.layouts.incoming import Incoming, incoming_arcs
-from lattice.graphs.layouts.sparse import stack
+from lattice.graphs.layouts.sparse import Sparse, stack
 
 Tensor = torch.Tensor
 
@@ -75,6 +75,10 @@ class WeightTable:
         self._structure = structure.repeated(len(learned))
         self._states = structure.start.shape[1]
         self._is_repeated = learned.stride(0) == 0  # One graph's values, for every sequence.
+        graphs = () if self._is_band else batch.distinct_graphs()
+        self._has_fixed_arcs = len(graphs) == len(learned) and not any(
+            "weight" in graph._learned for graph in graphs
+        )
         self.table = learned
         if not self._is_band:
             key = "table", learned.device
@@ -84,12 +88,20 @@ class WeightTable:
 
     def batch(self, *, by_arc: bool, with_leak: bool = False) -> CompiledBatch:
         """Return the batch with the table's weights."""
-        tensors = self._laid_out(self.table, by_arc)
+        arcs_memo: dict[Hashable, Any] = {}
+        if self._has_fixed_arcs:  # They are laid out once, and so is a kernel's plan of them.
+            arcs, arcs_memo = self._batch.remember_for_arcs(
+                ("filled", by_arc, self.table.device),
+                lambda: (self._laid_out(self.table, by_arc).arcs, arcs_memo),
+            )
+            tensors = self._with_ends(self.table, arcs)
+        else:
+            tensors = self._laid_out(self.table, by_arc)
         known: dict[Hashable, Any] = {}
         if with_leak and not self._is_band:
             known["leak"] = self._leak()
         size = max(self._batch.size, len(self.table))
-        return CompiledBatch(size, tensors, self._batch.graphs, memo=known)
+        return CompiledBatch(size, tensors, self._batch.graphs, memo=known, arcs_memo=arcs_memo)
 
     def _leak(self) -> Tensor:
         """Return the leak for the table's weights. The user's tensors may have changed since."""
@@ -146,8 +158,7 @@ class WeightTable:
         return torch.where(numbers < 0, self.table.shape[1] - 1, numbers + 2 * self._states).long()
 
     def _laid_out(self, table: Tensor, by_arc: bool) -> GraphTensors:
-        num_states, _, _, arcs = self._structure
-        states = self._states
+        arcs, states = self._structure.arcs, self._states
 
         def weights(numbers: Tensor) -> Tensor:
             if self._is_band:
@@ -155,7 +166,10 @@ class WeightTable:
             places = self._arc_places(numbers.flatten(1))
             return table.gather(1, places).view(numbers.shape).masked_fill_(numbers < 0, -math.inf)
 
-        arcs = (arcs.by_arc() if by_arc else arcs).reweighted(weights)
+        return self._with_ends(table, (arcs.by_arc() if by_arc else arcs).reweighted(weights))
+
+    def _with_ends(self, table: Tensor, arcs: Band | Sparse) -> GraphTensors:
+        num_states, states = self._structure.num_states, self._states
         return GraphTensors(num_states, table[:, :states], table[:, states : 2 * states], arcs)
 
 

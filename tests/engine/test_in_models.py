@@ -1,6 +1,7 @@
 """Graphs inside real models: compiled, exported, loaded, profiled and checkpointed."""
 
 import gc
+import pickle
 import subprocess
 import sys
 import weakref
@@ -259,3 +260,29 @@ def test_a_dead_graph_is_freed_without_the_collector(is_learned, semiring):
         assert [each() for each in dead] == [None, None]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("layout", ["shared band", "shared"])
+@pytest.mark.parametrize("is_learned", [False, True])
+def test_replace_reuses_the_layout_and_nothing_else(monkeypatch, layout, is_learned):
+    from lattice.graphs.layouts import compiled
+
+    graph, x = random_batch(layout, 1, 9, 3, by_state=True)[0], torch.randn(3, 6, 3).double()
+    laid_out, compile_graphs = [], compiled.compile_graphs
+    monkeypatch.setattr(
+        compiled, "compile_graphs", lambda given: laid_out.append(given) or compile_graphs(given)
+    )
+
+    def answers(graph):
+        with torch.no_grad():
+            leaky = total_score(x, graph, semiring=Leaky(0.1))
+        return leaky, run(lambda x: total_score(x, graph), x), lattice.best_path(x, graph).states
+
+    history = []
+    for name in ["start", "start", "final", "weight", "start", "leak", "weight", "final"]:
+        values = torch.rand_like(getattr(graph, name))
+        graph = graph.replace(**{name: values.requires_grad_(is_learned and name != "leak")})
+        history.append((graph, answers(graph)))
+    assert len(laid_out) <= 2  # The first graph, and its structure.
+    for graph, found in history:
+        torch.testing.assert_close(found, answers(pickle.loads(pickle.dumps(graph))))
