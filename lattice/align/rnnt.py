@@ -5,10 +5,8 @@ import torch
 
 from lattice._checks import Integers, class_index, flag, one_of
 from lattice.engine.backends import result_for
-from lattice.engine.picks import pick_log_probs
 from lattice.engine.validation import check_operator, on_host, unaligned
 from lattice.errors import InputError
-from lattice.kernels.interface import Pick
 from lattice.losses.common.transcripts import read_transcripts
 from lattice.losses.transducer.grid import VARIANTS, Grid, next_labels, with_blanks
 from lattice.losses.transducer.rnnt import NAMES, read_grid
@@ -39,14 +37,16 @@ def rnnt_align(
     >>> rnnt_align(logits, [[0]], [3], [1])
     (tensor([[1]]), tensor([-2.0796]))
     """
-    scores, grid = read_grid(logits, "logits"), Grid(one_of(variant, "variant", VARIANTS))
-    size, _, positions, classes = scores.shape
+    scores = read_grid(logits, "logits")
+    size, length, positions, classes = scores.shape
+    # States stay positions whatever the shape, because their order decides ties.
+    grid = Grid(length, positions, one_of(variant, "variant", VARIANTS))
     blank = class_index(blank, "blank", classes, "logits", from_end=True)
     batch = read_transcripts(scores, logit_lengths, targets, target_lengths, blank, NAMES, validate)
     columns = with_blanks(next_labels(batch.targets, positions), blank)
     normalise = flag(fused_log_softmax, "fused_log_softmax")
-    pick = Pick(columns, batch.lengths, batch.target_lengths, grid.skew, normalise)
-    path = best_path(*grid.query(pick_log_probs(scores, pick).log_probs, batch), validate=False)
+    picked = grid.pick(scores, columns, batch, normalise)
+    path = best_path(*grid.query(picked.log_probs, batch), validate=False)
 
     # Blanks and padding are scattered to a spare token, past the end.
     width = batch.targets.shape[1]

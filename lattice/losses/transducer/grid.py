@@ -1,7 +1,8 @@
 """From the scores of a transducer's nodes to the arguments of a query.
 
-However a loss computes the scores, it lays them out as `Pick` does: [B, steps, 2 * positions],
-with every position's blank and then every position's label, and `-inf` off the grid.
+However a loss computes the scores, it lays them out for `transducer_grid`: [B, steps, 2 * states],
+with the arc that stays in each state, then the arc that leaves each, and `-inf` off the grid.
+Usually a state is a position: its blank stays and its label leaves, as `Pick` writes them.
 """
 
 import math
@@ -12,9 +13,10 @@ from torch.nn.functional import pad
 
 from lattice._checks import number, one_of
 from lattice.engine.backends import result_type
+from lattice.engine.picks import Picked, pick_log_probs
 from lattice.graphs.batch import GraphBatch
 from lattice.graphs.transducer import transducer_grid
-from lattice.kernels.interface import NO_COLUMN
+from lattice.kernels.interface import NO_COLUMN, Pick
 from lattice.losses.common.transcripts import Transcripts
 from lattice.queries import total_score
 
@@ -23,69 +25,110 @@ Tensor = torch.Tensor
 VARIANTS = ("regular", "modified", "constrained")
 
 
-class Grid(NamedTuple):
-    """The options that decide a grid's arcs."""
+_FEWEST_BY_FRAME = 256
+"""With fewer positions, the memory that `Grid.by_frame` saves is not worth its extra pass."""
 
+
+class Grid(NamedTuple):
+    """The size of a batch's grids, and the options that decide their arcs."""
+
+    frames: int
+    positions: int
     variant: str = "regular"
     delay_penalty: float = 0.0
     fastemit: float = 0.0
+    by_frame: bool = False
+    """Whether a state is a frame instead, so that a label stays and a blank leaves. There are
+    T + U steps, so for U far above T, U states would take memory of the order of U^2."""
 
     @property
     def skew(self) -> bool:
         """Whether a step is an anti-diagonal, rather than a frame."""
         return self.variant == "regular"
 
-    def shape(self, size: int, frames: int, positions: int) -> tuple[int, int, int]:
-        return size, frames + positions - 1 if self.skew else frames, 2 * positions
+    @property
+    def states(self) -> int:
+        return self.frames + 1 if self.by_frame else self.positions
 
-    def place(self, t: Tensor, u: Tensor, positions: int) -> Tensor:
-        """Return the index of node (t, u)'s blank in a sequence's flattened scores.
+    @property
+    def steps(self) -> int:
+        return self.frames + self.positions - 1 if self.skew else self.frames
 
-        Its label lies `positions` further on.
-        """
-        return (t + u if self.skew else t) * (2 * positions) + u
+    def places(self, t: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the indices of node (t, u)'s blank and label in a sequence's flattened scores."""
+        stays = (t + u if self.skew else t) * (2 * self.states) + (t if self.by_frame else u)
+        leaves = stays + self.states
+        return (leaves, stays) if self.by_frame else (stays, leaves)
+
+    def pick(
+        self,
+        logits: Tensor,
+        columns: Tensor,
+        batch: Transcripts,
+        normalise: bool,
+        clamp: float = -1,
+    ) -> Picked:
+        """Return `pick_log_probs` of each node's blank and label, laid out as scores."""
+        skew = self.skew and not self.by_frame
+        pick = Pick(columns, batch.lengths, batch.target_lengths, skew, normalise)
+        picked = pick_log_probs(logits, pick, clamp)
+        if not self.by_frame:
+            return picked
+        t, u = (torch.arange(each, device=logits.device) for each in (self.frames, self.positions))
+        places = torch.cat(self.places(t[:, None], u), dim=1).flatten()
+        size, shape = logits.shape[0], (self.steps, 2 * self.states)
+        scores = picked.log_probs.new_full((size, math.prod(shape)), -math.inf)
+        scores = scores.scatter(1, places.expand(size, -1), picked.log_probs.flatten(1))
+        return picked._replace(log_probs=scores.view(size, *shape))
 
     def query(self, scores: Tensor, batch: Transcripts) -> tuple[Tensor, GraphBatch, Tensor]:
         """Return the arcs' scores, the graphs and their numbers of steps."""
         lengths, _, target_lengths = batch
-        positions = scores.shape[2] // 2
         if self.fastemit != 0 or self.delay_penalty != 0 or self.variant == "constrained":
-            blanks, emits = scores[:, :, :positions], scores[:, :, positions:]
-            if self.fastemit != 0:
-                finite = torch.where(emits.isfinite(), emits, 0.0)
-                emits = emits + self.fastemit * (finite - finite.detach())
-            if self.delay_penalty != 0:
-                frame = torch.arange(scores.shape[1], device=scores.device)[:, None]
-                frame = (
-                    frame - torch.arange(positions, device=scores.device) if self.skew else frame
-                )
-                middle = (lengths[:, None, None] - 1).double() / 2
-                emits = emits + self.delay_penalty * (middle - frame)
-            if self.variant == "constrained":
-                emits = emits + pad(blanks[:, :, 1:], (0, 1), value=-math.inf)
-            scores = torch.cat([blanks, emits], dim=2)
-        graphs = transducer_grid(target_lengths, positions - 1)
+            scores = self._with_options(scores, lengths)
+        graphs = transducer_grid(lengths if self.by_frame else target_lengths, self.states - 1)
         return scores, graphs, lengths + target_lengths if self.skew else lengths
 
     def totals(self, scores: Tensor, batch: Transcripts, like: Tensor) -> Tensor:
         """Return [B] totals of the float64 `scores`, as precise as the user's tensor `like`."""
         return total_score(*self.query(scores, batch), validate=False, dtype=result_type(like))
 
+    def _with_options(self, scores: Tensor, lengths: Tensor) -> Tensor:
+        stays, leaves = scores[:, :, : self.states], scores[:, :, self.states :]
+        blanks, labels = (leaves, stays) if self.by_frame else (stays, leaves)
+        if self.fastemit != 0:
+            finite = torch.where(labels.isfinite(), labels, 0.0)
+            labels = labels + self.fastemit * (finite - finite.detach())
+        if self.delay_penalty != 0:
+            step, state = (torch.arange(each, device=scores.device) for each in labels.shape[1:])
+            frame = state if self.by_frame else step[:, None] - state * self.skew
+            middle = (lengths[:, None, None] - 1).double() / 2
+            labels = labels + self.delay_penalty * (middle - frame)
+        if self.variant == "constrained":
+            labels = labels + pad(blanks[:, :, 1:], (0, 1), value=-math.inf)
+        return torch.cat([labels, blanks] if self.by_frame else [blanks, labels], dim=2)
 
-def read_options(variant: object, delay_penalty: object, fastemit: object = 0.0) -> Grid:
-    """Check the options of a grid."""
+
+def make_grid(
+    frames: int, positions: int, variant: object, delay_penalty: object, fastemit: object = 0.0
+) -> Grid:
+    """Check the options of a grid, and choose what its states are."""
+    variant = one_of(variant, "variant", VARIANTS)
+    is_tall = variant == "regular" and positions >= _FEWEST_BY_FRAME and positions > 2 * frames
     return Grid(
-        one_of(variant, "variant", VARIANTS),
-        number(delay_penalty, "delay_penalty"),
-        number(fastemit, "fastemit", least=0),
+        frames=frames,
+        positions=positions,
+        variant=variant,
+        delay_penalty=number(delay_penalty, "delay_penalty"),
+        fastemit=number(fastemit, "fastemit", least=0),
+        by_frame=bool(is_tall),
     )
 
 
 def next_labels(targets: Tensor, positions: int) -> Tensor:
     """Return [B, positions]: the class that leaves each position, or `NO_COLUMN`."""
-    return pad(targets[:, :positions].clamp(min=NO_COLUMN), (0, positions), value=NO_COLUMN)[
-        :, :positions
-    ]
+    labels = targets[:, :positions].clamp(min=NO_COLUMN)
+    return pad(labels, (0, positions), value=NO_COLUMN)[:, :positions]
 
 
 def with_blanks(labels: Tensor, *blanks: int) -> Tensor:

@@ -13,7 +13,7 @@ from lattice.kernels.interface import NO_COLUMN, Pick
 from lattice.losses.common.module import LossModule
 from lattice.losses.common.reduction import read_reduction, reduce
 from lattice.losses.transducer.checks import Limits, Size, read_batch
-from lattice.losses.transducer.grid import VARIANTS, next_labels, read_options, with_blanks
+from lattice.losses.transducer.grid import VARIANTS, make_grid, next_labels, with_blanks
 from lattice.losses.transducer.ranges import read_ranges
 
 Tensor = torch.Tensor
@@ -49,7 +49,7 @@ def pruned_rnnt_loss(
     """
     scores = to_working_device(scores_tensor(logits, "logits", "B, T, R, V"))
     size, frames, width, classes = scores.shape
-    grid, reduction = read_options(variant, delay_penalty, fastemit), read_reduction(reduction)
+    reduction = read_reduction(reduction)
     blank = class_index(blank, "blank", classes, "logits", from_end=True)
     u = read_ranges(ranges, size, frames)
     if u.shape[2] != width or width == 0:
@@ -63,6 +63,7 @@ def pruned_rnnt_loss(
     batch = read_batch(scores, targets, logit_lengths, target_lengths, limits, validate, u)
 
     positions, u = batch.targets.shape[1] + 1, moved(u, scores.device)
+    grid = make_grid(frames, positions, variant, delay_penalty, fastemit)
     t, last = torch.arange(frames, device=u.device)[:, None], batch.target_lengths[:, None, None]
     is_node = (t < batch.lengths[:, None, None]) & (u >= 0) & (u < positions) & (u <= last)
     is_node, u = is_node.flatten(1), u.clamp(0, positions - 1)
@@ -75,10 +76,12 @@ def pruned_rnnt_loss(
     picks = pick_log_probs(nodes, pick).log_probs[:, 0]
 
     # Padding is scattered to a spare step, past the end.
-    _, steps, step_size = grid.shape(size, frames, positions)
-    place = torch.where(is_node, grid.place(t, u, positions).flatten(1), steps * step_size)
+    steps, step_size = grid.steps, 2 * grid.states
+    places = [
+        torch.where(is_node, each.flatten(1), steps * step_size) for each in grid.places(t, u)
+    ]
     spread = picks.new_full((size, (steps + 1) * step_size), -math.inf)
-    spread = spread.scatter(1, torch.cat([place, place + positions], dim=1), picks)
+    spread = spread.scatter(1, torch.cat(places, dim=1), picks)
     totals = grid.totals(spread.view(size, steps + 1, step_size)[:, :steps], batch, like=scores)
     return result_for(logits, reduce(totals, reduction, zero_infinity))
 

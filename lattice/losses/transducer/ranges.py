@@ -14,8 +14,9 @@ from lattice.losses.transducer.grid import Grid
 Tensor = torch.Tensor
 
 
-def range_width(window: int, positions: int, grid: Grid, lengths: Tensor, counts: Tensor) -> int:
-    """Return R: the `window`, widened until each sequence has a path, but at most `positions`."""
+def range_width(window: int, grid: Grid, lengths: Tensor, counts: Tensor) -> int:
+    """Return R: the `window`, widened until each sequence has a path, but at most U + 1."""
+    positions = grid.positions
     if window >= positions:
         return positions
     if not grid.skew:  # A constrained label also needs the blank of the next position.
@@ -29,14 +30,12 @@ def range_width(window: int, positions: int, grid: Grid, lengths: Tensor, counts
     return width
 
 
-def best_ranges(
-    posteriors: Tensor, batch: Transcripts, grid: Grid, frames: int, width: int
-) -> Tensor:
+def best_ranges(posteriors: Tensor, batch: Transcripts, grid: Grid, width: int) -> Tensor:
     """Return [B, T, R]: the ranges that hold most of the arcs' posteriors, and a whole path."""
-    positions, device = posteriors.shape[2] // 2, posteriors.device
+    frames, positions, device = grid.frames, grid.positions, posteriors.device
     t, u = torch.arange(frames, device=device), torch.arange(positions, device=device)
-    flat, place = posteriors.flatten(1), grid.place(t[:, None], u, positions)
-    blanks, labels = flat[:, place].double(), flat[:, place + positions]  # [B, T, positions]
+    flat, (blank, label) = posteriors.flatten(1), grid.places(t[:, None], u)
+    blanks, labels = flat[:, blank].double(), flat[:, label]  # [B, T, positions]
     below = pad(blanks.cumsum(2), (1, 0))
     kept = below[:, :, (u + width).clamp(max=positions)] - below[:, :, :-1]
     kept = kept - pad(labels[:, :, :-1], (1, 0))

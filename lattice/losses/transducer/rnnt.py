@@ -4,13 +4,11 @@ import torch
 
 from lattice._checks import Integers, class_index, flag, number, one_of, scores_tensor
 from lattice.engine.backends import result_for, to_working_device
-from lattice.engine.picks import pick_log_probs
 from lattice.errors import InputError
-from lattice.kernels.interface import Pick
 from lattice.losses.common.module import LossModule
 from lattice.losses.common.reduction import read_reduction, reduce
 from lattice.losses.common.transcripts import Names, Transcripts, read_transcripts
-from lattice.losses.transducer.grid import VARIANTS, Grid, next_labels, with_blanks
+from lattice.losses.transducer.grid import VARIANTS, make_grid, next_labels, with_blanks
 
 NAMES = Names("logits", "logit_lengths")
 
@@ -61,10 +59,10 @@ def rnnt_loss(
         batch,
         blank,
         normalise=flag(fused_log_softmax, "fused_log_softmax"),
-        variant=one_of(variant, "variant", VARIANTS),
+        variant=variant,
         clamp=number(clamp, "clamp", finite=False),
-        fastemit=number(fastemit, "fastemit", least=0),
-        delay_penalty=number(delay_penalty, "delay_penalty"),
+        fastemit=fastemit,
+        delay_penalty=delay_penalty,
     )
     return result_for(logits, reduce(totals, reduction, zero_infinity))
 
@@ -88,11 +86,10 @@ def transducer_totals(
     fastemit: float = 0.0,
     delay_penalty: float = 0.0,
 ) -> torch.Tensor:
-    """Return [B] totals, for arguments that are already checked."""
-    grid = Grid(variant, delay_penalty, fastemit)
+    """Return [B] totals, for tensors that are already checked."""
+    grid = make_grid(logits.shape[1], logits.shape[2], variant, delay_penalty, fastemit)
     columns = with_blanks(next_labels(batch.targets, logits.shape[2]), blank)
-    pick = Pick(columns, batch.lengths, batch.target_lengths, grid.skew, normalise)
-    picked = pick_log_probs(logits, pick, clamp)
+    picked = grid.pick(logits, columns, batch, normalise, clamp)
     totals = grid.totals(picked.log_probs, batch, like=logits)
     return totals + picked.gate if clamp > 0 else totals
 

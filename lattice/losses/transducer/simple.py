@@ -15,14 +15,12 @@ from lattice._checks import (
     whole,
 )
 from lattice.engine.backends import result_for, to_working_device
-from lattice.engine.picks import pick_log_probs
 from lattice.errors import InputError
-from lattice.kernels.interface import Pick
 from lattice.losses.common.module import LossModule
 from lattice.losses.common.reduction import read_reduction, reduce
 from lattice.losses.transducer.additive import additive_log_probs
 from lattice.losses.transducer.checks import Limits, Size, read_batch, require_pair
-from lattice.losses.transducer.grid import VARIANTS, next_labels, read_options, with_blanks
+from lattice.losses.transducer.grid import VARIANTS, make_grid, next_labels, with_blanks
 from lattice.losses.transducer.ranges import best_ranges, range_width
 from lattice.queries import total_and_posteriors
 
@@ -80,7 +78,10 @@ def simple_rnnt_loss(  # type: ignore[misc]
     require_pair(am, lm, "am", "lm")
     if lm.shape[2] != classes:
         raise InputError(f"lm has {lm.shape[2]} classes, but am has {classes}")
-    grid, reduction = read_options(variant, delay_penalty), read_reduction(reduction)
+    grid, reduction = (
+        make_grid(frames, positions, variant, delay_penalty),
+        read_reduction(reduction),
+    )
     blank = class_index(blank, "blank", classes, "am", from_end=True)
     lm_scale = number(lm_only_scale, "lm_only_scale", least=0)
     if lm_scale > 1:
@@ -94,16 +95,15 @@ def simple_rnnt_loss(  # type: ignore[misc]
     columns = with_blanks(next_labels(batch.targets, positions), blank)
     pairs = additive_log_probs(am, lm, columns, batch, lm_scale, may_synchronise=validate)
     both = torch.arange(2, device=am.device).expand_as(columns)
-    pick = Pick(both, batch.lengths, batch.target_lengths, grid.skew, normalise=False)
-    scores = pick_log_probs(pairs, pick).log_probs
+    scores = grid.pick(pairs, both, batch, normalise=False).log_probs
     if window is None:
         return result_for(like, reduce(grid.totals(scores, batch, like), reduction, zero_infinity))
 
     lengths = length_vector(logit_lengths, "logit_lengths", size)
     counts = length_vector(target_lengths, "target_lengths", size)
-    width = range_width(window, positions, grid, lengths, counts)
+    width = range_width(window, grid, lengths, counts)
     totals, posteriors = total_and_posteriors(*grid.query(scores, batch), validate=False)
-    ranges = best_ranges(posteriors.detach(), batch, grid, frames, width)
+    ranges = best_ranges(posteriors.detach(), batch, grid, width)
     return result_for(like, reduce(totals, reduction, zero_infinity)), ranges.to(like.device)
 
 

@@ -13,7 +13,7 @@ from lattice.losses.common.module import LossModule
 from lattice.losses.common.reduction import read_reduction, reduce
 from lattice.losses.common.transcripts import Transcripts
 from lattice.losses.transducer.checks import Limits, Size, read_batch, read_joiner_inputs
-from lattice.losses.transducer.grid import VARIANTS, Grid, next_labels, read_options
+from lattice.losses.transducer.grid import VARIANTS, Grid, make_grid, next_labels
 from lattice.losses.transducer.joint.joiner import OUTPUT, Joiner, TileJoiner
 from lattice.losses.transducer.joint.tiles import Tile, cut
 from lattice.queries import posteriors
@@ -62,7 +62,8 @@ def joint_rnnt_loss(
     size, frames, positions = read_joiner_inputs(encoded, predicted)
     if not callable(joiner):
         raise InputError(f"joiner must be a module or a function, but is {type(joiner).__name__}")
-    grid, reduction = read_options(variant, delay_penalty, fastemit), read_reduction(reduction)
+    grid = make_grid(frames, positions, variant, delay_penalty, fastemit)
+    reduction = read_reduction(reduction)
     nodes = _CPU_TILE if encoded.is_cpu else _GPU_TILE
     nodes = nodes if tile_size is None else whole(tile_size, "tile_size", least=1)
 
@@ -74,9 +75,9 @@ def joint_rnnt_loss(
         heights = length_vector(target_lengths, "target_lengths", size).clamp(0, positions - 1) + 1
         tiles = list(cut(encoded, predicted, lengths.tolist(), heights.tolist(), nodes))
         join = TileJoiner(joiner, encoded, predicted, blank, validate)
-        shape = grid.shape(size, frames, positions)
+        shape = size, grid.steps, 2 * grid.states
         if tiles:
-            picks, places = _join_tiles(join, tiles, batch, grid, shape)
+            picks, places = _join_tiles(join, tiles, batch, grid)
         else:
             picks, places = _join_nothing(join, encoded, predicted, batch.lengths)
         output = join.output
@@ -101,28 +102,22 @@ def joint_rnnt_loss(
 
 
 def _join_tiles(
-    join: TileJoiner, tiles: list[Tile], batch: Transcripts, grid: Grid, shape: tuple[int, int, int]
+    join: TileJoiner, tiles: list[Tile], batch: Transcripts, grid: Grid
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Return each tile's picks, and their places in the flattened scores of `shape`."""
-    _, steps, step_size = shape
-    positions, device = step_size // 2, batch.lengths.device
-    labels, count = (
-        next_labels(batch.targets, positions),
-        torch.arange(max(steps, positions), device=device),
-    )
+    """Return each tile's picks, and their places in the whole batch's flattened scores."""
+    device, labels = batch.lengths.device, next_labels(batch.targets, grid.positions)
+    count = torch.arange(max(grid.frames, grid.positions), device=device)
     picks, places = [], []
     for encoded, predicted, sequences, frame, position in tiles:
-        members, own_positions = (
-            sequences.to(device),
+        members = sequences.to(device)
+        t, u = (
+            slice(frame, frame + encoded.shape[1]),
             slice(position, position + predicted.shape[1]),
         )
         ends = batch.lengths[members] - frame, batch.target_lengths[members] - position
-        picks.append(join(encoded, predicted, labels[members, own_positions], *ends).flatten())
-        place = grid.place(
-            count[frame : frame + encoded.shape[1], None], count[own_positions], positions
-        )
-        place = torch.cat([place, place + positions], dim=1)
-        places.append((members[:, None, None] * (steps * step_size) + place).flatten())
+        picks.append(join(encoded, predicted, labels[members, u], *ends).flatten())
+        place = torch.cat(grid.places(count[t, None], count[u]), dim=1)
+        places.append((members[:, None, None] * (grid.steps * 2 * grid.states) + place).flatten())
     return picks, places
 
 
@@ -153,8 +148,7 @@ def _detach_negligible(
         scores = _assemble(picks, places, shape)
         shares = posteriors(*grid.query(scores, batch), validate=False)
         if grid.variant == "constrained":  # A label also reads the next position's blank.
-            positions = shape[2] // 2
-            shares[:, :, 1:positions] += shares[:, :, positions:-1]
+            shares[:, :, 1 : grid.states] += shares[:, :, grid.states : -1]
         masses = torch.stack([shares.take(place).sum() for place in places])
     is_negligible = [False, *(masses < _NEGLIGIBLE[dtype == torch.float64]).tolist()[1:]]
     return [each.detach() if cut else each for each, cut in zip(picks, is_negligible, strict=True)]
