@@ -13,9 +13,12 @@ from lattice.graphs.core import values
 from lattice.graphs.core.arcs import Arcs, FloatArray, IntArray, join, log_sum_by, ranges
 from lattice.graphs.graph import Graph
 from lattice.graphs.symbols import SymbolTable
+from lattice.limits import require_within
 
 _BEGIN, _END = -2, -1
 """The labels that stand before and after a transcript."""
+_MOST_WINDOWS = 1e30
+"""Counts of windows stop here, so that they stay finite."""
 _ARCS_AT_ONCE = 200_000
 """Transcripts are counted in groups of about this size, so memory does not grow with a corpus."""
 
@@ -33,14 +36,18 @@ def estimate_ngram(transcripts: Iterable[Iterable[int] | Graph], order: int) -> 
     """
     if not isinstance(order, Integral) or int(order) < 1:
         raise InputError(f"order is {order!r}, but must be a whole number, 1 or more")
+    require_within("ngram_order", int(order), "order is {}")
     if isinstance(transcripts, str) or not isinstance(transcripts, Iterable):
         raise InputError(f"transcripts must be a list, but is {type(transcripts).__name__}")
     tables: list[SymbolTable | None] = []
-    ngrams, count = np.zeros((0, int(order)), np.int64), np.zeros(0)
+    ngrams, count = np.zeros((0, 1), np.int64), np.zeros(0)
     for group in _groups(transcripts):
-        parts = [arcs for arcs, _ in group]
-        new, more = _count(*_as_walks(parts, len(tables)), int(order))
-        ngrams, count = _merged(np.concatenate([ngrams, new]), np.append(count, more))
+        walk, visits, longest = _as_walks([arcs for arcs, _ in group], len(tables))
+        # A window that is wider than the longest transcript only holds more of `_BEGIN`.
+        width = min(int(order), longest + 1)
+        _refuse_too_many(walk, visits, width)
+        new, more = _count(walk, visits, width)
+        ngrams, count = _merged(_stacked(ngrams, new), np.append(count, more))
         tables += [table for _, table in group]
     if not tables:
         raise InputError("transcripts is empty, but must hold at least one")
@@ -73,6 +80,17 @@ def _groups(transcripts: Iterable[Any]) -> Iterator[list[tuple[Arcs, SymbolTable
         yield group
 
 
+def _stacked(*parts: IntArray) -> IntArray:
+    """Return all the rows of `parts`, the narrower ones with `_BEGIN` before them."""
+    width = max(part.shape[1] for part in parts)
+    return np.concatenate(
+        [
+            np.pad(part, [(0, 0), (width - part.shape[1], 0)], constant_values=_BEGIN)
+            for part in parts
+        ]
+    )
+
+
 def _merged(ngrams: IntArray, count: FloatArray) -> tuple[IntArray, FloatArray]:
     """Return each n-gram once, in order, with its counts summed."""
     size, which = _number_rows(ngrams)
@@ -92,8 +110,10 @@ def _arcs_of(transcript: Any, name: str) -> Arcs:
     return Arcs(state[:-1], state[1:], label, np.zeros(len(label)), start, start[::-1])
 
 
-def _as_walks(parts: list[Arcs], first: int) -> tuple[Arcs, FloatArray]:
+def _as_walks(parts: list[Arcs], first: int) -> tuple[Arcs, FloatArray, int]:
     """Return the transcripts from `first` on as one random walk, and each state's log visits.
+
+    The third result is the most arcs on any path, its ending included.
 
     The arcs out of a state sum to 1, and so do a transcript's starts. Ending is an arc, labelled
     `_END`, to one last state.
@@ -124,7 +144,7 @@ def _as_walks(parts: list[Arcs], first: int) -> tuple[Arcs, FloatArray]:
         final=final,
     )
     walk = walk.select(walk.weight > -np.inf)
-    return walk._replace(weight=walk.weight - beta[walk.src]), alpha + beta
+    return walk._replace(weight=walk.weight - beta[walk.src]), alpha + beta, len(levels)
 
 
 def _levels(src: IntArray, dst: IntArray, owner: IntArray) -> list[IntArray]:
@@ -142,6 +162,18 @@ def _levels(src: IntArray, dst: IntArray, owner: IntArray) -> list[IntArray]:
     return levels
 
 
+def _refuse_too_many(walk: Arcs, visits: FloatArray, order: int) -> None:
+    """Refuse at once if graphs with many paths may hold more n-grams than there is room for."""
+    paths = (visits > -np.inf).astype(np.float64)  # [S] the windows that end in each state
+    labels, most = len(np.unique(walk.label)) + 1, 1.0
+    for _ in range(order):
+        leaving = paths[walk.src]
+        require_within("arcs", leaving.sum(), f"counting {order}-grams may take {{}} arcs or more")
+        arriving = np.bincount(walk.dst, leaving, minlength=len(visits) + 1)[:-1]
+        most *= labels  # However many paths there are, they spell no more windows than this.
+        paths = np.minimum(arriving + (walk.start > -np.inf), min(most, _MOST_WINDOWS))
+
+
 def _count(walk: Arcs, visits: FloatArray, order: int) -> tuple[IntArray, FloatArray]:
     """Return the [N, order] n-grams and the logs of their expected counts.
 
@@ -150,19 +182,26 @@ def _count(walk: Arcs, visits: FloatArray, order: int) -> tuple[IntArray, FloatA
     """
     starts, base = np.flatnonzero(walk.start > -np.inf), int(walk.label.max()) + 2
     state = np.flatnonzero(visits > -np.inf)
-    weight, window, windows = visits[state], np.zeros_like(state), np.zeros((1, 0), np.int64)
+    weight, window, size = visits[state], np.zeros_like(state), 1
+    rounds = []  # Each window's key: the shorter window that it continues, and its last label.
     for length in range(order):
         if length:
-            keys, which = np.unique(state * len(windows) + window, return_inverse=True)
-            state = np.append(keys // len(windows), starts)
-            window = np.append(keys % len(windows), np.full_like(starts, len(windows)))
+            keys, which = np.unique(state * size + window, return_inverse=True)
+            state = np.append(keys // size, starts)
+            window = np.append(keys % size, np.full_like(starts, size))
             weight = np.append(log_sum_by(which, weight, len(keys)), walk.start[starts])
-            windows = np.vstack([windows, np.full(length, _BEGIN)])
         before, arc = join(state, walk.src)
         keys, window = np.unique(window[before] * base + walk.label[arc] + 1, return_inverse=True)
-        windows = np.column_stack([windows[keys // base], keys % base - 1])
-        state, weight = walk.dst[arc], weight[before] + walk.weight[arc]
-    return windows, log_sum_by(window, weight, len(windows))
+        state, weight, size = walk.dst[arc], weight[before] + walk.weight[arc], len(keys)
+        rounds.append(keys)
+    ngrams, shorter = np.empty((size, order), np.int64), np.arange(size)
+    for column, keys in reversed(list(enumerate(rounds))):
+        # The window after a round's last is the one that holds only `_BEGIN`.
+        has_label = shorter < len(keys)
+        key = keys[np.where(has_label, shorter, 0)]
+        ngrams[:, column] = np.where(has_label, key % base - 1, _BEGIN)
+        shorter = np.where(has_label, key // base, np.iinfo(np.int64).max)
+    return ngrams, log_sum_by(window, weight, size)
 
 
 def _number_rows(rows: IntArray) -> tuple[int, IntArray]:
