@@ -7,6 +7,7 @@ from lattice.graphs.algebra.rational import closure, concatenate, union
 from lattice.graphs.algebra.simplify import connect, remove_epsilon
 from lattice.graphs.io.kaldi import read_ark
 from lattice.graphs.io.openfst import read_fst, read_symbols, write_fst, write_symbols
+from lattice.graphs.io.textfiles import read_text
 from lattice.graphs.language.arpa import read_arpa
 from lattice.graphs.language.lexicon import Lexicon
 from lattice.graphs.language.lexicon_file import read_lexicon
@@ -35,6 +36,7 @@ __all__ = [
     "read_fst",
     "read_lexicon",
     "read_symbols",
+    "read_text",
     "remove_epsilon",
     "to_matrix",
     "topologies",

@@ -8,8 +8,8 @@ import numpy as np
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import EPSILON, Arcs, FloatArray, IntArray
 from lattice.graphs.graph import Graph
-from lattice.graphs.io.textfiles import FilePath, naming, read_bytes
-from lattice.graphs.language.arpa_text import Entries, Ngram, parse
+from lattice.graphs.io.textfiles import FilePath, decoder_for, naming, read_bytes
+from lattice.graphs.language.arpa_text import Entries, Ngram, parse, refuse_binary
 from lattice.graphs.language.text import canonical, canonical_labels
 from lattice.graphs.symbols import SymbolTable, as_table
 
@@ -22,6 +22,7 @@ def read_arpa(
     words: Iterable[str] | Mapping[str, int] | None = None,
     *,
     exact: bool | None = None,
+    encoding: str | None = None,
 ) -> Graph:
     r"""Read an ARPA language model as an acceptor of words. `<s>` and `</s>` are its start and end.
 
@@ -33,6 +34,7 @@ def read_arpa(
             which a path may take even where the n-gram is listed: a sum then counts too much, and
             a best path does wherever backing off scores higher. By default, true for up to two
             million arcs, and else false with a warning.
+        encoding: as in `read_text`.
 
     >>> import pathlib, tempfile
     >>> lines = ["\\data\\", "ngram 1=2", "\\1-grams:", "-0.3 yes", "-0.3 </s>", "\\end\\"]
@@ -42,9 +44,11 @@ def read_arpa(
     ...     list(read_arpa(path).symbols)
     ['yes']
     """
-    table = as_table(words)
+    table, decoder = as_table(words), decoder_for(path, encoding)
     with naming(path):
-        entries, order = parse(read_bytes(path))
+        refuse_binary(data := read_bytes(path))
+        entries, order, repeats = parse(decoder.decode(data))
+        del data
         if (_END,) not in entries:
             raise InputError(f"{_END} is not among the 1-grams, so no sentence could end")
         own = [ngram[0] for ngram in entries if len(ngram) == 1 and ngram[0] not in (_BEGIN, _END)]
@@ -52,6 +56,13 @@ def read_arpa(
         labels = _labels(own, table)
         if own and not labels:
             raise InputError(f"words has none of the model's words, such as {own[0]!r}")
+    if repeats:
+        line, ngram = repeats[0]
+        warnings.warn(
+            f"{path}: line {line}: {' '.join(ngram)!r} is listed twice. As in KenLM, an n-gram's "
+            f"first line holds; left out: {len(repeats)}",
+            stacklevel=2,
+        )
     if others := [word for word in own if word not in labels and word.lower() != "<unk>"]:
         warnings.warn(
             f"{path}: left out {len(others)} words that are not in words, such as {others[0]!r}",

@@ -1,19 +1,27 @@
-"""Reading Kaldi's and CMUdict's lexicons."""
+"""Reading the lexicons of Kaldi, CMUdict and the Montreal Forced Aligner (MFA)."""
 
 import itertools
 import re
 import warnings
 
 from lattice.errors import InputError
-from lattice.graphs.io.textfiles import LINE_END, FilePath, naming, numbered_fields, read_bytes
+from lattice.graphs.io.textfiles import (
+    LINE_END,
+    FilePath,
+    decoder_for,
+    naming,
+    numbered_fields,
+    read_bytes,
+)
 from lattice.graphs.language.lexicon import Choices, Lexicon
-from lattice.graphs.language.text import Lines, canonical, read_text
+from lattice.graphs.language.lexicon_numbers import NUMBER, NumberColumns
+from lattice.graphs.language.text import Lines, canonical
 
-_NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?")
 _VARIANT = re.compile(r"(.+)\([0-9]+\)")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
-_WITH_SILENCE = 4
-"""The numbers in a line of lexiconp_silprob.txt."""
+_DISAMBIGUATION = re.compile(r"#[0-9]+")
+_PHONE_LENGTH = 3
+"""A field this short may be a phone, even if no other line has one so long."""
 
 
 def read_lexicon(
@@ -22,13 +30,14 @@ def read_lexicon(
     silence: str | None = None,
     silence_probability: float = 0.5,
     probabilities: bool | None = None,
+    encoding: str | None = None,
 ) -> Lexicon:
-    """Read lines of `word phone...` or `word probability phone...`, in UTF-8 or Latin-1.
+    """Read lines of `word phone...` or `word probability phone...`, also mixed in one file.
 
     A word may have several lines, and `word(2)` is `word`. Comments and disambiguation symbols are
     skipped. `probabilities` says whether a number after the word is a probability or a phone; by
-    default it is a probability if any has a decimal point, or if every line has a 1 there. The
-    other options are `Lexicon`'s.
+    default it is a probability if any has a decimal point, or if all are 1 and no phone is a
+    number. `encoding` is as in `read_text`. The other options are `Lexicon`'s.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -37,14 +46,12 @@ def read_lexicon(
     ...     read_lexicon(path)
     Lexicon(1 words, 2 pronunciations, 4 phones)
     """
+    decoder = decoder_for(path, encoding)
     with naming(path):
-        text = read_text(read_bytes(path))
+        text = decoder.decode(read_bytes(path))
         lines = _with_phrases(_entries(_parted(numbered_fields(text))), text)
         _refuse_csv(lines)
-        if probabilities is None:
-            seconds = {fields[1] for _, fields in lines if len(fields) > 1}
-            has_point = any(_NUMBER.fullmatch(field) and not field.isdigit() for field in seconds)
-            probabilities = has_point or seconds == {"1"}
+        columns = NumberColumns(lines, probabilities)
         words: dict[str, Choices] = {}
         spellings: dict[str, str] = {}
         skipped = 0
@@ -53,12 +60,11 @@ def read_lexicon(
             return symbol if symbol.isascii() else spellings.setdefault(canonical(symbol), symbol)
 
         for line, (word, *rest) in lines:
-            numbers = _count_numbers(rest) if probabilities else 0
-            odds = _probability(rest[0], line) if numbers else 1.0
+            odds, numbers = columns.read(rest, line)
             phones = tuple(map(first_spelling, rest[numbers:]))
             if not phones:
                 raise InputError(f"line {line}: the word {word!r} has no phones")
-            skipped += numbers == _WITH_SILENCE
+            skipped += numbers > 1
             variant = _VARIANT.fullmatch(word)
             choices = words.setdefault(first_spelling(variant[1] if variant else word), {})
             choices[phones] = max(odds, choices.get(phones, 0.0))
@@ -69,18 +75,32 @@ def read_lexicon(
             "used: silence_probability holds for all words",
             stacklevel=2,
         )
+    if probabilities is not False:
+        _doubt(path, lexicon, r"\d+[.\uff0e]\d+", "a probability must directly follow its word")
+    _doubt(path, lexicon, "#[^#].*", "to begin a comment, put a space after #")
     return lexicon
+
+
+def _doubt(path: FilePath, lexicon: Lexicon, pattern: str, advice: str) -> None:
+    """Warn of the first phone that matches `pattern`, as it may be meant as something else."""
+    if phone := next(filter(re.compile(pattern).fullmatch, lexicon.phones), None):
+        warnings.warn(f"{path}: {phone!r} was read as a phone: {advice}", stacklevel=3)
 
 
 def _parted(lines: Lines) -> Lines:
     """Part fields at no-break and other wide spaces too, except inside a word."""
-    if all(field.isascii() for _, fields in lines for field in fields):
+    if all(field.isprintable() for _, fields in lines for field in fields):
         return lines
-    rests = [[x for field in fields[1:] for x in field.split() or [field]] for _, fields in lines]
+
+    def pieces(field: str) -> list[str]:
+        """A wide space that stands alone is a phone, but a page break is not."""
+        return field.split() or ([] if field.isascii() else [field])
+
+    rests = [[x for field in fields[1:] for x in pieces(field)] for _, fields in lines]
     phones, parted = {x for rest in rests for x in rest}, []
     for (line, (word, *_)), rest in zip(lines, rests, strict=True):
         parts = word.split() or [word]
-        is_word = rest and not all(x in phones or _NUMBER.fullmatch(x) for x in parts[1:])
+        is_word = rest and not all(x in phones or NUMBER.fullmatch(x) for x in parts[1:])
         if rest or word.strip():
             parted.append((line, ([word] if is_word else parts) + rest))
     return parted
@@ -91,15 +111,24 @@ def _entries(lines: Lines) -> Lines:
     entries = []
     for line, (word, *rest) in lines:
         if not word.startswith(";;;"):
-            entries.append((line, [word, *itertools.takewhile(lambda x: x[0] != "#", rest)]))
+            kept = itertools.takewhile("#".__ne__, rest)
+            entries.append((line, [word, *itertools.filterfalse(_DISAMBIGUATION.fullmatch, kept)]))
             if control := _CONTROL.search("".join(entries[-1][1])):
                 raise InputError(f"line {line} holds {control[0]!r}: this is not a text file")
     # "#" and "#HASH-MARK" can be words. Then what follows them is phones, as in other lines.
     phones = {field for _, fields in entries if fields[0][0] != "#" for field in fields[1:]}
+    longest = max([_PHONE_LENGTH, *(len(phone) for phone in phones if not NUMBER.fullmatch(phone))])
 
     def is_comment(word: str, *rest: str) -> bool:
-        spoken = [field for field in rest if not _NUMBER.fullmatch(field) or field in phones]
-        return word[0] == "#" and 2 * sum(field in phones for field in spoken) <= len(spoken)
+        if word[0] != "#":
+            return False
+        spoken = [field for field in rest if not NUMBER.fullmatch(field) or field in phones]
+        if 2 * sum(field in phones for field in spoken) > len(spoken):
+            return False
+        if not word.strip("#") or not spoken:
+            return True
+        # "#tag" and "##ing" may have phones that no other word has. Prose has longer fields.
+        return any(len(field) > longest and not field.startswith("##") for field in spoken)
 
     return [(line, fields) for line, fields in entries if not is_comment(*fields)]
 
@@ -112,14 +141,14 @@ def _with_phrases(lines: Lines, text: str) -> Lines:
         head, *columns = filter(None, rows[line - 1].strip(" \t").split("\t"))
         heads[line] = len(re.findall("[^ ]+", head))
         is_parted = columns and heads[line] < len(fields)  # by a tab, and not from a comment
-        if not is_parted or not all(map(_NUMBER.fullmatch, columns[:-1])):
+        if not is_parted or not all(map(NUMBER.fullmatch, columns[:-1])):
             return lines
     if 2 * sum(size > 1 for size in heads.values()) > len(lines):
         return lines
     phones = {field for line, fields in lines for field in fields[heads[line] :]}
 
     def joined(fields: list[str], size: int) -> list[str]:
-        if any(field in phones or _NUMBER.fullmatch(field) for field in fields[1:size]):
+        if any(field in phones or NUMBER.fullmatch(field) for field in fields[1:size]):
             return fields
         return [" ".join(fields[:size]), *fields[size:]]
 
@@ -136,21 +165,3 @@ def _refuse_csv(lines: Lines) -> None:
             raise InputError(
                 f"every word has {mark!r} after it, as in a CSV file: save it with tabs or spaces"
             )
-
-
-def _count_numbers(fields: list[str]) -> int:
-    """Return how many of the `fields` after a word stand before its phones."""
-    numbers = list(itertools.takewhile(_NUMBER.fullmatch, fields[:_WITH_SILENCE]))
-    if len(numbers) == _WITH_SILENCE and not all(field.isdigit() for field in numbers[1:]):
-        return _WITH_SILENCE
-    return min(len(numbers), 1)
-
-
-def _probability(field: str, line: int) -> float:
-    odds = float(field.replace(",", "."))
-    if not 0 <= odds <= 1:
-        raise InputError(
-            f"line {line}: the probability is {field}, but must be 0 to 1 "
-            "(if it is a phone, pass probabilities=False)"
-        )
-    return odds

@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import math
+import random
 import re
 import tracemalloc
 from pathlib import Path
@@ -71,6 +73,13 @@ def test_scripts(form):
     require_whole(read_ark("scp:" + saved("\ufeff" + "\r\n".join(lines), "exp/g.scp")), "2013")
 
 
+def test_a_script_may_go_back_in_a_large_gzipped_archive():
+    noise = random.Random(0).randbytes(700_000)
+    saved(gzip.compress((binary() + noise) * 3, compresslevel=1), "big.gz")
+    lines = [f"{at} big.gz:{at * len(binary() + noise)}\n" for at in (1, 0, 2, 1, 1)]
+    require_whole(read_ark(saved("".join(lines))), "10211")
+
+
 def test_no_command_is_run():
     with pytest.raises(InputError, match=r"line 1: 'touch ran \|' is a command"):
         list(read_ark(saved("key touch ran |\n")))
@@ -99,6 +108,7 @@ def test_an_archive_is_read_a_graph_at_a_time(pack):
         (ARCHIVES["gzip"][:-9], "the gzip data is damaged"),
         (b"features \0BFM \4\1\0\0\0", "key 'features': byte 11: an FST should begin"),
         (binary(), "read it with read_fst"),
+        (bz2.compress(BINARY_ARK), "bzip2 is not read"),
         (TEXT_ARK + "bad \n0 1 1 1 x\n", "key 'bad': line 23: the cost 'x'"),
         ("a \n0 1 1 1\n\n1\n", "line 4 could be a key or a final state"),
         ("a absent.ark:3\n", "line 1: 'absent.ark' is not a file"),
@@ -123,6 +133,7 @@ def test_bad_arguments_are_refused_at_the_call():
         next(read_ark(saved(BINARY_ARK), label_map=[0, 1]))
 
 
+@pytest.mark.filterwarnings("ignore:.* is not Unicode")
 @pytest.mark.parametrize("form", ["binary", "gzip", "text", "script"])
 def test_damage_gives_graphs_or_an_input_error(form):
     saved(ARCHIVES["gzip"], "real.ark")

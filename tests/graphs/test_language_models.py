@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from lattice import Graph, InputError
+from lattice import Graph, InputError, size_limits
 from lattice.graphs import compose, estimate_ngram, read_arpa
 from tests.support.relations import (
     arc_list,
@@ -75,6 +75,25 @@ def test_an_ngram_is_the_ratio_of_expected_counts(order):
 def test_bad_transcripts_are_named(transcripts, order, message):
     with pytest.raises(InputError, match=message):
         estimate_ngram(transcripts, order)
+
+
+@pytest.mark.usefixtures("_counting")
+def test_an_order_past_the_longest_transcript_costs_nothing_more():
+    transcripts = [[0], [0, 1, 0, 1, 1], [], [0, 1], [0, 1]]
+    with pytest.raises(InputError, match=r"order is 1,000,000,000, but the limit.*ngram_order="):
+        estimate_ngram(transcripts, 10**9)
+    with size_limits(ngram_order=math.inf):
+        graph = estimate_ngram(transcripts, 10**15)
+    found = {labels: math.exp(weight) for labels, _, weight in paths(graph, 9)}
+    assert found == pytest.approx({(): 0.2, (0,): 0.2, (0, 1): 0.4, (0, 1, 0, 1, 1): 0.2})
+    assert arc_list(graph) == arc_list(estimate_ngram(transcripts, 6))
+
+
+def test_graphs_with_too_many_ngrams_are_refused_before_they_are_counted():
+    choices = Graph.from_arcs([(i, i + 1, y) for i in range(60) for y in range(2)], final=60)
+    assert estimate_ngram([choices], 4).num_states == 15
+    with size_limits(arcs=10_000), pytest.raises(InputError, match="counting 12-grams may take"):
+        estimate_ngram([choices], 12)
 
 
 def back_off_score(text, words):
@@ -171,6 +190,30 @@ def test_forms_of_arpa_files(tmp_path):
         assert arc_list(read(tmp_path, content)) == arc_list(clean)
 
 
+@pytest.mark.parametrize(
+    ("line", "again", "count"),
+    [("-1 </s>", "0 </s> -3", "1=4"), ("-0.75 b", "-2 a -1", "1=4"), ("<s> a", "-2 <s> a", "2=2")],
+)
+def test_the_first_line_of_an_ngram_holds(tmp_path, line, again, count):
+    text = ARPA.replace(line, f"{line}\n{again}").replace(count, f"{count[:2]}{int(count[2]) + 1}")
+    with pytest.warns(UserWarning, match=r"lm: line 1\d: '.*' is listed twice"):
+        graph = read(tmp_path, text)
+    clean = read(tmp_path, ARPA)
+    assert (arc_list(graph), graph.final.tolist()) == (arc_list(clean), clean.final.tolist())
+
+
+@pytest.mark.parametrize("word", ["\v", "\f", "b\v-1", "\x1c", "x\x1fy", "\x85", "\u2028", "\0"])
+def test_only_spaces_and_tabs_part_an_arpa_files_fields(tmp_path, word):
+    text = ARPA.replace("-0.75 b", f"-0.75 {word}").replace("\n\\2-", "\f\n\f\\2-")
+    graph = read(tmp_path, text)
+    assert list(graph.symbols) == ["a", word]
+    assert weights(graph, [0, 1]) == [pytest.approx(back_off_score(ARPA, "ab"))]
+
+
+def test_a_note_may_mention_irstlm(tmp_path):
+    assert read(tmp_path, ARPA.replace("Written by hand", "iARPA file, compiled")).num_arcs
+
+
 def test_words_choose_the_labels(tmp_path):
     graph = read(tmp_path, ARPA, ["c", "b", "a"])
     assert weights(graph, [2, 1]) == [pytest.approx(back_off_score(ARPA, "ab"))]
@@ -209,7 +252,10 @@ def test_a_large_model_says_that_it_backs_off_by_epsilons(tmp_path, monkeypatch)
         ("-0.75", "nan", "line 9 has 'nan'"),
         ("-0.75", "0.75", "line 9 has '0.75' where a log-probability"),
         ("-0.75 b", "-0.75 b c", "line 9 has 'c' where a back-off weight"),
-        ("-0.75 b", "-0.75 a", "line 9: 'a' is listed twice"),
+        ("Written by hand", "iARPA", "line 1: iARPA .*compile-lm"),
+        ("Written by hand", "\nqARPA 2 256 256", "line 2: qARPA .*compile-lm"),
+        ("Written by hand", "blmt 2 4 2", "this is IRSTLM's binary form.*compile-lm"),
+        ("Written by hand", "mmap lm http", "this is KenLM's binary form"),
         ("<s> a", "<s> c", "line 13: 'c' is not among the 1-grams"),
         ("<s> a", "a", "line 13 has 2 fields"),
         ("</s>", "c", "</s> is not among the 1-grams"),
@@ -220,6 +266,7 @@ def test_bad_arpa_files_are_named(tmp_path, old, new, message):
         read(tmp_path, ARPA.replace(old, new))
 
 
+@pytest.mark.filterwarnings("ignore:.* is (not Unicode|listed twice)")
 def test_damaged_arpa_files_are_read_or_refused(tmp_path):
     trigram = random_arpa(np.random.default_rng(0), 3).encode()
     for clean in ARPA.encode(), trigram, gzip.compress(trigram, mtime=0), ARPA.encode("utf-16"):

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import math
 
@@ -76,9 +77,11 @@ WEIGHTED = "a 1.0 AH\na\t0.25\tEY #1\nto 1 T UW\n"
 
 
 def test_forms_of_files(tmp_path):
-    for content in CMU, CMU.encode("latin-1"), *as_users_save(CMU):
-        expected = {"A": {"AH0": 0.5, "EY1": 0.5}, "#SIGN": {"S AH0": 1}, "SÉ": {"S EY1": 1}}
+    expected = {"A": {"AH0": 0.5, "EY1": 0.5}, "#SIGN": {"S AH0": 1}, "SÉ": {"S EY1": 1}}
+    for content in CMU, *as_users_save(CMU):
         assert read(tmp_path, content) == expected
+    with pytest.warns(UserWarning, match="not Unicode"):
+        assert read(tmp_path, CMU.encode("latin-1")) == expected
     for content in WEIGHTED, WEIGHTED.replace(".", ","), *as_users_save(WEIGHTED):
         assert read(tmp_path, content) == {"a": {"AH": 0.8, "EY": 0.2}, "to": {"T UW": 1}}
     assert read(tmp_path, "a 1 2\nb 7\n") == {"a": {"1 2": 1}, "b": {"7": 1}}
@@ -88,11 +91,48 @@ def test_forms_of_files(tmp_path):
         assert read(tmp_path, "a 1 0.2 1.1 0.9 AH\n") == {"a": {"AH": 1}}
 
 
+@pytest.mark.parametrize("gap", [" ", "\t"])
+@pytest.mark.parametrize(
+    "numbers",
+    ["1", "1.0", "1 0.2", "1 0.2 1.5", "1 0.0 0.0 0.0", "1 0.2 2 1", "1 0 1 1", "1 1 1.5"],
+)
+def test_a_line_has_up_to_four_numbers_whatever_the_others_have(tmp_path, numbers, gap):
+    text = f"dom d o m\nkot {numbers} k o t\n".replace(" ", gap)
+    with pytest.warns(match="1 lines give") if " " in numbers else contextlib.nullcontext():
+        assert read(tmp_path, text) == {"dom": {"d o m": 1}, "kot": {"k o t": 1}}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("ys 1 s\nbyk b 1 k\n", {"ys": "1 s", "byk": "b 1 k"}),
+        ("ys 0.5 1 s\nbyk 1 b 1 k\n", {"ys": "1 s", "byk": "b 1 k"}),
+        ("öl 0.5 2 l\n", {"öl": "2 l"}),
+        ("南京 nan jing\n好 hao\n", {"南京": "nan jing", "好": "hao"}),
+        ("南京 1.0 nan jing\n南 nan\n", {"南京": "nan jing", "南": "nan"}),
+        ("playing play ##ing #1\n##ed ##ed\n", {"playing": "play ##ing", "##ed": "##ed"}),
+        ("a x #2 y # z\n#tag t a g\nc# s i#\n", {"a": "x y", "#tag": "t a g", "c#": "s i#"}),
+        ("#my own lexicon\n#\n## to do\n#note\na x\n# x\n", {"a": "x", "#": "x"}),
+        ("\fa x\vy \f\n\f\n\v x\n", {"a": "x y", "\v": "x"}),
+    ],
+)
+def test_phones_may_look_like_numbers_or_comments(tmp_path, text, expected):
+    assert read(tmp_path, text) == {word: {phones: 1} for word, phones in expected.items()}
+
+
+@pytest.mark.parametrize("phone", ["#noun", "0.5", "\uff10\uff0e\uff15"])
+def test_a_phone_that_may_be_something_else_is_named(tmp_path, phone):
+    with pytest.warns(UserWarning, match=f"'{phone}' was read as a phone"):
+        assert read(tmp_path, f"cat K {phone} T\n") == {"cat": {f"K {phone} T": 1}}
+
+
 def test_text_from_other_programs(tmp_path):
     pasted = "to\tT\xa0UW\ntwo\xa0T\xa0UW\n\xa0\ntoo\xa0T UW\n10\xa0k T UW\n\u3000 T UW\n"
     words = ["to", "two", "too", "10\xa0k", "\u3000"]
     assert read(tmp_path, pasted) == {word: {"T UW": 1} for word in words}
-    assert read(tmp_path, "l\u2019œil O\n".encode("cp1252")) == {"l\u2019œil": {"O": 1}}
+    with pytest.warns(UserWarning, match="not Unicode"):
+        assert read(tmp_path, "l\u2019œil O\n".encode("cp1252")) == {"l\u2019œil": {"O": 1}}
     assert read(tmp_path, "e\u0301 ã\né a\u0303 ã\n") == {"e\u0301": {"ã": 0.5, "ã ã": 0.5}}
     assert spellings(read_lexicon(tmp_path / "lexicon"), "é").keys() == {"ã", "ã ã"}
 
@@ -115,7 +155,13 @@ def test_a_word_before_a_tab_may_hold_spaces(tmp_path):
         ("a 0.5 AH\nb 0.5\n", "line 2: the word 'b' has no phones"),
         ("a -0.5 AH\n", "line 1: the probability is -0.5"),
         (";;; only this\n", "the lexicon has no words"),
-        ("é EY\r\n".encode() + "à AA\r\n".encode("latin-1"), "line 2 is not UTF-8"),
+        ("a 0.5 AH\nb NaN B\n", "line 2: the probability is NaN"),
+        ("a -inf AH\nb 1 B\n", "line 1: the probability is -inf"),
+        ("a 1.0 AH\nb #N/A B\n", "line 2: the probability is #N/A"),
+        ("a 1.0 AH\nb n/a B\n", "line 2: the probability is n/a"),
+        ("a 1 nan 1.0 1.0 AH\n", "line 1 has nan where a finite number"),
+        ("a 1 0.5 1.0 inf AH\n", "line 1 has inf where a finite number"),
+        ("a 1 0.5 1.0 1.0 0.5 AH\n", "line 1 has 5 numbers"),
         ('"a"\t"AH"\n"to"\t"T UW"\n', "every line is in quotes"),
         ("at,AE T\nto,T UW\n", "every word has ',' after it"),
         ("at; AE T\nto; T UW\n", "every word has ';' after it"),
@@ -138,6 +184,7 @@ def test_real_lexicons(data):
         assert spellings(kaldi, [word]) == pytest.approx({phones.strip(): 1})
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("text", [CMU, WEIGHTED], ids=["cmu", "weighted"])
 def test_damaged_files_are_read_or_refused(tmp_path, text):
     for content in mutations(text.encode(), 200):

@@ -8,9 +8,9 @@ import struct
 import pytest
 import torch
 
-from lattice import InputError, total_score
+from lattice import InputError, size_limits, total_score
 from lattice.graphs import SymbolTable, read_fst, read_symbols
-from tests.support.fst_files import TEXT, arcs_of, binary, mutations
+from tests.support.fst_files import TEXT, arcs_of, binary, mutations, tool
 
 
 @pytest.fixture
@@ -83,8 +83,11 @@ def test_label_map(read):
         ("# mine\n0 1 1 1\n", "line 1: the state '#'"),
         (bz2.compress(TEXT.encode()), "bzip2 is not read"),
         (lzma.compress(TEXT.encode()), "xz is not read"),
-        ("0 2000000000 1\n", "line 1 names state 2000000000"),
-        (b"\x00\xff\xfe\x01", "byte 1 is not text"),
+        (f"0 {10**19} 1\n", f"line 1: the state '{10**19}'"),
+        ("0 1 10 0.1\n1 2 -1 0.2\n2\n", "line 2 has the label -1, with which k2.*from_arcs"),
+        ("0 1 7 8 0.1\n1 2 -1 -1 0\n2\n", "line 2 .* k2"),
+        ("0 1 7 1\n1 2 -1 0\n2\n", "line 2 .* k2"),
+        (b"\x00\xff\xfe\x01", "line 1 holds a NUL, so this is not a text file"),
         (FORMS["gzip"][:-5], "the gzip data is damaged"),
         (binary()[:-3], r"byte \d+: the arcs of state 2 should take 16 bytes, but 13 are left"),
         (binary() + b"x", "1 more bytes follow"),
@@ -102,6 +105,37 @@ def test_label_map(read):
 def test_a_bad_file_is_named(read, content, message):
     with pytest.raises(InputError, match=rf"g\.fst: .*({message})"):
         read(content)
+
+
+@pytest.mark.parametrize("far", [5_000_000, 2_000_000_000, 2**40])
+def test_sparse_states_are_numbered_in_the_order_of_their_first_use(read, far):
+    graph = read(f"7 {far} 1 1 0.5\n{far} 3 2 2\n03 7 3 3\n3 0.25\n")
+    assert arcs_of(graph) == [(0, 1, 0, 0, -0.5), (1, 2, 1, 1, 0), (2, 0, 2, 2, 0)]
+    assert graph.start.tolist() == [0, -math.inf, -math.inf]
+    assert graph.final.tolist() == [-math.inf, -math.inf, -0.25]
+
+
+def test_sparse_states_are_fstcompiles(read):
+    text = b"9 5000000 1 1 0.5\n4 1.5\n5000000 4 2 3\n8 9 1 1\n"
+    ours, theirs = read(text), read(tool("fstcompile", given=text))
+    assert arcs_of(ours) == arcs_of(theirs)
+    assert (ours.start.tolist(), ours.final.tolist()) == (
+        theirs.start.tolist(),
+        theirs.final.tolist(),
+    )
+
+
+def test_state_numbers_that_are_kept_count_against_the_limit(read):
+    with size_limits(states=1000):
+        assert read("0 999 1\n").num_states == 1000
+        with pytest.raises(InputError, match="1,001 states, but the limit is 1,000"):
+            read("0 1000 1\n")
+
+
+def test_a_symbol_may_be_called_minus_one(read):
+    assert read("0 1 -1\n", symbols=["1", "-1"]).label.tolist() == [1]
+    with pytest.raises(InputError, match="k2"):
+        read("0 1 -1\n", symbols=["1"])
 
 
 LETTERS = SymbolTable(["a", "b", "c", "#0", "\u3000"])
@@ -151,10 +185,11 @@ def test_symbols_are_never_guessed(read, content, options, message):
 
 def test_tables_land_on_the_graph(read):
     stored = binary(tables=[[(b"-", 0), (b"x", 1), (b"same", 1)], [(b"\xe9", 2), (b"<eps>", 5)]])
-    graph = read(stored)
+    with pytest.warns(UserWarning, match="not Unicode"):
+        graph = read(stored)
     assert (graph.symbols, graph.symbols.epsilon) == ({"x": 0}, "-")
-    assert graph.output_symbols == {"\\xe9": 1, "<eps>": 4}
-    renamed = read(stored, symbols=LETTERS)
+    assert graph.output_symbols == {"é": 1, "<eps>": 4}
+    renamed = read(stored, symbols=LETTERS, encoding="latin-1")
     assert (renamed.symbols, renamed.output_symbols) == (LETTERS, graph.output_symbols)
     assert arcs_of(renamed) == arcs_of(graph)
     assert read("0 1 a b", symbols=LETTERS).output_symbols == LETTERS
@@ -171,6 +206,7 @@ MUTATED = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.* is not Unicode")
 @pytest.mark.parametrize("form", MUTATED)
 def test_damage_gives_a_graph_or_an_input_error(read, form):
     messages = []

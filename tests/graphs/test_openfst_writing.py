@@ -162,6 +162,7 @@ TABLES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.* is not Unicode")
 @pytest.mark.parametrize("form", TABLES)
 def test_symbol_tables(tmp_path, form):
     path = tmp_path / "words"
@@ -178,6 +179,12 @@ def test_symbol_tables(tmp_path, form):
         except InputError:
             refused += 1
     assert refused > 80
+
+
+@pytest.mark.parametrize("symbol", ["\v", "\f", "a\x1cb", "\x85", "\xa0", "\u2028", "\0"])
+def test_only_spaces_and_tabs_part_a_tables_fields(tmp_path, symbol):
+    (tmp_path / "words").write_bytes(f"<eps> 0\na 1\n\f\n{symbol} 2\n".encode())
+    assert read_symbols(tmp_path / "words") == {"a": 0, symbol: 1}
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,20 @@ from typing import Any
 from lattice._checks import flag
 from lattice.errors import InputError
 from lattice.graphs.graph import Graph, require_graph
+from lattice.graphs.io.decoding import TextDecoder
 from lattice.graphs.io.openfst import binary, tables
 from lattice.graphs.io.openfst import text as text_form
 from lattice.graphs.io.openfst.fst import Fst, from_graph, read_label_map, to_graph
 from lattice.graphs.io.openfst.reader import Reader
 from lattice.graphs.io.openfst.saving import save
-from lattice.graphs.io.textfiles import FilePath, decode, naming, numbered_fields, read_bytes
+from lattice.graphs.io.textfiles import (
+    FilePath,
+    decoder_for,
+    naming,
+    numbered_fields,
+    read_bytes,
+    require_path,
+)
 from lattice.graphs.symbols import SymbolTable, as_table
 
 _ARC_TYPES = ("standard", "log", "log64")
@@ -29,6 +37,7 @@ def read_fst(
     label_map: Any = None,
     symbols: SymbolTable | FilePath | None = None,
     output_symbols: SymbolTable | FilePath | None = None,
+    encoding: str | None = None,
 ) -> Graph:
     """Read an OpenFst file: binary (vector or const) or text, gzipped or not.
 
@@ -43,6 +52,10 @@ def read_fst(
     `acceptor` settles whether a text line of four fields is an acceptor's arc with a cost or a
     transducer's arc without one, where nothing else does.
 
+    `encoding` is as in `read_text`, and holds for the tables too: stored ones and their files.
+
+    Text whose state numbers leave over a million unused is numbered afresh, as `fstcompile` does.
+
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     path = pathlib.Path(folder, "one.txt")
@@ -51,11 +64,20 @@ def read_fst(
     >>> graph.label, graph.weight
     (tensor([2]), tensor([-0.5000], dtype=torch.float64))
     """
-    given = _table(symbols, "symbols"), _table(output_symbols, "output_symbols")
+    decoder = decoder_for(path, encoding)
+    symbols = _table(symbols, "symbols", encoding)
+    output_symbols = _table(output_symbols, "output_symbols", encoding)
     label_map = read_label_map(label_map)
     acceptor = None if acceptor is None else flag(acceptor, "acceptor")
     with naming(path):
-        return to_graph(parse(read_bytes(path), acceptor, *given), label_map)
+        fst = parse(
+            read_bytes(path),
+            decoder,
+            acceptor=acceptor,
+            symbols=symbols,
+            output_symbols=output_symbols,
+        )
+        return to_graph(fst, label_map)
 
 
 def write_fst(
@@ -94,10 +116,11 @@ def write_fst(
     save(text_form.serialise(fst) if flag(text, "text") else binary.serialise(fst, arc_type), path)
 
 
-def read_symbols(path: FilePath) -> SymbolTable:
+def read_symbols(path: FilePath, *, encoding: str | None = None) -> SymbolTable:
     """Read an OpenFst symbol table: lines of `symbol number`, or its binary form; gzipped or not.
 
     Number 0 is epsilon, whatever its name, and every other symbol's label is its number minus 1.
+    `encoding` is as in `read_text`.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -106,14 +129,15 @@ def read_symbols(path: FilePath) -> SymbolTable:
     ...     dict(read_symbols(path))
     {'yes': 0, 'no': 1}
     """
+    decoder = decoder_for(path, encoding)
     with naming(path):
         data = read_bytes(path)
         if data.startswith(binary.MAGIC):
             raise InputError("this is an FST: its table is read_fst(path).symbols")
         if not data.startswith(tables.MAGIC):
-            return tables.parse_text(numbered_fields(decode(data)))
+            return tables.parse_text(numbered_fields(decoder.decode(data)))
         reader = Reader.of(data)
-        table = tables.parse_binary(reader)
+        table = tables.parse_binary(reader, decoder)
         _require_end(reader, len(data), "table")
         return table
 
@@ -133,13 +157,10 @@ def write_symbols(symbols: SymbolTable, path: FilePath) -> None:
     save(tables.text_bytes(symbols), path)
 
 
-def require_path(path: object) -> None:
-    if not isinstance(path, (str, os.PathLike)):
-        raise InputError(f"path must be a file's path, but is {type(path).__name__}")
-
-
 def parse(
     data: bytes,
+    decoder: TextDecoder,
+    *,
     acceptor: bool | None,
     symbols: SymbolTable | None = None,
     output_symbols: SymbolTable | None = None,
@@ -150,11 +171,11 @@ def parse(
             raise InputError("this is a Kaldi archive: read it with read_ark")
         if data.startswith(_FAR_MAGIC):
             raise InputError("this is an OpenFst archive (FAR): take its FSTs out with farextract")
-        if not (lines := numbered_fields(decode(data))):
+        if not (lines := numbered_fields(decoder.decode(data))):
             raise InputError("the file is empty")
         return text_form.parse(lines, acceptor, symbols, output_symbols)
     reader = Reader.of(data)
-    fst = binary.parse(reader)
+    fst = binary.parse(reader, decoder)
     _require_end(reader, len(data), "FST")
     if symbols is not None:
         is_shared = fst.symbols is not None and fst.output_symbols == fst.symbols
@@ -171,11 +192,11 @@ def _require_end(reader: Reader, size: int, what: str) -> None:
         )
 
 
-def _table(symbols: object, name: str) -> SymbolTable | None:
+def _table(symbols: object, name: str, encoding: str | None) -> SymbolTable | None:
     if symbols is None or isinstance(symbols, (Mapping, list, tuple)):
         return as_table(symbols)
     if isinstance(symbols, (str, os.PathLike)):
-        return read_symbols(symbols)
+        return read_symbols(symbols, encoding=encoding)
     raise InputError(
         f"{name} must be a SymbolTable or its file's path, but is {type(symbols).__name__}"
     )

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import FloatArray, IntArray
+from lattice.graphs.io.decoding import TextDecoder
 from lattice.graphs.io.openfst import tables
 from lattice.graphs.io.openfst.fst import Fst
 from lattice.graphs.io.openfst.reader import Reader, string_bytes
@@ -24,26 +25,30 @@ _VERSION = 2
 _EXPANDED_AND_MUTABLE = 3
 """The properties of every vector FST. OpenFst works out the others when it needs them."""
 
+_MEASURED_FROM = 1 << 24
+"""A gzipped FST that reaches this many bytes is measured before the rest of it is kept."""
 
-def parse(reader: Reader) -> Fst:
+
+def parse(reader: Reader, decoder: TextDecoder) -> Fst:
     """Read a vector or const FST, and stop at its end."""
     reader.skip(len(MAGIC), "the header")
     kind_at = reader.at
-    kind, arc_type = reader.string("the FST type"), reader.string("the arc type")
+    names = reader.string("the FST type"), reader.string("the arc type")
+    kind, arc_type = (name[:40].decode("ascii", "replace") for name in names)
     header_at = reader.at
     version, flags, _, start, states, arcs = reader.numbers(_HEADER, "the header")
     if kind not in ("vector", "const"):
         raise InputError(
-            f"byte {kind_at}: the FST type is {kind[:40]!r}, but must be vector or const: "
+            f"byte {kind_at}: the FST type is {kind!r}, but must be vector or const: "
             "convert it with `fstconvert --fst_type=vector`"
         )
     if arc_type not in COST_TYPES:
         raise InputError(
-            f"byte {kind_at}: the arc type is {arc_type[:40]!r}, but must be one of "
+            f"byte {kind_at}: the arc type is {arc_type!r}, but must be one of "
             + ", ".join(COST_TYPES)
         )
-    symbols = tables.parse_binary(reader) if flags & _HAS_INPUT_SYMBOLS else None
-    output_symbols = tables.parse_binary(reader) if flags & _HAS_OUTPUT_SYMBOLS else None
+    symbols = tables.parse_binary(reader, decoder) if flags & _HAS_INPUT_SYMBOLS else None
+    output_symbols = tables.parse_binary(reader, decoder) if flags & _HAS_OUTPUT_SYMBOLS else None
     body_at, cost = reader.at, COST_TYPES[arc_type]
     if kind == "vector":
         final, degree, records = _vector(reader, cost, states)
@@ -102,12 +107,17 @@ def _state_words(degree: IntArray, cost: str) -> NDArray[np.bool_]:
 def _vector(reader: Reader, cost: str, states: int) -> tuple[FloatArray, IntArray, NDArray[Any]]:
     """Each state is followed by its arcs. A count of -1 means: until the file ends."""
     state, arc = _state_type(cost), _arc_type(cost, padded=False)
-    if states != -1:
+    if states == -1:
+        reader.measure_rest()
+    else:
         reader.refuse_past_end(states * state.itemsize, f"the header's {states} states")
-    begin = reader.place
+    begin, is_measured = reader.place, states == -1
     degrees: list[int] = []
     while len(degrees) < states or (states == -1 and reader.peek(1)):
         _, count = reader.numbers(cost + "q", f"state {len(degrees)} of {states}")
+        if not is_measured and reader.place + count * arc.itemsize > _MEASURED_FROM:
+            _measure(reader, cost, degree=count, states=states - len(degrees) - 1)
+            is_measured = True
         reader.skip(count * arc.itemsize, f"the arcs of state {len(degrees)}")
         degrees.append(count)
         if states != -1:
@@ -116,6 +126,22 @@ def _vector(reader: Reader, cost: str, states: int) -> tuple[FloatArray, IntArra
     body = np.frombuffer(reader.window[begin : reader.place], "<u4")
     is_state = _state_words(degree, cost)
     return _widen(body[is_state].view(state)["final"]), degree, body[~is_state].view(arc)
+
+
+def _measure(reader: Reader, cost: str, *, degree: int, states: int) -> None:
+    """Refuse a gzipped FST if the next `degree` arcs and the `states` after them are too large."""
+    state_size, arc_size = _state_type(cost).itemsize, _arc_type(cost, padded=False).itemsize
+    scout = reader.scout()
+    while scout is not None and degree >= 0:
+        end = scout.at + degree * arc_size
+        reader.refuse_past_limit(end - reader.at + states * state_size)
+        scout.seek(end)
+        states -= len(_hop(scout, states, state_size, arc_size))
+        if not states or len(scout.peek(state_size)) < state_size:
+            return
+        _, degree = struct.unpack_from(f"<{cost}q", scout.peek(state_size))
+        scout.seek(scout.at + state_size)
+        states -= 1
 
 
 def _hop(reader: Reader, most: int, state_size: int, arc_size: int) -> list[int]:
@@ -143,13 +169,15 @@ def _const(
 ) -> tuple[FloatArray, IntArray, NDArray[Any]]:
     """All states come first, then all arcs, each as the C++ structure lies in memory."""
     fields = [("final", "<" + cost), ("first", "<u4"), ("degree", "<u4"), ("epsilons", "<2u4")]
+    state, arc = np.dtype(fields, align=True), _arc_type(cost, padded=True)
+    reader.refuse_past_limit(states * state.itemsize + arcs * arc.itemsize)
     if is_aligned:
         reader.align(_ALIGNMENT)
     table_at = reader.at
-    table = reader.records(np.dtype(fields, align=True), states, f"{states} states")
+    table = reader.records(state, states, f"{states} states")
     if is_aligned:
         reader.align(_ALIGNMENT)
-    records = reader.records(_arc_type(cost, padded=True), arcs, f"{arcs} arcs")
+    records = reader.records(arc, arcs, f"{arcs} arcs")
     degree = table["degree"].astype(np.int64)
     if degree.sum() != arcs or not np.array_equal(table["first"], np.cumsum(degree) - degree):
         raise InputError(f"byte {table_at}: the table of states does not account for {arcs} arcs")

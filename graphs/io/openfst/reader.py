@@ -1,35 +1,48 @@
 """A place in a stream of bytes, which may be far larger than memory."""
 
-import gzip
 import io
 import re
 import struct
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lattice.errors import InputError
+from lattice.graphs.io import gzipped
+from lattice.limits import require_within
 
 _BLOCK = 1 << 16
 _LARGEST_FILE = 1 << 62
 _LINE = re.compile(rb"[^\r\n]*(\r\n?|\n)?")
+
+LONGEST_LINE = 1 << 20
+"""No line of an archive or a script is this long, so one that is need not be read to its end."""
 
 
 class Reader:
     """Reads ahead in blocks, so nothing is allocated for bytes that are not there.
 
     `window` holds the bytes that are read and not yet dropped, and `place` is the next of them.
+    In a gzipped stream, the bytes since the last drop count against the limit on unzipped size.
     """
 
-    def __init__(self, stream: io.BufferedIOBase, size: int | None) -> None:
-        """`size` is that of the whole stream, if known."""
+    def __init__(
+        self,
+        stream: io.BufferedIOBase,
+        size: int | None,
+        *,
+        is_gzipped: bool = False,
+        reopen: Callable[[], "Reader"] | None = None,
+    ) -> None:
+        """`size` is that of the whole stream, if known. `reopen` makes the reader of `scout`."""
         self.window = bytearray()
         self.place = 0
         self._stream, self._size, self._dropped = stream, size, 0
+        self._is_gzipped, self._reopen = is_gzipped, reopen
+        self._scout: Reader | None = None
 
     @classmethod
     def of(cls, data: bytes) -> "Reader":
@@ -49,17 +62,30 @@ class Reader:
         if not 0 <= at - self._dropped <= len(self.window):
             if at > (_LARGEST_FILE if self._size is None else self._size):
                 raise InputError(f"byte {at} lies past the end of the file")
-            with _damage_at(at):
+            with self._damage_at(at):
                 self._stream.seek(at)
             self.window.clear()
             self._dropped = at
         self.place = at - self._dropped
         self.drop()
 
+    def scout(self) -> "Reader | None":
+        """Return a second reader of a gzipped file, at this place. Any other stream has none.
+
+        It runs ahead and keeps nothing, so that a huge entry is refused before it fills the memory.
+        """
+        if self._reopen is not None:
+            self._scout = self._scout or self._reopen()
+            self._scout.seek(self.at)
+        return self._scout
+
+    def _damage_at(self, at: int) -> AbstractContextManager[None]:
+        return gzipped.naming_damage(f"byte {at}: ") if self._is_gzipped else nullcontext()
+
     def _fill(self, size: int) -> int:
         """Try to hold the next `size` bytes, and return how many are held."""
         while len(self.window) < self.place + size:
-            with _damage_at(self._dropped + len(self.window)):
+            with self._damage_at(self._dropped + len(self.window)):
                 block = self._stream.read1(_BLOCK)
             if not block:
                 break
@@ -71,6 +97,32 @@ class Reader:
         self._fill(size)
         return bytes(self.window[self.place : self.place + size])
 
+    def block(self) -> bytes:
+        """Return the next bytes and keep none of them; nothing at the end."""
+        self.place += len(block := self.peek(4 * _BLOCK))
+        self.drop()
+        return block
+
+    def refuse_past_limit(self, size: int = 0) -> None:
+        """Refuse to unzip `size` more bytes, if the entry would then be too large."""
+        if self._is_gzipped:
+            what = f"byte {self._dropped}: unzipped, the entry has {{}} bytes or more"
+            require_within("unzipped_bytes", self.place + size, what)
+
+    def measure_rest(self) -> None:
+        """Refuse an entry that runs to the end of the file, if that is too far."""
+        scout = self.scout()
+        while scout is not None and scout.block():
+            self.refuse_past_limit(scout.at - self.at)
+
+    def rest(self) -> bytes:
+        """Return all the bytes from here on."""
+        self.measure_rest()
+        begin = self.place
+        while held := self._fill(_BLOCK):
+            self.skip(held, "the text")
+        return bytes(self.window[begin:])
+
     def refuse_past_end(self, size: int, what: str) -> None:
         """Refuse a claim of `size` more bytes without reading them, where the end is known."""
         if size < 0:
@@ -80,6 +132,7 @@ class Reader:
                 f"byte {self.at}: {what} should take {size} bytes, but {self._size - self.at} "
                 "are left: the file is truncated or damaged"
             )
+        self.refuse_past_limit(size)
 
     def skip(self, size: int, what: str) -> int:
         """Step over `size` bytes, and return where in the window they begin."""
@@ -94,9 +147,9 @@ class Reader:
         layout = "<" + layout
         return struct.unpack_from(layout, self.window, self.skip(struct.calcsize(layout), what))
 
-    def string(self, what: str) -> str:
+    def string(self, what: str) -> bytes:
         (size,) = self.numbers("i", what)
-        return self.window[self.skip(size, what) : self.place].decode(errors="backslashreplace")
+        return bytes(self.window[self.skip(size, what) : self.place])
 
     def records(self, dtype: np.dtype[Any], count: int, what: str) -> NDArray[Any]:
         begin = self.skip(count * dtype.itemsize, what)
@@ -110,17 +163,14 @@ class Reader:
         while True:
             match, held = _LINE.match(self.window, self.place), len(self.window) - self.place
             assert match is not None
+            if match.end() - self.place > LONGEST_LINE:
+                raise InputError(
+                    f"byte {self.at}: a line of over {LONGEST_LINE:,} bytes begins here: "
+                    "the file is damaged"
+                )
             if match.end() < len(self.window) or self._fill(2 * held + 1) == held:
                 self.place = match.end()
                 return bytes(match[0])
-
-
-@contextmanager
-def _damage_at(at: int) -> Iterator[None]:
-    try:
-        yield
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"byte {at}: the gzip data is damaged: {error}") from None
 
 
 def string_bytes(text: str) -> bytes:

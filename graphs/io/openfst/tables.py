@@ -1,11 +1,13 @@
 """OpenFst's symbol tables, as text and as they are stored inside binary files."""
 
+import itertools
 import re
 import struct
 from collections.abc import Iterable
 
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import LARGEST_INDEX
+from lattice.graphs.io.decoding import TextDecoder
 from lattice.graphs.io.openfst.fields import Line, index
 from lattice.graphs.io.openfst.reader import Reader, string_bytes
 from lattice.graphs.symbols import SymbolTable
@@ -47,20 +49,31 @@ def text_bytes(table: SymbolTable) -> bytes:
     return "".join(f"{symbol}\t{number}\n" for symbol, number in entries.items()).encode()
 
 
-def parse_binary(reader: Reader) -> SymbolTable:
+def parse_binary(reader: Reader, decoder: TextDecoder) -> SymbolTable:
     if reader.peek(len(MAGIC)) != MAGIC:
         raise InputError(f"byte {reader.at}: the header promises a symbol table, but none begins")
     reader.skip(len(MAGIC), "a symbol table")
     reader.string("a symbol table's name")
     _, count = reader.numbers("qq", "a symbol table")
     reader.refuse_past_end(count * _SMALLEST_ENTRY, f"a table of {count} symbols")
-    entries: dict[int, _Entry] = {}
+    places: dict[int, str] = {}
+    names = []
     for _ in range(count):
-        place, symbol = f"byte {reader.at}", reader.string("a symbol")
+        place, name = f"byte {reader.at}", reader.string("a symbol")
         (number,) = reader.numbers("q", "a symbol's number")
         # OpenFst lets a number have several names. Arcs hold numbers, so the first will do.
-        entries.setdefault(number, (place, symbol, number))
-    return _table(entries.values())
+        if number not in places:
+            places[number] = place
+            names.append(name)
+    return _table(zip(places.values(), _decoded(names, decoder), places, strict=True))
+
+
+def _decoded(names: list[bytes], decoder: TextDecoder) -> list[str]:
+    """Decode a table's names as one text, so that they all get the same encoding."""
+    # A title keeps the first name from being taken for the start of a file.
+    text = decoder.for_binary().decode(b"\n".join([b"symbols", *names]), first_line=None)
+    lines = iter(text.split("\n")[1:])
+    return ["\n".join(itertools.islice(lines, name.count(b"\n") + 1)) for name in names]
 
 
 def binary_bytes(table: SymbolTable) -> bytes:

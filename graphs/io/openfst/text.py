@@ -14,9 +14,10 @@ from lattice.graphs.io.openfst import tables
 from lattice.graphs.io.openfst.fields import Line, as_cost, cost, index, is_index
 from lattice.graphs.io.openfst.fst import Fst
 from lattice.graphs.symbols import SymbolTable
+from lattice.limits import require_within
 
 _SPARE_STATES = 1_000_000
-"""State numbers are kept, so a stray huge one would claim memory for all below it."""
+"""State numbers are kept unless more than this many are unused, as each would claim memory."""
 
 _INPUT, _OUTPUT = 2, 3
 """Where an arc's line has its labels, after its two states. An acceptor has only the first."""
@@ -31,8 +32,13 @@ def parse(
     """Read an acceptor or a transducer. If `acceptor` is None, the lines say which."""
     arcs = [line for line in lines if len(line[1]) > 2]
     finals = [line for line in lines if len(line[1]) <= 2]
-    src, dst = _states(arcs, 0, len(lines)), _states(arcs, 1, len(lines))
-    ends, reason = _states(finals, 0, len(lines)), ""
+    states = _states(lines)
+    src, dst, ends = (
+        np.array([states[fields[at]] for _, fields in group], np.int64)
+        for group, at in [(arcs, 0), (arcs, 1), (finals, 0)]
+    )
+    _refuse_k2(arcs, symbols)
+    reason = ""
     if acceptor is None:
         settling = next((line for line in arcs if len(line[1]) != 4), None)
         if settling is None:
@@ -49,7 +55,7 @@ def parse(
                 f"{'an acceptor' if acceptor else 'a transducer'} has {cost_at} or {cost_at + 1}"
                 + reason
             )
-    final_cost = np.full(np.concatenate([src, dst, ends]).max(initial=-1) + 1, np.inf)
+    final_cost = np.full(max(states.values(), default=-1) + 1, np.inf)
     final_cost[ends] = _costs(finals, 1)
     inputs = _labels(arcs, _INPUT, symbols, "symbols")
     if output_symbols is None and all(fields[_INPUT] == fields[cost_at - 1] for _, fields in arcs):
@@ -58,7 +64,7 @@ def parse(
         if output_symbols is None and _shares_table(arcs, symbols):
             output_symbols = symbols
         outputs = _labels(arcs, cost_at - 1, output_symbols, "output_symbols")
-    start = int(lines[0][1][0]) if lines else -1
+    start = states[lines[0][1][0]] if lines else -1
     costs = np.array(_costs(arcs, cost_at))
     return Fst(src, dst, inputs, outputs, costs, start, final_cost, symbols, output_symbols)
 
@@ -116,16 +122,33 @@ def _column(lines: Sequence[Line], at: int) -> tuple[list[str], dict[str, int]]:
     return column, first_line
 
 
-def _states(lines: Sequence[Line], at: int, num_lines: int) -> IntArray:
-    column, first_line = _column(lines, at)
-    states = {field: index(field, "state", line) for field, line in first_line.items()}
-    for field, state in states.items():
-        if state > _SPARE_STATES + 2 * num_lines:
+def _states(lines: Sequence[Line]) -> dict[str, int]:
+    """Return the state that each field names: its own number, unless the numbers are sparse."""
+    states: dict[str, int] = {}
+    for line, fields in lines:
+        for field in fields[: 2 if len(fields) > 2 else 1]:
+            if field not in states:
+                states[field] = int(field) if is_index(field) else index(field, "state", line)
+    if max(states.values(), default=0) > _SPARE_STATES + 2 * len(lines):
+        # In the order of their first use, as fstcompile numbers them.
+        dense = {number: at for at, number in enumerate(dict.fromkeys(states.values()))}
+        states = {field: dense[number] for field, number in states.items()}
+    size = max(states.values(), default=-1) + 1
+    require_within("states", size, "the graph would have {} states")
+    return states
+
+
+def _refuse_k2(arcs: Sequence[Line], symbols: SymbolTable | None) -> None:
+    """k2's text looks like OpenFst's, but its labels and its last column mean something else."""
+    if symbols is not None and "-1" in tables.numbers(symbols):
+        return
+    for line, fields in arcs:
+        if fields[_INPUT] == "-1":
             raise InputError(
-                f"line {first_line[field]} names state {state}, but the file has only "
-                f"{num_lines} lines: number the states from 0"
+                f"line {line} has the label -1, with which k2 marks a final arc. k2's text is not "
+                "read, since it has scores for costs and 0 for the blank: pass its rows to "
+                "Graph.from_arcs, which takes labels and scores as they are"
             )
-    return np.array([states[field] for field in column], np.int64)
 
 
 def _labels(arcs: Sequence[Line], at: int, table: SymbolTable | None, argument: str) -> IntArray:
