@@ -33,6 +33,7 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--picture-from", type=float, default=0, metavar="SECONDS", help="where that begins")
     add("--model", default=DEFAULT_MODEL, help="a name or a folder (default: %(default)s)")
     add("--language", default="en", help="in which numbers are read (default: %(default)s)")
+    add("--encoding", help="of the transcript, such as gbk (default: Unicode)")
     add("--channel", type=int, help="counting from 1 (default: the mean of all)")
     add("--window", type=float, default=WINDOW, metavar="SECONDS",
         help="how much the model hears at once (default: %(default)s)")  # fmt: skip
@@ -65,7 +66,7 @@ def run(options: argparse.Namespace) -> None:
         raise InputError(f"--window is {options.window}, but must be 1 second or more")
     require_language(options.language)
     recording = read_recording(options.audio, options.channel)
-    text = read_transcript(options.transcript)
+    text = read_transcript(options.transcript, options.encoding)
     if not 0 <= options.picture_from < recording.seconds:
         raise InputError(
             f"--picture-from is {options.picture_from}, but the audio has {recording.seconds:.2f} s"

@@ -19,8 +19,8 @@ MELS = 40
 Samples = npt.NDArray[np.float32]
 
 
-def read_audio(path: str | Path) -> Samples:
-    """Return a file's samples at `RATE`, with its channels averaged."""
+def read_audio(path: str | Path, channel: int | None = None) -> Samples:
+    """Return a file's samples at `RATE`: one channel, counting from 0, or the mean of all."""
     try:
         content = io.BytesIO(Path(path).read_bytes())
         channels, rate = soundfile.read(content, dtype="float32", always_2d=True)
@@ -34,6 +34,10 @@ def read_audio(path: str | Path) -> Samples:
         raise InputError(f"{path}: holds NaN, infinite or huge samples")
     if not 1000 <= rate <= 768_000:
         raise InputError(f"{path}: has a sample rate of {rate} Hz, so its header is damaged")
+    if channel is not None:
+        if channel >= channels.shape[1]:
+            raise InputError(f"{path}: has no channel {channel}, only 0 to {channels.shape[1] - 1}")
+        channels = channels[:, [channel]]
     samples: Samples = channels.mean(1)
     samples -= samples.mean()  # An offset would click where recordings are joined.
     return samples if rate == RATE else scipy.signal.resample_poly(samples, RATE, rate)

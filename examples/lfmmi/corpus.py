@@ -1,7 +1,7 @@
 """A corpus, its word error rate, and Kaldi's folders: `wav.scp`, `text` and perhaps `segments`."""
 
-import codecs
 import functools
+import math
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ import numpy as np
 from audio import RATE, Samples, read_audio
 
 from lattice import InputError
+from lattice.graphs import read_text
 
 
 class Utterance(NamedTuple):
@@ -50,12 +51,14 @@ def word_error_rate(
     return 100 * errors / max(sum(map(len, references)), 1)
 
 
-def read_kaldi(folder: Path, test_folder: Path | None = None) -> Corpus:
+def read_kaldi(
+    folder: Path, test_folder: Path | None = None, encoding: str | None = None
+) -> Corpus:
     """Return a folder's utterances. Without a folder to test on, every tenth is held out."""
     skipped: list[str] = []
-    train = _read_folder(folder, skipped)
+    train = _read_folder(folder, encoding, skipped)
     if test_folder is not None:
-        test, held_out = _read_folder(test_folder, skipped), "a second one"
+        test, held_out = _read_folder(test_folder, encoding, skipped), "a second one"
     else:
         test, held_out = train[::10], "every tenth utterance"
         del train[::10]
@@ -68,13 +71,14 @@ def read_kaldi(folder: Path, test_folder: Path | None = None) -> Corpus:
     return Corpus(f"a Kaldi-style folder, tested on {held_out}", lambda _: train, test, skipped)
 
 
-def _read_folder(folder: Path, skipped: list[str]) -> list[Utterance]:
-    texts, files = _read_table(folder / "text"), _read_table(folder / "wav.scp")
-    segments = _read_table(folder / "segments") if (folder / "segments").exists() else None
+def _read_folder(folder: Path, encoding: str | None, skipped: list[str]) -> list[Utterance]:
+    texts, files = (_read_table(folder / name, encoding) for name in ("text", "wav.scp"))
+    has_segments = (folder / "segments").exists()
+    segments = _read_table(folder / "segments", encoding) if has_segments else None
     table, listed = ("wav.scp", files) if segments is None else ("segments", segments)
 
-    @functools.lru_cache(1)
-    def recording(name: str) -> Samples:
+    @functools.lru_cache(2)  # The two sides of a call may take turns.
+    def recording(name: str, channel: int | None = None) -> Samples:
         if name not in files:
             raise InputError(f"{name} has no line in {folder / 'wav.scp'}")
         entry = os.fsdecode(files[name].encode())  # the same bytes, whatever the locale
@@ -83,16 +87,14 @@ def _read_folder(folder: Path, skipped: list[str]) -> list[Utterance]:
         if not entry:
             raise InputError("wav.scp names no file")
         # Kaldi's paths start from the working directory, but a folder that was moved has its own.
-        return read_audio(folder / entry if os.path.exists(folder / entry) else entry)
+        return read_audio(folder / entry if os.path.exists(folder / entry) else entry, channel)
 
     def segment(line: str) -> Samples:
-        fields = re.fullmatch(r"(\S+)\s+(\d*\.?\d+)\s+(\d*\.?\d+|-1(?:\.0*)?)", line)
-        if not fields:
-            raise InputError(f"segments has {line!r}, not a recording, a start and an end")
-        whole, start, end = recording(fields[1]), float(fields[2]), float(fields[3])
+        name, start, end, channel = _read_segment(line)
+        whole = recording(name, channel)
         seconds = len(whole) / RATE
-        end = seconds if end < 0 else end
-        if not start < min(end, seconds) or end > seconds + 0.5:
+        end = seconds if end == -1 else end
+        if not 0 <= start < min(end, seconds) or end > seconds + 0.5:
             raise InputError(f"segments has {line!r}, which is no part of {seconds:.2f} s")
         return whole[round(start * RATE) : round(end * RATE)]
 
@@ -108,18 +110,28 @@ def _read_folder(folder: Path, skipped: list[str]) -> list[Utterance]:
     return utterances
 
 
-def _read_table(path: Path) -> dict[str, str]:
+def _read_segment(line: str) -> tuple[str, float, float, int | None]:
+    """Return the recording, the start and the end in seconds, and the channel if there is one."""
+    try:
+        name, start, end, *rest = line.split()
+        (channel,) = map(int, rest) if rest else [None]
+        if math.isfinite(float(start) + float(end)) and (channel or 0) >= 0:
+            return name, float(start), float(end), channel
+    except ValueError:
+        pass
+    raise InputError(
+        f"segments has {line!r}, not a recording, a start, an end and perhaps a channel from 0"
+    )
+
+
+def _read_table(path: Path, encoding: str | None) -> dict[str, str]:
     """Return the rest of each line by its first field."""
     try:
-        content = path.read_bytes()
-        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = content.decode("utf-16" if is_wide else "utf-8-sig")
+        text = read_text(path, encoding=encoding)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: byte {error.start} is not UTF-8") from None
     if "\0" in text:
-        raise InputError(f"{path}: holds NUL bytes; expected UTF-8 text")
+        raise InputError(f"{path}: holds a NUL, so it is not a text file")
     table: dict[str, str] = {}
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         if line.strip():

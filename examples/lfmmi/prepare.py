@@ -27,7 +27,7 @@ def read_corpus(options: argparse.Namespace) -> Corpus:
             raise InputError(f"{folder} is a Kaldi-style folder, which needs --lexicon")
         if options.validation:
             raise InputError("--validation is for spoken digits; name a folder with --test-data")
-        return read_kaldi(folder, options.test_data)
+        return read_kaldi(folder, options.test_data, options.encoding)
     if options.test_data is not None:
         raise InputError("--test-data needs a Kaldi-style folder (wav.scp and text) as --data")
     if folder is None:
@@ -43,7 +43,7 @@ def prepare(options: argparse.Namespace) -> tuple[Corpus, Lexicon, Objective]:
     if options.lexicon is None:
         lexicon = Lexicon(PRONUNCIATIONS, silence=silence)
     else:
-        lexicon = read_lexicon(options.lexicon, silence=silence)
+        lexicon = read_lexicon(options.lexicon, silence=silence, encoding=options.encoding)
     corpus = _respelled(read_corpus(options), lexicon)
 
     utterances = corpus.train(np.random.default_rng(0))

@@ -31,6 +31,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--test-data", type=Path, metavar="DIR", help="default: every tenth utterance of wav.scp")
     add("--validation", action="store_true", help="test on FSDD's takes 5 to 9, to tune")
     add("--grammar", type=Path, metavar="ARPA", help="default: a loop of the training words")
+    add("--encoding", help="of all the text files, such as gbk; default: Unicode")
     add("--loss", choices=["lfmmi", "ctc"], default="lfmmi", help="default: lfmmi")
     add("--out", type=Path, metavar="DIR", help="a run found there resumes; default: under build/")
     add("--epochs", type=int, help=f"default: about {STEPS} batches, or fewer without --data")
@@ -53,7 +54,7 @@ def run(options: argparse.Namespace) -> None:
     if options.grammar is None:
         grammar = word_loop(lexicon, transcripts)
     else:
-        grammar = read_arpa(options.grammar, lexicon.words)
+        grammar = read_arpa(options.grammar, lexicon.words, encoding=options.encoding)
 
     if options.epochs is None:
         batches = max(len(transcripts) // options.batch_size, 1)

@@ -1,6 +1,7 @@
 """How the alignment example reads and spells ordinary text."""
 
 import doctest
+import io
 import string
 import sys
 from pathlib import Path
@@ -85,5 +86,12 @@ def test_a_guessed_encoding_is_named(tmp_path):
         assert read_transcript(str(tmp_path / "t")) == TEXT
     for content in TEXT.encode("utf-16-le"), TEXT.encode("utf-16")[:-1]:
         (tmp_path / "t").write_bytes(content)
-        with pytest.raises(InputError, match=r"t: byte \d+ is not text"):
+        with pytest.raises(InputError, match=r"t: .*not a text file"):
             read_transcript(str(tmp_path / "t"))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("encoding", ["gbk", "utf-16-le"])
+def test_an_encoding_may_be_given_also_for_standard_input(monkeypatch, encoding):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("你好 a".encode(encoding))))
+    assert read_transcript("-", encoding) == "你好 a"

@@ -157,3 +157,38 @@ def test_segments_cut_a_recording(tmp_path):
     read = corpus.read_kaldi(tmp_path)
     assert [len(one.samples) for one in read.test + read.train(None)] == [800, 2400]
     assert [line[0] for line in read.skipped] == ["c", "d", "e"]
+
+
+def segmented(folder, segments, samples):
+    soundfile.write(folder / "r.wav", samples, 8000, "FLOAT")
+    (folder / "wav.scp").write_text("r r.wav")
+    (folder / "segments").write_text(segments)
+    (folder / "text").write_text("".join(f"{x.split()[0]} one\n" for x in segments.splitlines()))
+    read = corpus.read_kaldi(folder)
+    return read.test + read.train(None), read.skipped
+
+
+def test_segments_as_kaldi_takes_them(tmp_path, data):
+    text = (data / "formats/awkward/segments").read_text()
+    utterances, _ = segmented(tmp_path, text, tone(seconds=2))
+    assert {x.name: len(x.samples) for x in utterances} == {"u1": 8000, "u2": 12000, "u3": 8000}
+
+
+def test_a_segment_may_name_a_channel(tmp_path):
+    good = ["a r 0 -1 1", "b r +0.0 -1e0 0", "c r 0E0 5.E-1"]
+    bad = ["d r 0 1 2", "e r 0 1 -1", "f r 0 1 A", "g r nan 1", "h r 0 inf", "i r -0.1 0.2"]
+    bad += ["j r 0 -2", "k r 0 0.1 0 0"]
+    sides = np.stack([tone(), tone(1000)], 1)
+    utterances, skipped = segmented(tmp_path, "\n".join(good + bad), sides)
+    for one, expected in zip(utterances, [tone(1000), tone(), sides.mean(1)], strict=True):
+        np.testing.assert_allclose(one.samples, expected, atol=1e-5)
+    assert [line[0] for line in skipped] == list("defghijk") and "no channel 2" in skipped[0]
+
+
+def test_a_folder_may_be_in_any_encoding(tmp_path):
+    soundfile.write(tmp_path / "a.wav", tone(), 8000)
+    (tmp_path / "wav.scp").write_text("a a.wav\nb a.wav")
+    (tmp_path / "text").write_bytes("a 你好\nb 好".encode("gbk"))
+    assert corpus.read_kaldi(tmp_path, tmp_path, "gbk").test[0].words == ("你好",)
+    with pytest.warns(UserWarning, match="text is not Unicode"):
+        corpus.read_kaldi(tmp_path)

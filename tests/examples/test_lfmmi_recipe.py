@@ -198,6 +198,19 @@ def test_an_accent_may_be_joined_or_apart(tiny, tmp_path, spellings):
     assert results["skipped"] == results["unknown_test_words"] == []
 
 
+@pytest.mark.filterwarnings("error:.* is not Unicode")
+def test_one_encoding_holds_for_all_the_files(tiny, tmp_path):
+    folder = shutil.copytree(tiny[0], tmp_path / "data")
+    arpa = "\\data\\\nngram 1=2\n\\1-grams:\n-0.1 zero\n-0.7 </s>\n\\end\\\n"
+    (folder / "grammar").write_text(arpa)
+    for name in "text", "lexicon", "grammar":
+        (folder / name).write_text((folder / name).read_text().replace("zero", "да"), "koi8-r")
+    files = "--data", folder, "--test-data", folder, "--lexicon", folder / "lexicon"
+    options = "--grammar", folder / "grammar", "--encoding", "koi8-r", "--epochs", 1
+    assert "да" not in train(tmp_path, *tiny[1], *files, *options)["unknown_test_words"]
+    assert "да" in (tmp_path / "references.txt").read_text("utf-8")
+
+
 def test_a_grammar_limits_the_words(tiny, uninterrupted, tmp_path):
     out = shutil.copytree(uninterrupted[0], tmp_path / "out")
     arpa = "\\data\\\nngram 1=3\n\\1-grams:\n-99 <s>\n-0.1 six\n-0.7 </s>\n\\end\\\n"
