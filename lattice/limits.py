@@ -34,9 +34,9 @@ def size_limits(
     A limit that is left out stays as it is. The contract lists the defaults.
 
     Args:
-        unzipped_bytes: of a gzipped file that is read whole.
+        unzipped_bytes: of a gzipped file, or of one entry of a gzipped archive.
         states: of a graph whose size follows from a state's number, or that is computed.
-        arcs: made by folding epsilons, composing or expanding.
+        arcs: made by folding epsilons, composing, expanding or counting n-grams.
         duration: the frames of a TDT duration or a big blank.
         ngram_order: of `estimate_ngram`.
 

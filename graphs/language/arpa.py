@@ -7,7 +7,7 @@ import numpy as np
 
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import EPSILON, Arcs, FloatArray, IntArray
-from lattice.graphs.graph import Graph
+from lattice.graphs.graph import Graph, builds_graph
 from lattice.graphs.io.textfiles import FilePath, decoder_for, naming, read_bytes
 from lattice.graphs.language.arpa_text import Entries, Ngram, parse, refuse_binary
 from lattice.graphs.language.text import canonical, canonical_labels
@@ -17,6 +17,7 @@ _BEGIN, _END = "<s>", "</s>"
 _MOST_EXACT_ARCS = 2_000_000
 
 
+@builds_graph
 def read_arpa(
     path: FilePath,
     words: Iterable[str] | Mapping[str, int] | None = None,

@@ -5,6 +5,7 @@ import re
 import warnings
 
 from lattice.errors import InputError
+from lattice.graphs.core.building import untraced
 from lattice.graphs.io.textfiles import (
     LINE_END,
     FilePath,
@@ -24,6 +25,7 @@ _PHONE_LENGTH = 3
 """A field this short may be a phone, even if no other line has one so long."""
 
 
+@untraced
 def read_lexicon(
     path: FilePath,
     *,

@@ -11,7 +11,7 @@ from lattice.errors import InputError
 from lattice.graphs.algebra.tables import common
 from lattice.graphs.core import values
 from lattice.graphs.core.arcs import Arcs, FloatArray, IntArray, join, log_sum_by, ranges
-from lattice.graphs.graph import Graph
+from lattice.graphs.graph import Graph, builds_graph
 from lattice.graphs.symbols import SymbolTable
 from lattice.limits import require_within
 
@@ -23,6 +23,7 @@ _ARCS_AT_ONCE = 200_000
 """Transcripts are counted in groups of about this size, so memory does not grow with a corpus."""
 
 
+@builds_graph
 def estimate_ngram(transcripts: Iterable[Iterable[int] | Graph], order: int) -> Graph:
     """Return the unsmoothed n-gram of `transcripts`: a state for each history, and no back-off.
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from lattice._checks import flag
 from lattice.errors import InputError
-from lattice.graphs.graph import Graph, require_graph
+from lattice.graphs.core.building import untraced
+from lattice.graphs.graph import Graph, builds_graph, require_graph
 from lattice.graphs.io.decoding import TextDecoder
 from lattice.graphs.io.openfst import binary, tables
 from lattice.graphs.io.openfst import text as text_form
@@ -30,6 +31,7 @@ _ARC_TYPES = ("standard", "log", "log64")
 _FAR_MAGIC = struct.pack("<i", 2125656924), struct.pack("<i", 5656924)
 
 
+@builds_graph
 def read_fst(
     path: FilePath,
     *,
@@ -80,6 +82,7 @@ def read_fst(
         return to_graph(fst, label_map)
 
 
+@untraced
 def write_fst(
     graph: Graph, path: FilePath, *, text: bool | None = None, arc_type: str = "standard"
 ) -> None:
