@@ -112,32 +112,35 @@ def peers(rounds: int, chart: Path | None = None) -> None:
         floors.draw(bars, chart)
 
 
-def hmm(rounds: int) -> None:
-    print(header("Work", "ms", "Peak MB", "ns a cell", "Times CTC's", "Target"))
-    long_ctc = ctc(*LONG_CTC)
-    ctc_cells = LONG_CTC[0] * LONG_CTC[1] * (2 * LONG_CTC[3] + 1)
+def hmms() -> Iterator[tuple[Callable[[], Workload], int]]:
+    """Yield each left-to-right HMM's workload, and its number of cells."""
     for states, steps in (300, 500), (1500, 1800), (1500, 10_000):
+        graph = workloads.left_to_right(states)
         for leak in 0, 1e-5:
             for spread, scores in (0, "zero"), (1, "random"):
                 name = f"HMM S={states}, {scores} scores"
-                work = on_graph(
-                    name, workloads.left_to_right(states), 10, steps, leak, spread=spread
-                )
-                work.check()
-                ours, base = best_times([work.run, long_ctc.run], rounds)
-                cell = ours / (10 * steps * states)
-                ratio, memory = cell / (base / ctc_cells), megabytes(peak_bytes(work.run))
-                print(
-                    row(
-                        work.name,
-                        milliseconds(ours),
-                        memory,
-                        f"{cell * 1e9:.2f}",
-                        f"{ratio:.2f}",
-                        f"2, {verdict(ratio <= 2)}",
-                    ),
-                    flush=True,
-                )
+                make = partial(on_graph, name, graph, 10, steps, leak, spread=spread)
+                yield make, 10 * steps * states
+
+
+def hmm(rounds: int) -> None:
+    print(header("Work", "ms", "Peak MB", "ns a cell", "Times CTC's", "Target"))
+    long_ctc = ctc(*LONG_CTC)
+    steps, size, _, width = LONG_CTC
+    for make, cells in hmms():
+        work = make()
+        work.check()
+        ours, base = best_times([work.run, long_ctc.run], rounds)
+        ratio = (ours / cells) / (base / (steps * size * (2 * width + 1)))
+        figures = f"{ours / cells * 1e9:.2f}", f"{ratio:.2f}", f"2, {verdict(ratio <= 2)}"
+        memory = megabytes(peak_bytes(work.run))
+        print(row(work.name, milliseconds(ours), memory, *figures), flush=True)
+
+
+def kaldi_sized(share: int) -> Workload:
+    """A denominator of 30,000 states and 300,000 arcs, or 1 / `share` of each."""
+    graph = workloads.generated(30_000 // share, 300_000 // share, 6000, False)
+    return on_graph(f"{graph.num_arcs:,} arcs", graph, 64, 50, 0.1)
 
 
 def limit(name: str, found: float, most: float) -> None:
@@ -186,12 +189,7 @@ def scaling(rounds: int) -> None:
     base = ctc(500, 32, 32, 150)
     compare("CTC, ten times the T", ctc(5000, 32, 32, 150), base, 12, memory=True)
     compare("CTC, ten times the B", ctc(500, 320, 32, 150), base, 12, memory=True)
-    kaldi, tenth = (
-        on_graph(
-            "Kaldi's size", workloads.generated(30_000 // n, 300_000 // n, 6000, False), 64, 50, 0.1
-        )
-        for n in (1, 10)
-    )
+    kaldi, tenth = kaldi_sized(1), kaldi_sized(10)
     compare("30,000 states and 300,000 arcs, over a tenth of each", kaldi, tenth, 12, memory=True)
     for work in rnnt(8, 200, 50, 500), rnnt(4, 150, 20, 5000):
         work.run()
@@ -246,14 +244,16 @@ print(time.perf_counter() - begin)
 """
 
 
+FIRST_CALLS = {
+    "CTC": "ctc_loss(x[:, :, 0], [[1]] * 4, [4] * 4, [1] * 4)",
+    "RNN-T": "rnnt_loss(x, [[1]] * 4, [4] * 4, [1] * 4)",
+    "LF-MMI": "lfmmi_loss(x[:, :, 0], [4] * 4, [line.replace() for _ in range(4)], star)",
+}
+
+
 def first_use(rounds: int) -> None:
     print(header("Seconds beyond importing torch", "Found", "At most"))
-    calls = {
-        "CTC": "ctc_loss(x[:, :, 0], [[1]] * 4, [4] * 4, [1] * 4)",
-        "RNN-T": "rnnt_loss(x, [[1]] * 4, [4] * 4, [1] * 4)",
-        "LF-MMI": "lfmmi_loss(x[:, :, 0], [4] * 4, [line.replace() for _ in range(4)], star)",
-    }
-    for name, call in calls.items():
+    for name, call in FIRST_CALLS.items():
         with tempfile.TemporaryDirectory() as cache:
             command = [sys.executable, "-c", FIRST_USE.format(call)]
             environment = {**os.environ, "NUMBA_CACHE_DIR": cache}

@@ -16,9 +16,9 @@ class InputError(ValueError, RuntimeError):
     """
 
 
-def warn(message: str) -> None:
-    """Give a `RuntimeWarning` that points at the nearest caller outside lattice and torch."""
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Give a warning that points at the nearest caller outside lattice and torch."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("lattice", "torch"):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, RuntimeWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)

@@ -3,11 +3,9 @@
 charset_normalizer is imported only when there is text to read.
 """
 
-import inspect
 import re
-import warnings
 
-from lattice.errors import InputError
+from lattice.errors import InputError, warn
 
 _UNICODE = ("utf_8", "utf_16", "utf_32")
 _WESTERN = {"cp1252": "Windows-1252", "latin_1": "Latin-1"}
@@ -66,14 +64,6 @@ def byte_order_mark(head: bytes) -> bytes:
 
     encoding, mark = identify_sig_or_bom(head)
     return mark if encoding in _UNICODE else b""
-
-
-def warn(message: str) -> None:
-    """Warn about a file, at the line of the user's program that reads it."""
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("lattice."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
 
 
 def _detect(data: bytes) -> tuple[str, str | None]:

@@ -1,11 +1,10 @@
 """Back-off n-grams as graphs."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from lattice.errors import InputError
+from lattice.errors import InputError, warn
 from lattice.graphs.core.arcs import EPSILON, Arcs, FloatArray, IntArray
 from lattice.graphs.graph import Graph, builds_graph
 from lattice.graphs.io.textfiles import FilePath, decoder_for, naming, read_bytes
@@ -59,24 +58,19 @@ def read_arpa(
             raise InputError(f"words has none of the model's words, such as {own[0]!r}")
     if repeats:
         line, ngram = repeats[0]
-        warnings.warn(
+        warn(
             f"{path}: line {line}: {' '.join(ngram)!r} is listed twice. As in KenLM, an n-gram's "
-            f"first line holds; left out: {len(repeats)}",
-            stacklevel=2,
+            f"first line holds; left out: {len(repeats)}"
         )
     if others := [word for word in own if word not in labels and word.lower() != "<unk>"]:
-        warnings.warn(
-            f"{path}: left out {len(others)} words that are not in words, such as {others[0]!r}",
-            stacklevel=2,
-        )
+        warn(f"{path}: left out {len(others)} words that are not in words, such as {others[0]!r}")
     arcs, lengths = _with_back_off(_usable(entries, labels), order, labels)
     if exact is None:
         exact = len(lengths) * len(labels) <= _MOST_EXACT_ARCS or order == 1
         if not exact:
-            warnings.warn(
+            warn(
                 f"{path}: exact scores would take {len(lengths) * len(labels):,} arcs, so backing "
-                "off is an epsilon, and scores can be too high. Pass exact=False or True to choose",
-                stacklevel=2,
+                "off is an epsilon, and scores can be too high. Pass exact=False or True to choose"
             )
     arcs = _spelled_out(arcs, lengths) if exact else arcs
     arcs.final[np.isnan(arcs.final)] = -np.inf

@@ -2,9 +2,8 @@
 
 import itertools
 import re
-import warnings
 
-from lattice.errors import InputError
+from lattice.errors import InputError, warn
 from lattice.graphs.core.building import untraced
 from lattice.graphs.io.textfiles import (
     LINE_END,
@@ -72,10 +71,9 @@ def read_lexicon(
             choices[phones] = max(odds, choices.get(phones, 0.0))
         lexicon = Lexicon(words, silence=silence, silence_probability=silence_probability)
     if skipped:
-        warnings.warn(
+        warn(
             f"{path}: {skipped} lines give their word's own silence probabilities, which are not "
-            "used: silence_probability holds for all words",
-            stacklevel=2,
+            "used: silence_probability holds for all words"
         )
     if probabilities is not False:
         _doubt(path, lexicon, r"\d+[.\uff0e]\d+", "a probability must directly follow its word")
@@ -86,7 +84,7 @@ def read_lexicon(
 def _doubt(path: FilePath, lexicon: Lexicon, pattern: str, advice: str) -> None:
     """Warn of the first phone that matches `pattern`, as it may be meant as something else."""
     if phone := next(filter(re.compile(pattern).fullmatch, lexicon.phones), None):
-        warnings.warn(f"{path}: {phone!r} was read as a phone: {advice}", stacklevel=3)
+        warn(f"{path}: {phone!r} was read as a phone: {advice}")
 
 
 def _parted(lines: Lines) -> Lines:

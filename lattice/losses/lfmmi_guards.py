@@ -82,7 +82,9 @@ def _check_lfmmi(
             f"sequence {at} ({frames[at]} frames): {_cause(totals[0][at], totals[1][at])}"
             for at in failed
         )
-        warn(f"LF-MMI counts {failure_loss:g} a frame, with gradient 0, for {causes}")
+        warn(
+            f"LF-MMI counts {failure_loss:g} a frame, with gradient 0, for {causes}", RuntimeWarning
+        )
     return lengths.clone()
 
 

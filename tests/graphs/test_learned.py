@@ -145,7 +145,7 @@ def test_a_computed_weight_warns_once_its_source_has_changed(build, paths):
         total_of(owner).backward()
         source.detach().add_(1)
         total_of(detached)
-    with pytest.warns(RuntimeWarning, match="has changed since") as caught:
+    with pytest.warns(UserWarning, match="has changed since") as caught:
         torch.testing.assert_close(total_of(owner)[0], before)
     assert caught[0].filename == __file__
 
@@ -206,7 +206,7 @@ def test_a_state_dict_may_lack_frozen_weights_but_no_others():
 
 def test_a_frozen_parameter_beside_an_epsilon_is_copied_with_a_warning():
     graph = Graph.from_arcs([(0, 1, -1), (1, 1, 0)], final=1)
-    with pytest.warns(RuntimeWarning, match="will not follow"):
+    with pytest.warns(UserWarning, match="will not follow"):
         graph = graph.replace(weight=nn.Parameter(torch.tensor([1.0, 2.0]), False))
     torch.testing.assert_close(total_of(graph)[0], 7 + X[0, :, 0].sum())
     with pytest.raises(InputError, match="arc 0 is an epsilon"):

@@ -3,12 +3,11 @@
 import os
 import re
 import struct
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from lattice._checks import flag
-from lattice.errors import InputError
+from lattice.errors import InputError, warn
 from lattice.graphs.core.building import untraced
 from lattice.graphs.graph import Graph, builds_graph, require_graph
 from lattice.graphs.io.decoding import TextDecoder
@@ -108,10 +107,9 @@ def write_fst(
     if arc_type not in _ARC_TYPES:
         raise InputError(f"arc_type is {arc_type!r}, but must be one of {', '.join(_ARC_TYPES)}")
     if graph._leak is not None:
-        warnings.warn(
+        warn(
             f"{os.fspath(path)} will not hold the graph's own leak, as OpenFst has no place for "
-            "it: restore it with replace(leak=...), or drop it first with replace(leak=None)",
-            stacklevel=2,
+            "it: restore it with replace(leak=...), or drop it first with replace(leak=None)"
         )
     if text is None:
         text = os.fspath(path).lower().endswith((".txt", ".txt.gz"))
