@@ -225,7 +225,7 @@ class Graph(Remembers):
         changes = {name: value for name, value in changes.items() if value is not _KEEP}
         if torch.compiler.is_compiling() and self._can_trace(changes):
             held = {name: traced_as_learned(each) for name, each in changes.items()}
-            return _derived(self, self._learned | held)
+            return _derived(self if self._source is None else self._source, self._learned | held)
         return self._replaced(changes)
 
     def _can_trace(self, changes: dict[str, Any]) -> bool:
@@ -435,31 +435,6 @@ def require_graph(graph: object, name: str) -> None:
     """Refuse anything but a `Graph`."""
     if not isinstance(graph, Graph):
         raise InputError(f"{name} must be a Graph, but is {type(graph).__name__}")
-
-
-def handle_of(graph: Graph) -> torch.Tensor:
-    """Return the tensor that stands for `graph` in a traced program."""
-    return graph._handle
-
-
-def learned_mask(graph: Graph) -> int:
-    """Return which of `FIELDS` are learned, as bits."""
-    return sum([2**bit for bit, name in enumerate(FIELDS) if name in graph._learned])
-
-
-def with_learned_mask(graph: Graph, mask: int) -> Graph:
-    """Return the graph that a traced `replace` made of `graph`, as far as an operator needs it.
-
-    The operator gets the learned values as an argument, so they are left out here.
-    """
-    if mask == learned_mask(graph):
-        return graph
-    if ("learned", mask) not in graph._memo:
-        twin = graph._memo["learned", mask] = graph.replace()
-        twin._of_arcs = graph._of_arcs.setdefault(("learned", mask), {})
-        twin._learned = {name: Learned([]) for bit, name in enumerate(FIELDS) if mask >> bit & 1}
-    result: Graph = graph._memo["learned", mask]
-    return result
 
 
 def _derived(source: Graph | Unbuilt, learned: dict[str, Learned]) -> Graph:

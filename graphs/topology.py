@@ -13,6 +13,7 @@ from lattice._torch import as_array, is_batched
 from lattice.errors import InputError
 from lattice.graphs.batch import GraphBatch
 from lattice.graphs.core.held import Held
+from lattice.graphs.core.learned import parameters_of
 from lattice.graphs.core.values import States
 from lattice.graphs.expand.expansion import expand_graph, unit_fault
 from lattice.graphs.expand.periodic import Period
@@ -126,16 +127,16 @@ class Topology:
         return self._unit.tensors()
 
     def _description(self, show: Callable[[Held], object]) -> dict[str, Any]:
-        scale, shift, arcs, enter, leave, held, blank, repeats = self._unit
-        weights = [show(each) if isinstance(each, Held) else each for each in held]
+        unit = self._unit
+        weights = [show(each) if isinstance(each, Held) else each for each in unit.weights]
         return {
-            "labels": [b if a else "blank" for a, b in zip(scale, shift, strict=True)],
-            "arcs": [(*ends, weights[place]) for ends, place in arcs.items()],
-            "enter": {state: weights[place] for state, place in enter.items()},
-            "leave": {state: weights[place] for state, place in leave.items()},
-            "stride": max(1, *scale),
-            "blank": blank,
-            "blank_between_repeats": repeats,
+            "labels": [b if a else "blank" for a, b in zip(unit.scale, unit.shift, strict=True)],
+            "arcs": [(*ends, weights[place]) for ends, place in unit.arcs.items()],
+            "enter": {state: weights[place] for state, place in unit.enter.items()},
+            "leave": {state: weights[place] for state, place in unit.leave.items()},
+            "stride": max(1, *unit.scale),
+            "blank": unit.blank,
+            "blank_between_repeats": unit.blank_between_repeats,
         }
 
     def __repr__(self) -> str:
@@ -184,6 +185,12 @@ def unit_of(topology: Topology) -> Unit:
     return topology._unit
 
 
-def held_tensors(owner: Graph | Topology) -> list[torch.Tensor]:
-    """Return the user's tensors from which a graph or a topology reads its weights."""
-    return owner._learned_tensors()
+def module_parameters(owner: Graph | Topology) -> list[torch.nn.Parameter]:
+    """Return the parameters that a loss module takes as its own.
+
+    Those that a graph was given frozen are left out, as in the state that earlier releases saved.
+    """
+    if isinstance(owner, Topology):
+        return parameters_of(owner._learned_tensors())
+    parts = [part for each in owner._learned.values() for part in each.parts]
+    return parameters_of(part.tensor for part in parts if not part.was_frozen)

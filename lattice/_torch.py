@@ -59,6 +59,8 @@ view_base: Callable[[torch.Tensor], torch.Tensor | None] = _private("Tensor._bas
 version_of: Callable[[torch.Tensor], int] = _private("Tensor._version.__get__")
 """Return how often a tensor has been changed in place."""
 
+_view_origin = _private("_C._autograd._get_creation_meta")
+
 # `torch.func` wraps a tensor once for each transform that is running.
 _is_wrapper = _private(
     "_C._functorch.is_functorch_wrapped_tensor",
@@ -82,6 +84,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Return whether `tensor` has values of its own, and nothing traces what is done with it."""
     is_watched = has_modes() or _is_tracing()
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (is_watched or tensor.is_meta)
+
+
+def view_origin(view: torch.Tensor) -> str:
+    """Return what made a view, such as "IN_CUSTOM_FUNCTION" or "MULTI_OUTPUT_NODE"."""
+    return str(_view_origin(view).name)
 
 
 def has_batched_gradient(values: Iterable[object]) -> bool:

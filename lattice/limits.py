@@ -8,7 +8,7 @@ from lattice._checks import number
 from lattice.errors import InputError
 
 
-class _Limits(threading.local):
+class _InForce(threading.local):
     def __init__(self) -> None:
         self.unzipped_bytes: float = 2**31
         self.states: float = 10**8
@@ -17,7 +17,7 @@ class _Limits(threading.local):
         self.ngram_order: float = 100
 
 
-_limits = _Limits()
+_limits = _InForce()
 
 
 @contextlib.contextmanager

@@ -82,7 +82,8 @@ def total_and_posteriors(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return `total_score` and `posteriors`, for the price of the second alone.
 
-    The arguments are those of `total_score`. `dtype` is the type of the totals.
+    The arguments are those of `total_score`. `dtype` is the type of the totals, and with
+    `torch.float32` the posteriors of float64 scores are also only as accurate as float32's.
 
     >>> import lattice, torch
     >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)

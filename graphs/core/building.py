@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 
-from lattice._torch import break_trace
+from lattice._torch import break_trace, is_batched
 from lattice.errors import InputError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -18,7 +18,12 @@ class NoValuesError(InputError):
 
 
 def require_values(tensor: torch.Tensor, name: str) -> None:
-    """Refuse a tensor on the meta device."""
+    """Refuse a tensor that is on the meta device, or that `vmap` maps over."""
+    if is_batched(tensor):
+        raise InputError(
+            f"this needs the values of {name} on the host, but vmap maps over them: build the "
+            "graph outside, and give it mapped weights with `replace`"
+        )
     if tensor.is_meta:
         raise NoValuesError(
             f"a graph's {name} came from a tensor on the meta device, which has no values. In a "

@@ -1,17 +1,24 @@
 """A user's tensor as a weight. It is never copied, but read afresh at each use."""
 
 import copy
-import functools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.nn.modules import module as nn_module
 
 from lattice._tensors import moved
-from lattice._torch import is_plain, is_transformed, refuse_tangent, version_of, view_base
-from lattice.errors import warn
+from lattice._torch import (
+    is_plain,
+    is_transformed,
+    refuse_tangent,
+    version_of,
+    view_base,
+    view_origin,
+)
+from lattice.errors import InputError, warn
+from lattice.graphs.core.following import watch_modules
 
 Tensor = torch.Tensor
 
@@ -24,17 +31,16 @@ class Held:
     """A tensor, or else the numbers of a parameter at the flat indices `places`.
 
     A slice of a parameter is held in the second way, so that it follows the parameter when that is
-    moved, copied or replaced. Until then its gradient passes through the user's own view, as hooks
-    and `autograd.grad` expect.
+    moved, copied or replaced. Until then its gradient takes a `_Route`.
     """
 
     def __init__(self, tensor: Tensor, places: Tensor | None = None) -> None:
         self.tensor, self.places = tensor, places
-        self._view: Tensor | None = None
-        self._view_version: int | None = None  # Set if a change of `tensor` ends the view.
+        self.was_frozen = False  # Whether it needed no gradient when it was given.
+        self._route: _Route | None = None
         self._sources: list[tuple[Tensor, int]] = []  # What it was computed from, with versions.
         if not torch.compiler.is_compiling():
-            _watch_modules()
+            watch_modules()
 
     def size(self) -> int:
         return (self.tensor if self.places is None else self.places).numel()
@@ -44,34 +50,69 @@ class Held:
         return [self.tensor, self.places]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Held":
-        return Held(copy.deepcopy(self.tensor, memo), self.places)
+        twin = Held(copy.deepcopy(self.tensor, memo), self.places)
+        twin.was_frozen = self.was_frozen
+        return twin
 
     def read(self) -> Tensor:
         """Return [size], as it is now."""
-        view, is_traced = self._usable_view(), torch.compiler.is_compiling()
-        if view is not None and not is_traced:
-            return view.reshape(-1)
-        if not is_traced and any(version_of(each) != seen for each, seen in self._sources):
+        if not torch.compiler.is_dynamo_compiling():
+            self._check_is_current()
+        route = self._route
+        if route is None or not route.leads_to(self.tensor):
+            return self._numbers(self.tensor)
+        view = route.live_view(self.tensor)
+        return (
+            self._numbers(self.tensor.detach()) + route.zeros if view is None else view.reshape(-1)
+        )
+
+    def _numbers(self, tensor: Tensor) -> Tensor:
+        flat = tensor.reshape(-1)
+        return flat if self.places is None else flat[moved(self.places, flat.device)]
+
+    def _check_is_current(self) -> None:
+        if torch.compiler.is_exporting() and type(self.tensor) is torch.nn.Parameter:
+            raise InputError(
+                "torch.export would freeze a parameter that a graph or a topology holds: call "
+                "`replace` or make the topology in `forward`, or keep it in a loss module"
+            )
+        if any(version_of(each) != seen for each, seen in self._sources):
             warn(
                 "a weight was computed from a tensor that has changed since, and keeps its old "
                 "value: compute it and build or `replace` the graph at each step, or detach it"
             )
-        flat = self.tensor.reshape(-1)
-        values = flat if self.places is None else flat[moved(self.places, flat.device)]
-        if view is None:
-            return values
-        # A trace cannot see whether the two still share memory, so the view takes only gradients.
-        return values.detach() + (view - view.detach()).nan_to_num(0).reshape(-1)
 
-    def _usable_view(self) -> Tensor | None:
-        view, base = self._view, self.tensor
-        if view is None or not base.requires_grad:
-            return None
+
+class _Route:
+    """The way from a user's view back to its parameter, with all the hooks that lie on it.
+
+    The view itself is not kept alive, because torch cannot swap a parameter that has one. `zeros`
+    has the view's history instead, so adding it to the parameter's numbers sends their gradient
+    that way.
+    """
+
+    def __init__(self, view: Tensor, base: Tensor) -> None:
+        with torch.inference_mode(False), torch.enable_grad():
+            self.zeros = view.reshape(-1).clone()
+        self.zeros.detach().zero_()
+        self._view, (*_, self._leaf) = weakref.ref(view), _history(view)
+        # torch refuses to use a view from `unbind` or `split` once its base has changed in place.
+        is_fragile = view_origin(view) == "MULTI_OUTPUT_NODE"
+        self._usable_version = version_of(base) if is_fragile else None
+
+    def leads_to(self, base: Tensor) -> bool:
+        """Return whether `base` is still trained, and has not been converted or swapped."""
+        is_same = self.zeros.dtype == base.dtype and self.zeros.device == base.device
         if torch.compiler.is_compiling():
-            is_usable = self._view_version is None and view.dtype == base.dtype
-            return view if is_usable and view.device == base.device else None
-        is_shared = view.untyped_storage() is base.untyped_storage()
-        return view if is_shared and self._view_version in (None, version_of(base)) else None
+            return is_same and base.requires_grad and not torch.compiler.is_exporting()
+        return is_same and base.requires_grad and self._leaf.variable is base
+
+    def live_view(self, base: Tensor) -> Tensor | None:
+        """Return the view, if the user still has it and it still shows the numbers of `base`."""
+        view = None if torch.compiler.is_compiling() else self._view()
+        if view is None or view.untyped_storage() is not base.untyped_storage():
+            return None
+        return view if self._usable_version in (None, version_of(base)) else None
 
 
 def hold(tensor: Tensor) -> Held:
@@ -80,16 +121,12 @@ def hold(tensor: Tensor) -> Held:
     if torch.compiler.is_compiling():
         return Held(tensor)
     base = parameter_under(tensor)
+    held = Held(tensor) if base is None else Held(base, _places(tensor, base))
+    held.was_frozen = not tensor.requires_grad
     if base is None:
-        held = Held(tensor)
         held._sources = [(each, version_of(each)) for each in _computed_from(tensor)]
-        return held
-    held = Held(base, _places(tensor, base))
-    if tensor.grad_fn is not None and is_plain(base):
-        held._view = tensor
-        # torch refuses a view from `unbind` or `split` once its base has changed in place.
-        if any(node.name().startswith(("Unbind", "Split")) for node in _history(tensor)):
-            held._view_version = version_of(base)
+    elif tensor.grad_fn is not None and is_plain(base) and not is_transformed():
+        held._route = _Route(tensor, base)
     return held
 
 
@@ -97,6 +134,8 @@ def parameter_under(tensor: Tensor) -> torch.nn.Parameter | None:
     """Return the parameter of which `tensor` is a view, if no custom function lies between."""
     base = view_base(tensor)
     if not isinstance(base, torch.nn.Parameter) or base.dtype != tensor.dtype:
+        return None
+    if view_origin(tensor) == "IN_CUSTOM_FUNCTION":
         return None
     if tensor.grad_fn is None:  # It was taken without recording, or has been made a leaf.
         return base if tensor.requires_grad == base.requires_grad else None
@@ -135,31 +174,3 @@ def _computed_from(tensor: Tensor) -> list[Tensor]:
     nodes = zip(range(_NODES_SEARCHED), _history(tensor), strict=False)
     leaves = [node.variable for _, node in nodes if hasattr(node, "variable")]
     return [each for each in leaves if each is not view_base(tensor) and not each.is_inference()]
-
-
-def with_tensors_swapped(owner: Any, swaps: dict[int, Tensor]) -> Any:
-    """Return a copy of a graph, batch or topology that holds `swaps[id(x)]` for each held x."""
-    return copy.deepcopy(owner, {id(each): each for each in owner._learned_tensors()} | swaps)
-
-
-@functools.cache
-def _watch_modules() -> None:
-    nn_module.register_module_parameter_registration_hook(_follow_replacement)
-    nn_module.register_module_buffer_registration_hook(_follow_replacement)
-
-
-def _follow_replacement(module: torch.nn.Module, name: str, new: Tensor | None) -> None:
-    """When one of a module's tensors is replaced, put the new one in that module's own graphs.
-
-    `load_state_dict(assign=True)` and Hugging Face's `from_pretrained` load a model in this way.
-    """
-    owners = {key: each for key, each in vars(module).items() if hasattr(type(each), _HOLDS)}
-    old = getattr(module, name, None) if owners else None
-    if isinstance(old, Tensor) and new is not None and new is not old and new.shape == old.shape:
-        for key, owner in owners.items():
-            if any(each is old for each in owner._learned_tensors()):
-                vars(module)[key] = with_tensors_swapped(owner, {id(old): new})
-
-
-_HOLDS = "_learned_tensors"
-"""The method by which graphs, batches and topologies are known."""

@@ -43,6 +43,8 @@ class TextDecoder:
             text, encoding = _detect(data)
         else:
             text, encoding = _decode_as(data, self._encoding, first_line), None
+        if encoding in _WESTERN and (mark := byte_order_mark(data)):  # It names the encoding.
+            _decode_as(data, _detect(mark)[1] or "utf-8", first_line)
         if first_line == 1 and _NUL_IN_FIRST_LINE.match(text):
             raise InputError(
                 "line 1 holds a NUL, so this is not a text file. If it is UTF-16 without a BOM, "

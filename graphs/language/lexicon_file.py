@@ -77,7 +77,7 @@ def read_lexicon(
         )
     if probabilities is not False:
         _doubt(path, lexicon, r"\d+[.\uff0e]\d+", "a probability must directly follow its word")
-    _doubt(path, lexicon, "#[^#].*", "to begin a comment, put a space after #")
+    _doubt(path, lexicon, "#[^#].*|##+", "a comment begins with one # and a space")
     return lexicon
 
 

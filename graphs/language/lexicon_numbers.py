@@ -50,7 +50,10 @@ class NumberColumns:
         return odds, count
 
     def _count(self, fields: list[str]) -> int:
-        """Decimals are numbers, and so is all before them. Whole numbers after them may not be."""
+        """Return how many of the fields after a word are its numbers, and not its phones.
+
+        All fields up to the last decimal are numbers. A whole number after that may be a phone.
+        """
         run = _run(fields)
         count = max((at + 1 for at, field in enumerate(run) if _is_decimal(field)), default=0)
         if count > 1 and len(run) >= _MOST_NUMBERS:

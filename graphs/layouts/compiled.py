@@ -162,7 +162,7 @@ class CompiledBatch:
         return self._folded(semiring, lambda graph: for_selection(graph, semiring))
 
     def for_entropy(self) -> "CompiledBatch":
-        """Return the batch of `for_entropy` of each graph; itself, if it has no epsilons."""
+        """Return the batch whose weights are the direction of its entropy: see `for_entropy`."""
         return self._folded("entropy", for_entropy)
 
     def _folded(self, key: Hashable, stand_in: Callable[[Graph], Graph]) -> "CompiledBatch":
@@ -228,7 +228,10 @@ def _compile_alone(graph: Graph) -> CompiledBatch:
 
 
 def _laid_out(graph: Graph) -> GraphTensors:
-    """The second set of weights for one structure, and every later one, is only gathered."""
+    """Return the tensors of a graph without epsilons or learned weights.
+
+    If its structure was compiled before with other weights, the new ones are gathered into that.
+    """
     is_first = "is compiled" not in graph._of_structure
     graph._of_structure["is compiled"] = True
     weight = graph._given.weight

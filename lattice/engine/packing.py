@@ -10,11 +10,13 @@ from typing import NamedTuple
 
 import torch
 
+from lattice._torch import has_modes
 from lattice.errors import InputError
 from lattice.graphs.batch import GraphBatch, as_graph_batch, compiled_of
 from lattice.graphs.core.handles import owners_of
 from lattice.graphs.core.stand_ins import for_selection
-from lattice.graphs.graph import Graph, handle_of, learned_mask, require_graph, with_learned_mask
+from lattice.graphs.core.traced import handle_of, learned_mask, with_learned_mask
+from lattice.graphs.graph import Graph, require_graph
 from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.compiled import CompiledBatch, compile_batch, compile_shared
 from lattice.graphs.layouts.compiler import GraphTensors
@@ -25,9 +27,10 @@ Graphs = Graph | GraphBatch | Sequence[Graph]
 
 
 class PackedGraphs(NamedTuple):
-    """Either the first three fields, or the others.
+    """Graphs as tensors: handles of `Graph`s or of a batch, or else a band's own tensors.
 
-    None is a list of tensors, because `is_grads_batched` cannot run an operator that takes one.
+    The fields of the other kind are None. They are separate fields rather than one list, because
+    `is_grads_batched` cannot run an operator that takes a list of tensors.
     """
 
     handles: torch.Tensor | None = None  # of one `CompiledBatch`, or of some `Graph`s
@@ -71,13 +74,14 @@ def for_operator(graphs: Graphs, semiring: Semiring) -> OperatorGraphs:
     """Return what `read_graphs` gave as an operator's argument."""
     if isinstance(graphs, GraphBatch):
         return compiled_of(graphs)
-    if isinstance(graphs, Graph) and not torch.compiler.is_compiling():
+    if isinstance(graphs, Graph):
+        if torch.compiler.is_compiling() or has_modes():  # A mode's tensors must not be cached.
+            return PackedGraphs(handles=handle_of(graphs), learned=[learned_mask(graphs)])
         return compile_shared(_for_semiring(graphs, semiring))
-    listed = [graphs] if isinstance(graphs, Graph) else graphs
-    handles = [handle_of(graph) for graph in listed]
+    handles = [handle_of(graph) for graph in graphs]
     return PackedGraphs(
         handles=torch.stack(handles) if handles else torch.zeros(0, device="cpu"),
-        learned=[learned_mask(graph) for graph in listed],
+        learned=[learned_mask(graph) for graph in graphs],
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from lattice.engine.packing import PackedGraphs
+from lattice.errors import InputError
 from lattice.kernels.interface import GradientShape
 
 Tensor = torch.Tensor
@@ -45,7 +46,7 @@ def into_batch(
         if not isinstance(value, (Tensor, Mapped)):
             return _inside(value, fold)
         stacked = value.tensor if isinstance(value, Mapped) else value[None]
-        if stacked.dim() == 1:  # A guard, whose value means nothing.
+        if stacked.dim() == 1:  # The scalar from `no_gradient`, which is always 0.
             return stacked.sum()
         if isinstance(value, Tensor) and value.shape[0] == 1 != size:  # It serves every sequence.
             return value
@@ -65,6 +66,8 @@ def one_by_one(
             return value.tensor[at]
         return _inside(value, lambda part: take(part, at))
 
+    if count == 0:
+        raise InputError("vmap maps over an axis of size 0, but lattice needs 1 or more")
     results = [run({name: take(each, at) for name, each in given.items()}) for at in range(count)]
     return [torch.stack(parts) for parts in zip(*results, strict=True)]
 

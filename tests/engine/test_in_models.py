@@ -104,17 +104,19 @@ def test_fullgraph_names_what_it_cannot_trace(compiled):
         compiled(BUILDERS["from_matrix"], fullgraph=True)(torch.randn(4))
 
 
-@pytest.mark.parametrize("link", ["slice", "numbers", "hook", "reversal"])
+@pytest.mark.parametrize("link", ["slice", "numbers", "hook", "hook on one of many", "reversal"])
 def test_compiled_training_keeps_the_gradients_of_views(compiled, link):
     table, x = nn.Parameter(torch.randn(2, 3)), torch.randn(1, 3, 2)
     view = Scale.apply(table, -1.0, True)[1] if link == "reversal" else table[1]
-    if link == "hook":
+    view = table.unbind()[1] if link == "hook on one of many" else view
+    is_reversed = link not in ("slice", "numbers")
+    if link.startswith("hook"):
         view.register_hook(torch.neg)
     graph = G.replace(weight=list(view) if link == "numbers" else view)
     function = compiled(lambda: total_score(x, graph), fullgraph=True)
-    for _ in range(1 if link in ("hook", "reversal") else 3):
+    for _ in range(1 if link == "reversal" else 3):
         value, (gradient,) = run(lambda w: total_score(x, G.replace(weight=w[1])), table.detach())
-        sign = -1 if link in ("hook", "reversal") else 1
+        sign = -1 if is_reversed else 1
         found = function()
         torch.testing.assert_close(found, value)
         torch.testing.assert_close(torch.autograd.grad(found, table)[0], sign * gradient)
@@ -286,3 +288,33 @@ def test_replace_reuses_the_layout_and_nothing_else(monkeypatch, layout, is_lear
     assert len(laid_out) <= 2  # The first graph, and its structure.
     for graph, found in history:
         torch.testing.assert_close(found, answers(pickle.loads(pickle.dumps(graph))))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_follows_its_weights_or_is_refused(strict):
+    class Model(nn.Module):
+        def __init__(self, is_held):
+            super().__init__()
+            self.w = nn.Parameter(torch.zeros(4))
+            self.graph = G.replace(weight=self.w[1:]) if is_held else None
+
+        def forward(self, x):
+            return total_score(x, self.graph or G.replace(weight=self.w[1:]))
+
+    x = torch.zeros(1, 3, 2)
+    for is_held in (False, True) if strict else (False,):
+        program = torch.export.export(Model(is_held), (x,), strict=strict).module()
+        program.load_state_dict({"w": torch.ones(4)}, assign=True)
+        torch.testing.assert_close(program(x), total_score(x, G) + 3)
+    if not strict:
+        with pytest.raises(InputError, match="would freeze a parameter"):
+            torch.export.export(Model(True), (x,), strict=False)
+
+
+def test_fake_tensors_leave_nothing_in_a_graphs_cache():
+    from torch._subclasses import FakeTensorMode
+
+    graph = Graph.from_arcs([(0, 0, 0), (0, 0, 1)], final=0)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert total_score(torch.zeros(1, 3, 2), graph).shape == (1,)
+    assert total_score(torch.zeros(1, 3, 2), graph).exp().round() == 8

@@ -157,6 +157,8 @@ def test_forward_scores_map_and_errors_are_still_raised():
         vmap(grad(lambda x: lattice.forward_scores(x, graphs).exp().sum()))(scores)
     with pytest.raises(NotImplementedError, match="second derivative of entropy"):
         jacrev(jacrev(lambda x: lattice.entropy(x, graphs).sum()))(scores[0])
+    with pytest.raises(InputError, match="vmap maps over them"):
+        vmap(lambda x: lattice.graphs.from_matrix(x).weight)(torch.rand(3, 2, 2))
     with pytest.raises(InputError, match=r"lengths\[1\] is 6"):
         lengths = torch.tensor([[5, 5], [5, 5], [5, 6]])
         vmap(lambda x, n: lattice.total_score(x, graphs, n))(scores, lengths)

@@ -191,17 +191,46 @@ def test_a_graph_that_is_set_later_gives_the_module_its_weights(name):
     for weight in first, second:
         setattr(loss, name, build(weight))
         assert [each is weight for each in loss.parameters()] == [True]
-    loss.load_state_dict({})  # As earlier releases saved it.
+    with pytest.warns(UserWarning, match=r"no weights\.0"):
+        loss.load_state_dict({})  # As earlier releases saved it.
     loss.load_state_dict({"weights.0": torch.full((3,), 2.0)})
     assert second.tolist() == [2, 2, 2]
-    setattr(loss, name, build(torch.zeros(3)))
-    assert not loss.state_dict()
+    setattr(loss, name, build(-second))
+    assert list(loss.state_dict()) == ["weights.0"]
 
 
-def test_a_state_dict_may_lack_frozen_weights_but_no_others():
-    LFMMILoss(G.replace(weight=nn.Parameter(torch.zeros(3), False))).load_state_dict({})
+def test_a_loss_saves_the_weights_that_earlier_releases_did():
+    assert not LFMMILoss(G.replace(weight=nn.Parameter(torch.zeros(3), False))).state_dict()
+    loss = LFMMILoss(G.replace(weight=nn.Parameter(torch.zeros(3))))
+    loss.den_graph = loss.den_graph
     with pytest.raises(RuntimeError, match=r"Missing.*weights\.0"):
-        LFMMILoss(G.replace(weight=nn.Parameter(torch.zeros(3)))).load_state_dict({})
+        loss.load_state_dict({})
+
+
+def test_graphs_follow_exchanged_parameters_also_in_inner_modules():
+    model, zeros, ones = nn.Module(), torch.zeros(3), torch.ones(3)
+    model.a, model.b = nn.Parameter(zeros, False), nn.Parameter(ones)
+    model.inner, model.graph = LFMMILoss(G.replace(weight=model.a)), G.replace(weight=model.b)
+    model.a, model.b = model.b, model.a
+    assert (model.inner.den_graph.weight.sum(), model.graph.weight.sum()) == (3, 0)
+
+
+def test_a_sliced_parameter_can_be_swapped(monkeypatch):
+    model = nn.Linear(3, 2)
+    graph = G.replace(weight=model.weight[1])
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    for change in lambda: model.load_state_dict(nn.Linear(3, 2).state_dict()), model.double:
+        change()
+        found, expected = total_of(graph)[0], graph_paths(model.weight[1].double())
+        gradients = (torch.autograd.grad(each, model.weight) for each in (found, expected))
+        torch.testing.assert_close(*gradients)
+
+
+def test_a_custom_function_that_recorded_nothing_passes_no_gradient():
+    weight = nn.Parameter(torch.zeros(3), False)
+    graph = G.replace(weight=Scale.apply(weight, -1.0, True))
+    weight.requires_grad_()
+    assert not total_of(graph).requires_grad
 
 
 def test_a_frozen_parameter_beside_an_epsilon_is_copied_with_a_warning():

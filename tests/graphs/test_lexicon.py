@@ -191,3 +191,10 @@ def test_damaged_files_are_read_or_refused(tmp_path, text):
         with read_or_refused(tmp_path / "lexicon"):
             for choices in read(tmp_path, content).values():
                 assert sum(choices.values()) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_damage_after_a_byte_order_mark_is_named(tmp_path, encoding):
+    (tmp_path / "lexicon.txt").write_bytes("cat k a t\ndog d o g".encode(encoding) + b"\xff")
+    with pytest.raises(InputError, match=r"line 2: .* is not text in utf"):
+        read_lexicon(tmp_path / "lexicon.txt")

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from lattice.graphs.core.held import with_tensors_swapped
-from lattice.graphs.core.learned import parameters_of
+from lattice.errors import warn
+from lattice.graphs.core.following import with_tensors_swapped
 from lattice.graphs.graph import Graph
-from lattice.graphs.topology import Topology, held_tensors
+from lattice.graphs.topology import Topology, module_parameters
 
 
 class LossModule(torch.nn.Module):
@@ -19,37 +19,35 @@ class LossModule(torch.nn.Module):
 
     _held: Sequence[torch.Tensor] = ()  # The parameters that the options hold.
 
-    _unsaved: bool = False  # Whether an earlier release left `weights` out of the state dict.
+    _is_late: bool = False  # Whether it had no weights until a graph was assigned to it.
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
         for name, value in options.items():
             setattr(self, name, value)
+            self._take_weights(value)
         self._option_names = tuple(options)
-        self._gather_weights()
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name in vars(self).get("_option_names", ()) and isinstance(value, (Graph, Topology)):
-            self._gather_weights()
-            self._unsaved = True
+        if name in vars(self).get("_option_names", ()):
+            had_weights = bool(self._held)
+            self._take_weights(value)
+            self._is_late |= bool(self._held) and not had_weights
 
-    def _gather_weights(self) -> None:
-        options = [getattr(self, name) for name in self._option_names]
-        owners = [each for each in options if isinstance(each, (Graph, Topology))]
-        if learned := parameters_of(part for each in owners for part in held_tensors(each)):
-            if "_held" not in vars(self):
+    def _take_weights(self, option: object) -> None:
+        """A graph without parameters leaves `weights` alone: it may be computed from them."""
+        if isinstance(option, (Graph, Topology)) and (learned := module_parameters(option)):
+            if not self._held:
                 self.register_load_state_dict_post_hook(_adopt_weights)  # type: ignore[no-untyped-call]
             self.weights, self._held = torch.nn.ParameterList(learned), learned
-        elif self._held:
-            del self.weights
-            self._held = ()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Do without weights that earlier releases did not save: frozen ones, or those set late."""
-        for at, weight in enumerate(self.weights if self._held else ()):
-            if self._unsaved or not weight.requires_grad:
-                state_dict.setdefault(f"{prefix}weights.{at}", weight)
+        """Earlier releases did not save the weights of a graph that was assigned late."""
+        for at, weight in enumerate(self.weights if self._is_late else ()):
+            if (key := f"{prefix}weights.{at}") not in state_dict:
+                warn(f"the state dict has no {key}, so that weight is left as it is")
+                state_dict[key] = weight
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _options(self) -> dict[str, Any]:
@@ -76,4 +74,4 @@ class LossModule(torch.nn.Module):
 
 
 def _adopt_weights(module: LossModule, _: object) -> None:
-    vars(module).update(module._options(), _held=list(module.weights) if module._held else ())
+    vars(module).update(module._options(), _held=list(module.weights))
