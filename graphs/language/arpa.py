@@ -120,7 +120,15 @@ def _with_back_off(entries: Entries, order: int, labels: dict[str, int]) -> tupl
         return state[history], weight
 
     def score(ngram: Ngram) -> float:
-        return entries[ngram][0] if ngram in entries else back_off(ngram[:-1]) + score(ngram[1:])
+        # Not recursive: a closure that names itself would keep `entries` alive in a cycle.
+        passed = []
+        while ngram not in entries:
+            passed.append(back_off(ngram[:-1]))
+            ngram = ngram[1:]
+        weight = entries[ngram][0]
+        for each in reversed(passed):
+            weight += each
+        return weight
 
     start: FloatArray = np.full(len(state), -np.inf)
     final = np.full(len(state), np.nan)
