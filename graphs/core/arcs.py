@@ -1,10 +1,12 @@
 """A graph as plain NumPy arrays: what the algorithms on the host work with."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 
 IntArray = NDArray[np.int64]
 FloatArray = NDArray[np.float64]
@@ -68,11 +70,36 @@ def ranges(begin: IntArray, count: IntArray) -> tuple[IntArray, IntArray]:
     return owner, np.arange(len(owner)) + (begin + count - count.cumsum())[owner]
 
 
-def join(left: IntArray, right: IntArray) -> tuple[IntArray, IntArray]:
-    """Return every (i, j) with left[i] == right[j], sorted by i and then by j."""
+def join(
+    left: IntArray, right: IntArray, check: Callable[[int], None] | None = None
+) -> tuple[IntArray, IntArray]:
+    """Return every (i, j) with left[i] == right[j], sorted by i and then by j.
+
+    `check` is given their number before they are made, and may raise.
+    """
     order = np.argsort(right, kind="stable")
     ordered = right[order]
     begin = np.searchsorted(ordered, left, side="left")
     count = np.searchsorted(ordered, left, side="right") - begin
+    if check is not None:
+        check(int(count.sum()))
     i, place = ranges(begin, count)
     return i, order[place]
+
+
+def running_total(check: Callable[[int], None]) -> Callable[[int], None]:
+    """Return a function that adds up the counts that it is given, and checks each sum."""
+    total = 0
+
+    def add(count: int) -> None:
+        nonlocal total
+        total += count
+        check(total)
+
+    return add
+
+
+def links(src: IntArray, dst: IntArray, size: int) -> Any:
+    """Return the arcs as a [size, size] matrix for `scipy.sparse.csgraph`."""
+    ends = src.astype(np.int32), dst.astype(np.int32)
+    return csr_array((np.ones(len(src)), ends), shape=(size, size))

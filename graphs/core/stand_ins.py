@@ -1,25 +1,44 @@
-"""Graphs without epsilons that stand in for a graph in one kind of query. Each is made once."""
+"""Graphs without epsilons that stand in for a graph in one kind of query. Each is made once.
+
+A stand-in has the graph's own states if that folding is small, and otherwise hubs as well.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from lattice.graphs.core.arcs import EPSILON, IntArray
-from lattice.graphs.core.epsilon import Best, Folded, Sum, fold
+from lattice.graphs.core.arcs import EPSILON, Arcs, IntArray
+from lattice.graphs.core.epsilon import (
+    Folded,
+    fold,
+    fold_by_doubling,
+    fold_if_small,
+    fold_through_hubs,
+)
+from lattice.graphs.core.hub_graph import HubGraph
+from lattice.graphs.core.routes import Best, BestWeight, Sum, require_foldable
 from lattice.graphs.graph import Graph
-from lattice.semirings import Selective, Tropical
+from lattice.semirings import Selective, Semiring, Tropical
+
+
+def summed_arcs(graph: Graph) -> Arcs:
+    """Return possible arcs, none of them epsilons, with the same totals in `Log`."""
+    return _summed(graph).arcs if graph._has_epsilons else graph._folded()
 
 
 def for_sums(graph: Graph) -> Graph:
-    """Return a graph with the same totals."""
+    """Return a graph with the same totals in `Log`."""
     if not graph._has_epsilons:
         return graph
-    return graph._remember(for_sums, lambda: Graph(**graph._folded()._asdict()))
+    return graph._remember(for_sums, lambda: Graph(**summed_arcs(graph)._asdict()))
 
 
 def for_selection(graph: Graph, semiring: Selective) -> Graph:
     """Return a graph with the same best paths in `semiring`."""
-    return _best_routes(graph, semiring).graph if graph._has_epsilons else graph
+    if not graph._has_epsilons:
+        return graph
+    found = _best_routes(graph, semiring)
+    return found if isinstance(found, HubGraph) else found.graph
 
 
 def for_entropy(graph: Graph) -> Graph:
@@ -29,11 +48,42 @@ def for_entropy(graph: Graph) -> Graph:
     """
 
     def compute() -> Graph:
-        arcs, _, before_arc, before_final = fold(graph._arcs, Sum())
-        means = arcs._replace(weight=arcs.weight - before_arc, final=arcs.final - before_final)
+        folded = _summed(graph)
+        means = folded.arcs._replace(
+            weight=folded.arcs.weight - folded.arc_notes,
+            start=folded.arcs.start - folded.start_notes,
+            final=folded.arcs.final - folded.final_notes,
+        )
         return Graph(**means._asdict())
 
     return graph._remember(for_entropy, compute) if graph._has_epsilons else graph
+
+
+def has_hubs(graph: Graph) -> bool:
+    """Return whether `graph` would be compiled with hubs."""
+    if graph._has_epsilons:
+        return _summed(graph).into_hubs is not None
+    return isinstance(graph, HubGraph)
+
+
+def without_hubs(graph: Graph, semiring: Semiring) -> Graph:
+    """Return a graph with the user's states alone, which a leak and `forward_scores` refer to.
+
+    In a `Selective` semiring, `graph` comes from `for_selection`.
+    """
+
+    def compute() -> Graph:
+        if isinstance(graph, HubGraph):
+            assert isinstance(semiring, Selective)
+            return Graph(**fold(graph.unfolded, BestWeight(semiring)).arcs._asdict())
+        return Graph(**graph._folded()._asdict(), leak=graph._leak)
+
+    return graph._remember(without_hubs, compute) if has_hubs(graph) else graph
+
+
+def num_own_states(graph: Graph) -> int:
+    """Return the number of states that are not hubs."""
+    return len(graph.unfolded.start) if isinstance(graph, HubGraph) else graph.num_states
 
 
 def numbered(graph: Graph) -> Graph:
@@ -46,15 +96,47 @@ def numbered(graph: Graph) -> Graph:
     return result
 
 
-def outputs_along(graph: Graph, arcs: IntArray, last_state: int) -> list[int]:
+def outputs_along(graph: Graph, arcs: IntArray, first_state: int) -> list[int]:
     """Return the output labels of a `Tropical` path through `for_selection`, with its epsilons'."""
+    found = _best_routes(graph, Tropical()) if graph._has_epsilons else None
+    if isinstance(found, HubGraph):
+        arcs = found.origin[arcs]
+        if (_written(graph)[graph._given.label == EPSILON] != EPSILON).any():
+            arcs = found.with_epsilons(first_state, arcs)
+    elif found is not None:
+        last_state = found.folded.arcs.dst[arcs[-1]] if len(arcs) else first_state
+        arcs = _with_epsilons(found.folded, found.routes, arcs, last_state)
+    return [label for label in _written(graph)[arcs].tolist() if label != EPSILON]
+
+
+def outputs_along_stored(graph: Graph, arcs: IntArray, last_state: int) -> list[int]:
+    """The same for a path stored by its arcs, which are numbered as `fold_by_doubling` does."""
+
+    def compute() -> tuple[Folded, Best]:
+        routes = Best(graph.num_arcs, Tropical())
+        return fold_by_doubling(graph._given, routes, require_foldable), routes
+
     if graph._has_epsilons:
-        _, folded, routes = _best_routes(graph, Tropical())
-        steps = zip(folded.before_arc[arcs].tolist(), folded.origin[arcs].tolist(), strict=True)
-        taken = [arc for route, real in steps for arc in (*routes.arcs_of(route), real)]
-        arcs = np.array(taken + routes.arcs_of(int(folded.before_final[last_state])), np.int64)
-    labels = (graph._given.label if graph._output_labels is None else graph._output_labels)[arcs]
-    return [int(label) for label in labels[labels != EPSILON]]
+        arcs = _with_epsilons(*graph._remember(fold_by_doubling, compute), arcs, last_state)
+    return [label for label in _written(graph)[arcs].tolist() if label != EPSILON]
+
+
+def _written(graph: Graph) -> IntArray:
+    return graph._given.label if graph._output_labels is None else graph._output_labels
+
+
+def _with_epsilons(folded: Folded, routes: Best, arcs: IntArray, last_state: int) -> IntArray:
+    """Return the arcs of the graph with epsilons that a path's `arcs` of `folded` stand for."""
+    steps = zip(folded.arc_notes[arcs].tolist(), folded.origin[arcs].tolist(), strict=True)
+    taken = [arc for route, real in steps for arc in (*routes.arcs_of(route), real)]
+    return np.array(taken + routes.arcs_of(int(folded.final_notes[last_state])), np.int64)
+
+
+def _summed(graph: Graph) -> Folded:
+    arcs = graph._given
+    return graph._remember(
+        _summed, lambda: fold_if_small(arcs, Sum()) or fold_through_hubs(arcs, Sum())
+    )
 
 
 class _BestRoutes(NamedTuple):
@@ -63,10 +145,11 @@ class _BestRoutes(NamedTuple):
     routes: Best
 
 
-def _best_routes(graph: Graph, semiring: Selective) -> _BestRoutes:
-    def compute() -> _BestRoutes:
-        routes = Best(graph.num_arcs, semiring)
-        folded = fold(graph._arcs, routes)
-        return _BestRoutes(Graph(**folded.arcs._asdict()), folded, routes)
+def _best_routes(graph: Graph, semiring: Selective) -> _BestRoutes | HubGraph:
+    def compute() -> _BestRoutes | HubGraph:
+        arcs, routes = graph._given, Best(graph.num_arcs, semiring)
+        if (folded := fold_if_small(arcs, routes)) is not None:
+            return _BestRoutes(Graph(**folded.arcs._asdict()), folded, routes)
+        return HubGraph(arcs, fold_through_hubs(arcs, BestWeight(semiring)), semiring)
 
     return graph._remember(semiring, compute)

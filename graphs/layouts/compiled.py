@@ -12,7 +12,14 @@ from lattice._tensors import moved
 from lattice._torch import requires_grad
 from lattice.graphs.core.arcs import ArcList
 from lattice.graphs.core.handles import new_handle
-from lattice.graphs.core.stand_ins import for_entropy, for_selection, numbered
+from lattice.graphs.core.stand_ins import (
+    for_entropy,
+    for_selection,
+    has_hubs,
+    num_own_states,
+    numbered,
+    without_hubs,
+)
 from lattice.graphs.graph import Graph
 from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.compiler import GraphTensors, analysis, compile_graphs, distinct_labels
@@ -31,7 +38,7 @@ class CompiledBatch:
         graphs: the B graphs, or None for a band that tensor operations built.
         structure: if `graphs` have learned weights, the same batch with each arc's index as its
             weight. `tensors` are then that batch's, until a `WeightTable` fills them in.
-        most_states: the states of the largest graph.
+        most_states: the states of the largest graph, without the hubs that folding may add.
     """
 
     def __init__(
@@ -46,7 +53,7 @@ class CompiledBatch:
         self.size, self.tensors, self.graphs, self.structure = size, tensors, graphs, structure
         self.most_states = tensors.start.shape[1]
         if graphs is not None:
-            self.most_states = max((graph.num_states for graph in graphs), default=0)
+            self.most_states = max(map(num_own_states, graphs), default=0)
         self._handle: torch.Tensor | None = None
         self._is_one_graph = graphs is not None and _are_one(graphs)
         self._memo = {} if memo is None else memo
@@ -157,9 +164,19 @@ class CompiledBatch:
 
     def for_semiring(self, semiring: Semiring) -> "CompiledBatch":
         """Return the batch with its epsilons folded by `semiring`. `Log`'s way is the default."""
-        if not isinstance(semiring, Selective):
+        if isinstance(semiring, Selective):
+            return self._folded(semiring, lambda graph: for_selection(graph, semiring))
+        return self.without_hubs(semiring) if semiring.leak else self
+
+    def without_hubs(self, semiring: Semiring) -> "CompiledBatch":
+        """Return a result of `for_semiring` on the graphs' own states; itself, if it is on them."""
+        graphs = self.graphs
+        if graphs is None or not any(map(has_hubs, self.distinct_graphs())):
             return self
-        return self._folded(semiring, lambda graph: for_selection(graph, semiring))
+        return self.remember(
+            (without_hubs, len(graphs)),
+            lambda: compile_batch([without_hubs(graph, semiring) for graph in graphs]),
+        )
 
     def for_entropy(self) -> "CompiledBatch":
         """Return the batch whose weights are the direction of its entropy: see `for_entropy`."""

@@ -8,6 +8,7 @@ import torch
 
 from lattice._tensors import moved
 from lattice.graphs.core.arcs import Arcs, IntArray
+from lattice.graphs.core.stand_ins import summed_arcs
 from lattice.graphs.graph import Graph
 from lattice.graphs.layouts.band import Band, common_offsets, make_band, slots_needed
 from lattice.graphs.layouts.sparse import Sparse, make_sparse, slice_arcs, stack
@@ -46,7 +47,7 @@ def compile_graphs(graphs: Sequence[Graph]) -> GraphTensors:
     def each(analyse: Callable[[Arcs], Result]) -> list[Result]:
         return [analysis(graph, analyse) for graph in graphs]
 
-    folded = [graph._folded() for graph in graphs]
+    folded = [summed_arcs(graph) for graph in graphs]
     start = stack([arcs.start for arcs in folded], -np.inf)
     final = stack([arcs.final for arcs in folded], -np.inf)
     labels = [label for label in each(_state_labels) if label is not None]
@@ -57,7 +58,7 @@ def compile_graphs(graphs: Sequence[Graph]) -> GraphTensors:
         layout = make_sparse(each(slice_arcs), state_label)
     else:
         layout = make_band(folded, offsets, start.shape[1], state_label)
-    num_states = np.array([graph.num_states for graph in graphs], dtype=np.int64)
+    num_states = np.array([len(arcs.start) for arcs in folded], dtype=np.int64)
     return GraphTensors(torch.from_numpy(num_states), start, final, layout)
 
 
@@ -71,7 +72,7 @@ def analysis(graph: Graph, analyse: Callable[[Arcs], Result]) -> Result:
             graph._of_arcs[analyse] = analyse(graph._folded())
         result: Result = graph._of_arcs[analyse]
         return result
-    return graph._remember(analyse, lambda: analyse(graph._folded()))
+    return graph._remember(analyse, lambda: analyse(summed_arcs(graph)))
 
 
 def distinct_labels(arcs: Arcs) -> IntArray:

@@ -1,5 +1,6 @@
 """The arcs into each state, in the order that breaks ties: what tracing a best path back reads."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,10 +50,14 @@ def _of_graphs(batch: CompiledBatch, device: torch.device) -> Incoming:
     return Incoming(*(moved(part, device) for part in parts))
 
 
-def _sorted(graph: Graph, states: int) -> tuple[NDArray[Any], ...]:
+def _sorted(graph: Graph, states: int) -> Iterator[NDArray[Any]]:
+    """Yield the fields of `Incoming`, one at a time so that they are not all held twice."""
     arcs = graph._given
     if _sorted not in graph._of_structure:
         graph._of_structure[_sorted] = np.argsort(arcs.dst, kind="stable")
     order = graph._of_structure[_sorted]
-    first = np.concatenate([[0], np.bincount(arcs.dst, minlength=states).cumsum()])
-    return first, arcs.src[order], arcs.dst[order], arcs.label[order], order, arcs.weight[order]
+    yield np.concatenate([[0], np.bincount(arcs.dst, minlength=states).cumsum()])
+    for field in arcs.src, arcs.dst, arcs.label:
+        yield field[order]
+    yield order
+    yield arcs.weight[order]

@@ -1,17 +1,19 @@
 """The best path: its operator, and what `lattice.best_path` returns."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from lattice.engine.call import Call, Query, needs_gradient
 from lattice.engine.checkpoints import best_path_within_budget
+from lattice.engine.hub_tracer import HubTracer
 from lattice.engine.operator import operator
 from lattice.engine.packing import Graphs
 from lattice.engine.sweeper import Sweeper
 from lattice.graphs.batch import GraphBatch, compiled_of
-from lattice.graphs.core.stand_ins import outputs_along
+from lattice.graphs.core.stand_ins import has_hubs, outputs_along, outputs_along_stored
 from lattice.graphs.graph import Graph
 from lattice.graphs.layouts.incoming import incoming_arcs
 
@@ -25,7 +27,7 @@ class Decoded(NamedTuple):
     labels: Tensor  # [B, T]
     states: Tensor  # [B, T] after each step
     arcs: Tensor  # [B, T] as `Incoming.number`
-    last: Tensor  # [B] the final state
+    first: Tensor  # [B] the state before the first step
     counts: Tensor  # [B, L] how often the path takes each learned weight, or [B, 0]
 
 
@@ -49,8 +51,9 @@ class BestPath:
     labels: Tensor
     states: Tensor
     _arcs: Tensor
-    _last: Tensor
+    _first: Tensor
     _graphs: Graph | GraphBatch | tuple[Graph, ...]
+    _outputs: list[list[int]] | None = None  # in place of those three, after pickling
 
     @property
     def output_labels(self) -> list[list[int]]:
@@ -58,15 +61,31 @@ class BestPath:
 
         A graph that has no output labels gives its labels.
         """
+        if self._outputs is not None:
+            return [list(labels) for labels in self._outputs]
+        return self._read_outputs(outputs_along, self._first)
+
+    def _read_outputs(self, along: Callable[..., list[int]], ends: Tensor) -> list[list[int]]:
+        """`ends` [B] is the state that `along` needs of each path, or -1 without a path."""
         graphs = self._graphs
         if isinstance(graphs, GraphBatch) and compiled_of(graphs).graphs is None:
             return [[label for label in path if label >= 0] for path in self.labels.tolist()]
-        arcs, ends = self._arcs.numpy(force=True), self._last.tolist()
+        arcs = self._arcs.numpy(force=True)
         listed = [graphs] * len(ends) if isinstance(graphs, Graph) else graphs
         return [
-            [] if last < 0 else outputs_along(graph, np.compress(path >= 0, path), last)
-            for graph, path, last in zip(listed, arcs, ends, strict=True)
+            [] if end < 0 else along(graph, np.compress(path >= 0, path), end)
+            for graph, path, end in zip(listed, arcs, ends.tolist(), strict=True)
         ]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The arcs' numbers are not stored, as they depend on how the epsilons were folded.
+        fields = {"score": self.score, "labels": self.labels, "states": self.states}
+        return {**fields, "_outputs": self.output_labels}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_outputs" not in state:  # The first format has graphs, arcs and last states instead.
+            self._outputs = self._read_outputs(outputs_along_stored, state["_last"])
 
     def __repr__(self) -> str:
         return f"BestPath(score={self.score!r}, labels={self.labels!r}, states={self.states!r})"
@@ -77,7 +96,7 @@ def as_best_path(decoded: Decoded, graphs: Graphs, score: Tensor) -> BestPath:
     path = BestPath()
     path.score = score
     path.labels, path.states = decoded.labels.to(score.device), decoded.states.to(score.device)
-    path._arcs, path._last = decoded.arcs, decoded.last
+    path._arcs, path._first = decoded.arcs, decoded.first
     path._graphs = graphs if isinstance(graphs, (Graph, GraphBatch)) else tuple(graphs)
     return path
 
@@ -123,14 +142,16 @@ def _best_path(scores: Tensor, learned: Tensor | None, call: Call, counts: bool)
     incoming = (
         incoming_arcs(sweeper.given, scores.device) if weights is None else weights.incoming()
     )
-    total, taken, first = best_path_within_budget(sweeper.backend, sweeper.sweep, incoming)
+    graphs = () if sweeper.given.graphs is None else sweeper.given.distinct_graphs()
+    tracer = HubTracer(sweeper.backend, graphs) if any(map(has_hubs, graphs)) else sweeper.backend
+    total, taken, first = best_path_within_budget(tracer, sweeper.sweep, incoming)
     labels, states, arcs = (
         part.expand(size, -1).gather(1, taken.clamp(min=0)).masked_fill_(taken < 0, -1)
         for part in (incoming.label, incoming.dst, incoming.number)
     )
-    visited = torch.cat([first[:, None], states], 1)
-    last = visited.gather(1, call.lengths.clamp(0, steps)[:, None])[:, 0]
     counted = total.new_empty(size, 0)
     if counts and weights is not None:
+        visited = torch.cat([first[:, None], states], 1)
+        last = visited.gather(1, call.lengths.clamp(0, steps)[:, None])[:, 0]
         counted = weights.path_counts(first, last, arcs)
-    return Decoded(total, labels, states, arcs, last, counted)
+    return Decoded(total, labels, states, arcs, first, counted)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lattice._checks import number
+from lattice.engine.hub_tracer import HubTracer
 from lattice.graphs.layouts.incoming import Incoming
 from lattice.kernels.interface import Backend, Backtrace, Posteriors, Sweep
 
@@ -69,7 +70,9 @@ def _piece(sweep: Sweep, begin: int, span: int, **changes: Any) -> Sweep:
     )
 
 
-def _checkpoints(backend: Backend, sweep: Sweep, span: int) -> list[tuple[int, torch.Tensor]]:
+def _checkpoints(
+    backend: Backend | HubTracer, sweep: Sweep, span: int
+) -> list[tuple[int, torch.Tensor]]:
     """Return where each piece begins, with its alpha."""
     steps, found = sweep.scores.shape[1], [(0, sweep.start)]
     for begin in range(span, steps, span):
@@ -104,7 +107,9 @@ def posteriors_within_budget(backend: Backend, sweep: Sweep, width: int) -> Post
     return last._replace(values=values, beta=found.beta, counts=counts)
 
 
-def best_path_within_budget(backend: Backend, sweep: Sweep, incoming: Incoming) -> Backtrace:
+def best_path_within_budget(
+    backend: Backend | HubTracer, sweep: Sweep, incoming: Incoming
+) -> Backtrace:
     """Return what `backend.best_path` does. A piece that is still too long is cut up again."""
     sweep = sweep._replace(lengths=sweep.lengths.clamp(0, sweep.scores.shape[1]))
     (size, steps, _), states = sweep.scores.shape, sweep.start.shape[1]

@@ -118,7 +118,8 @@ def unpack(graphs: OperatorGraphs, semiring: Semiring) -> CompiledBatch:
         return batch.for_semiring(semiring).repeated(graphs.copies)
     pairs = zip(owners, graphs.learned, strict=True)
     listed = [_for_semiring(with_learned_mask(graph, mask), semiring) for graph, mask in pairs]
-    return compile_shared(listed[0]) if len(listed) == 1 else compile_batch(listed * graphs.copies)
+    batch = compile_shared(listed[0]) if len(listed) == 1 else compile_batch(listed * graphs.copies)
+    return batch.for_semiring(semiring)
 
 
 def _for_semiring(graph: Graph, semiring: Semiring) -> Graph:

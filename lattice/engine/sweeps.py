@@ -9,6 +9,7 @@ from lattice.engine.call import Call, Query, needs_gradient
 from lattice.engine.expectations import second_derivatives
 from lattice.engine.gradients import gradients, save_sweep, saved_sweep
 from lattice.engine.operator import Gradients, operator
+from lattice.engine.packing import unpack
 from lattice.engine.refusal import refuse, save_shapes
 from lattice.engine.sweeper import Sweeper, Totals, empty_totals
 
@@ -57,7 +58,8 @@ def _empty_alphas(scores: Tensor, states: int, **_: object) -> Tensor:
 def _alphas(scores: Tensor, learned: Tensor | None, call: Call, states: int) -> Tensor:
     if len(scores) == 0 or states == 0:
         return _empty_alphas(scores, states)
-    sweeper = Sweeper(scores, learned, call)
+    graphs = unpack(call.graphs, call.semiring).without_hubs(call.semiring)
+    sweeper = Sweeper(scores, learned, call._replace(graphs=graphs))
     return sweeper.backend.alphas(sweeper.sweep)
 
 
