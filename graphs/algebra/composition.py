@@ -6,6 +6,7 @@ into the first graph's moves, and moving alone becomes a match with a self-loop 
 What remains is a plain product, searched breadth first, with array operations for a whole level.
 """
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from lattice.graphs.algebra.tables import merged, output_table
 from lattice.graphs.core.arcs import EPSILON, IntArray, ranges
 from lattice.graphs.graph import Graph, builds_graph, require_graph
 from lattice.graphs.symbols import SymbolTable
+from lattice.limits import require_within
 
 _FIRST_ALONE, _SECOND_ALONE, _LABELS = 0, 1, 2
 """The codes that moves match on. A label's is `label + _LABELS`."""
@@ -24,6 +26,8 @@ _WAIT = -1
 _BITS = 32
 """Two numbers are packed as `high << _BITS | low`."""
 _LOW = (1 << _BITS) - 1
+_MOST_PROBES = 2**20
+"""About how many moves look for their matches at once."""
 
 
 class _Moves(NamedTuple):
@@ -35,6 +39,19 @@ class _Moves(NamedTuple):
     begin: IntArray  # [S] each state's first move
     degree: IntArray  # [S] how many moves it has
     starts: IntArray
+
+
+class _Probes(NamedTuple):
+    """P moves of one graph, and the range of the other graph's moves that each matches."""
+
+    pair: IntArray  # [P] the pair of states that it leaves
+    move: IntArray  # [P]
+    begin: IntArray  # [P]
+    number: IntArray  # [P] how many it matches
+
+    def matches(self) -> tuple[IntArray, ...]:
+        which, other_move = ranges(self.begin, self.number)
+        return self.pair[which], self.move[which], other_move
 
 
 @builds_graph
@@ -131,46 +148,79 @@ def _sorted(graph: Graph, size: int, *groups: tuple[IntArray | int, ...]) -> _Mo
 
 def _search(left: _Moves, right: _Moves) -> tuple[IntArray, ...]:
     """Return the packed pairs of states in reach, then each arc's two ends and its two moves."""
+    _require_states(len(left.starts) * len(right.starts))
     level = (left.starts[:, None] << _BITS | right.starts).ravel()
-    seen, found = set(level.tolist()), []
+    seen, found, made = set(level.tolist()), [], 0
     while True:
-        pair, left_move, right_move = _step(left, level >> _BITS, right, level & _LOW)
+        pair, left_move, right_move = _step(left, level >> _BITS, right, level & _LOW, made)
+        made += len(pair)
         dst = left.dst[left_move] << _BITS | right.dst[right_move]
         found.append((level, level[pair], dst, left_move, right_move))
         fresh = set(dst.tolist()) - seen
         if not fresh:
             return tuple(np.concatenate(part) for part in zip(*found, strict=True))
+        _require_states(len(seen) + len(fresh))
         seen |= fresh
         level = np.fromiter(fresh, np.int64, len(fresh))
         level.sort()
 
 
+def _require_states(count: int) -> None:
+    require_within("states", count, "composing would make at least {} states")
+
+
+def _require_arcs(count: int) -> None:
+    require_within("arcs", count, "composing would make at least {} arcs")
+
+
 def _step(
-    left: _Moves, left_state: IntArray, right: _Moves, right_state: IntArray
+    left: _Moves, left_state: IntArray, right: _Moves, right_state: IntArray, made: int
 ) -> tuple[IntArray, ...]:
-    """Return (pair, left move, right move) for every match. The state with fewer moves asks."""
+    """Return (pair, left move, right move) for every match. The state with fewer moves asks.
+
+    `made` is the number of matches so far, which count towards the limit on arcs.
+    """
     left_asks = left.degree[left_state] <= right.degree[right_state]
     if left_asks.all():
-        return _matches(left, left_state, right, right_state)
+        return _matches(left, left_state, right, right_state, made)
     theirs = np.flatnonzero(~left_asks)
-    pair, right_move, left_move = _matches(right, right_state[theirs], left, left_state[theirs])
+    pair, right_move, left_move = _matches(
+        right, right_state[theirs], left, left_state[theirs], made
+    )
     found = theirs[pair], left_move, right_move
     if len(theirs) == len(left_asks):
         return found
     ours = np.flatnonzero(left_asks)
-    pair, left_move, right_move = _matches(left, left_state[ours], right, right_state[ours])
+    made += len(pair)
+    pair, left_move, right_move = _matches(left, left_state[ours], right, right_state[ours], made)
     more = ours[pair], left_move, right_move
     return tuple(np.concatenate(part) for part in zip(more, found, strict=True))
 
 
 def _matches(
-    asking: _Moves, state: IntArray, other: _Moves, other_state: IntArray
+    asking: _Moves, state: IntArray, other: _Moves, other_state: IntArray, made: int
 ) -> tuple[IntArray, ...]:
-    pair, move = ranges(asking.begin[state], asking.degree[state])
-    key = other_state[pair] << _BITS | asking.key[move] & _LOW
-    begin = other.key.searchsorted(key)
-    which, other_move = ranges(begin, other.key.searchsorted(key, "right") - begin)
-    return pair[which], move[which], other_move
+    """Return (pair, asking move, other move). All matches are counted before any is made."""
+    degree = asking.degree[state]
+
+    def probe(piece: slice) -> _Probes:
+        pair, move = ranges(asking.begin[state[piece]], degree[piece])
+        pair += piece.start
+        key = other_state[pair] << _BITS | asking.key[move] & _LOW
+        begin = other.key.searchsorted(key)
+        return _Probes(pair, move, begin, other.key.searchsorted(key, "right") - begin)
+
+    if degree.sum() <= _MOST_PROBES:
+        probes = probe(slice(0, None))
+        _require_arcs(made + int(probes.number.sum()))
+        return probes.matches()
+    begins = np.flatnonzero(np.diff(degree.cumsum() // _MOST_PROBES, prepend=-1)).tolist()
+    pieces = [slice(*ends) for ends in itertools.pairwise([*begins, len(state)])]
+    for piece in pieces:
+        made += int(probe(piece).number.sum())
+        _require_arcs(made)
+    found = [probe(piece).matches() for piece in pieces]
+    return tuple(np.concatenate(part) for part in zip(*found, strict=True))
 
 
 def _read(graph: Graph, labels: IntArray, arc: IntArray) -> tuple[IntArray, torch.Tensor]:

@@ -5,14 +5,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order, connected_components
 
 from lattice.errors import InputError
-from lattice.graphs.core.arcs import EPSILON, IntArray, join
+from lattice.graphs.core.arcs import EPSILON, Arcs, IntArray, join, links, running_total
 from lattice.graphs.core.building import require_values
+from lattice.graphs.core.epsilon import folded_size
+from lattice.graphs.core.routes import SizeCheck, require_foldable
 from lattice.graphs.graph import Graph
 from lattice.graphs.symbols import SymbolTable
+from lattice.limits import limit_on
 
 
 class Draft(NamedTuple):
@@ -127,14 +129,9 @@ def _reached(src: IntArray, dst: IntArray, origins: IntArray, size: int) -> NDAr
     """Return [size]: whether arcs lead to a state from one of `origins`."""
     src, dst = np.append(src, np.full(len(origins), size)), np.append(dst, origins)
     is_reached = np.zeros(size + 1, bool)
-    order = breadth_first_order(_links(src, dst, size + 1), size, return_predecessors=False)
+    order = breadth_first_order(links(src, dst, size + 1), size, return_predecessors=False)
     is_reached[order] = True
     return is_reached[:size]
-
-
-def _links(src: IntArray, dst: IntArray, size: int) -> Any:
-    ends = src.astype(np.int32), dst.astype(np.int32)
-    return csr_array((np.ones(len(src)), ends), shape=(size, size))
 
 
 def _without_epsilons(draft: Draft) -> Draft:
@@ -143,22 +140,37 @@ def _without_epsilons(draft: Draft) -> Draft:
     if not is_epsilon.any():
         return draft
     runs = epsilons = draft.select(is_epsilon)
-    parts = connected_components(_links(runs.src, runs.dst, size), connection="strong")[0]
+    parts = connected_components(links(runs.src, runs.dst, size), connection="strong")[0]
     if parts < size or (runs.src == runs.dst).any() or (runs.output != EPSILON).any():
         raise InputError(
             "the result would have learned weights, and epsilon arcs that form a cycle or carry "
             "output labels: detach the weights, or remove those arcs first"
         )
+    if len(epsilons.src) * len(draft.src) > limit_on("arcs"):
+        require_foldable(_count_runs(draft))
     result = real = draft.select(~is_epsilon)
+    check = running_total(require_foldable)
     while len(runs.src):
         states = np.append(np.arange(size), runs.src)
         final = torch.cat([result.final, runs.weight + draft.final[runs.dst]])
-        result = result.plus(_followed(runs, real))._replace(final=log_sum(states, final, size))
-        runs = summed(_followed(runs, epsilons))  # Else there could be exponentially many.
+        result = result.plus(_followed(runs, real, check))
+        result = result._replace(final=log_sum(states, final, size))
+        runs = summed(_followed(runs, epsilons, check))  # Else they could grow exponentially.
     return result
 
 
-def _followed(epsilons: Draft, arcs: Draft) -> Draft:
-    before, after = join(epsilons.dst, arcs.src)
+def _count_runs(draft: Draft) -> int:
+    """Return about how many arcs and longer runs `_without_epsilons` would make, in all rounds.
+
+    Each run is joined to every arc after it, so here each epsilon also counts as an arc that steps.
+    """
+    epsilon, nowhere = np.flatnonzero(draft.label == EPSILON), np.full(len(draft.start), -np.inf)
+    src, dst = np.append(draft.src, draft.src[epsilon]), np.append(draft.dst, draft.dst[epsilon])
+    label = np.append(draft.label, np.zeros_like(epsilon))
+    return folded_size(Arcs(src, dst, label, np.zeros(len(src)), nowhere, nowhere))
+
+
+def _followed(epsilons: Draft, arcs: Draft, check: SizeCheck) -> Draft:
+    before, after = join(epsilons.dst, arcs.src, check)
     joined = arcs.select(after)
     return joined._replace(src=epsilons.src[before], weight=epsilons.weight[before] + joined.weight)

@@ -6,6 +6,7 @@ import torch
 from lattice.graphs.algebra.draft import Draft, draft_of, finish, outputs, summed, trimmed
 from lattice.graphs.core.arcs import EPSILON, join
 from lattice.graphs.core.epsilon import fold_epsilons
+from lattice.graphs.core.routes import require_foldable
 from lattice.graphs.graph import Graph, builds_graph, require_graph
 
 
@@ -62,7 +63,7 @@ def _move_outputs(draft: Draft) -> Draft:
     is_busy[draft.src[draft.output != EPSILON]] = True
     moves = (draft.label == EPSILON) & ~is_busy[draft.dst]
     epsilons = draft.select(moves)
-    before, after = join(epsilons.dst, draft.src)
+    before, after = join(epsilons.dst, draft.src, require_foldable)
     moved = draft.select(after)._replace(
         src=epsilons.src[before],
         output=epsilons.output[before],

@@ -9,15 +9,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.sparse.csgraph import breadth_first_order
 
 from lattice.errors import InputError
 from lattice.graphs.algebra.draft import Draft, finish, outputs
 from lattice.graphs.algebra.tables import output_table
-from lattice.graphs.core.arcs import EPSILON, LARGEST_INDEX, Arcs, IntArray, join
+from lattice.graphs.core.arcs import (
+    EPSILON,
+    LARGEST_INDEX,
+    Arcs,
+    IntArray,
+    join,
+    links,
+    running_total,
+)
 from lattice.graphs.core.building import require_values
 from lattice.graphs.expand.unit import CERTAIN, Unit
 from lattice.graphs.graph import Graph, builds_graph
 from lattice.graphs.symbols import SymbolTable
+from lattice.limits import require_within
+
+_SHALLOW = 8
+"""Junctions are searched level by level up to this many epsilons in a row."""
 
 
 class _Exits(NamedTuple):
@@ -45,6 +58,11 @@ def expand_graph(graph: Graph, unit: Unit) -> Graph:
     """See `Topology.expand`."""
     for tensor in graph._learned_tensors():
         require_values(tensor, "weight")
+    symbols = _column_symbols(graph.symbols, unit)
+    return finish(_expanded(graph, unit), False, symbols, output_table(graph)).to(graph._device)
+
+
+def _expanded(graph: Graph, unit: Unit) -> Draft:
     arcs, size, table = graph._arcs, len(unit.scale), unit.weight_table(torch.device("cpu"))
     _check_units(arcs.label, unit)
     weight, start, final = graph.weight.cpu(), graph.start.cpu(), graph.final.cpu()
@@ -56,6 +74,11 @@ def expand_graph(graph: Graph, unit: Unit) -> Graph:
     rests = np.flatnonzero(arcs.start != -np.inf)
     rests = rests if unit.blank is None else np.union1d(rests, at)
     rest = len(visits) * size + np.arange(len(rests))
+    _require_states(len(visits) * size + len(rests))
+    count_arcs = running_total(_require_arcs)
+    count_arcs(len(visits) * len(unit.arcs))
+    if unit.blank is not None:
+        count_arcs(len(rests) + len(visits) * len(unit.leave))
 
     def paid(units: Any, place: Any) -> torch.Tensor:
         return table[units % len(table), place]
@@ -77,10 +100,13 @@ def expand_graph(graph: Graph, unit: Unit) -> Graph:
     sources: list[Any] = [(first + i, at, barred, units, place) for i, place in unit.leave.items()]
     exits = _joined(*sources, (rest, rests, -1, 0, CERTAIN))
     junctions = _junctions(arcs.select(epsilon), exits, base)
+    _require_states(len(visits) * size + len(rests) + len(junctions))
     junction = len(visits) * size + len(rests) + np.arange(len(junctions))
     exits = _joined(exits, (junction, junctions // base, junctions % base - 1, 0, CERTAIN))
     leaving = paid(exits.unit, exits.place)
 
+    ways = np.bincount(exits.at, minlength=len(arcs.start))[arcs.src]
+    count_arcs(int(ways[epsilon].sum()) + int(ways[real].sum()) * len(unit.enter))
     arc, way = join(arcs.src[epsilon], exits.at)
     arc = epsilon[arc]
     dst = junction[np.searchsorted(junctions, arcs.dst[arc] * base + exits.barred[way] + 1)]
@@ -91,6 +117,7 @@ def expand_graph(graph: Graph, unit: Unit) -> Graph:
     for j, place in unit.enter.items():
         through = leaving[way] + weight[arc] + paid(units[visit], place)
         parts.append(_Part(exits.state[way], *into(j, visit), output[arc], through))
+    del arc, way, visit, is_allowed  # Each is as large as the result.
 
     # In the order of the graph of units, so that a band stays one.
     order = np.argsort(np.concatenate([at.repeat(size), rests, junctions // base]), kind="stable")
@@ -99,7 +126,7 @@ def expand_graph(graph: Graph, unit: Unit) -> Graph:
         np.concatenate([np.broadcast_to(getattr(part, field), len(part.src)) for part in parts])
         for field in ("src", "dst", "label", "output")
     )
-    draft = Draft(
+    return Draft(
         src=number[src],
         dst=number[dst],
         label=label,
@@ -110,8 +137,6 @@ def expand_graph(graph: Graph, unit: Unit) -> Graph:
             (torch.from_numpy(number[exits.state]),), leaving + final[exits.at]
         ),
     )
-    symbols = _column_symbols(graph.symbols, unit)
-    return finish(draft, False, symbols, output_table(graph)).to(graph._device)
 
 
 def _column_symbols(symbols: SymbolTable | None, unit: Unit) -> SymbolTable | None:
@@ -130,11 +155,33 @@ def _joined(*groups: Any) -> _Exits:
 def _junctions(epsilons: Arcs, exits: _Exits, base: int) -> IntArray:
     """Return `state * base + barred + 1`, sorted, for all that epsilons can lead to."""
     found, new = np.zeros(0, np.int64), np.unique(exits.at * base + exits.barred + 1)
-    while len(new):
-        way, arc = join(new // base, epsilons.src)
+    for _ in range(_SHALLOW):
+        way, arc = join(new // base, epsilons.src, _require_arcs)
         new = np.setdiff1d(epsilons.dst[arc] * base + new[way] % base, found)
         found = np.union1d(found, new)
-    return found
+        if not len(new):
+            return found
+    # Long runs take one search for each barred unit, from a state of its own that leads to all the
+    # junctions so far. The searches run twice, so that they are counted before they are kept.
+    size, (codes, which) = len(epsilons.start), np.unique(found % base, return_inverse=True)
+    src, dst = np.append(epsilons.src, size + which), np.append(epsilons.dst, found // base)
+    matrix, count_states = links(src, dst, size + len(codes)), running_total(_require_states)
+
+    def reached(at: int) -> IntArray:
+        order: IntArray = breadth_first_order(matrix, size + at, return_predecessors=False)
+        return order[1:].astype(np.int64)
+
+    for at in range(len(codes)):
+        count_states(len(reached(at)))
+    return np.sort(np.concatenate([reached(at) * base + code for at, code in enumerate(codes)]))
+
+
+def _require_states(count: int) -> None:
+    require_within("states", count, "expanding would make at least {} states")
+
+
+def _require_arcs(count: int) -> None:
+    require_within("arcs", count, "expanding would make about {} arcs")
 
 
 def _check_units(labels: IntArray, unit: Unit) -> None:
