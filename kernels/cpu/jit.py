@@ -11,6 +11,7 @@ import numba
 
 from lattice.graphs.layouts import sparse
 from lattice.kernels import interface
+from lattice.kernels.cpu.cache import cache_on_disk
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -36,10 +37,9 @@ def allocating_kernel(function: Function) -> Function:
 def _cached(function: Function, **options: bool) -> Function:
     # Numba's cache notices neither a change in another file nor the bounds-checking switch.
     function.__qualname__ += f"_{_fingerprint()}"
-    try:
-        return cast(Function, numba.njit(nogil=True, cache=True, **_OPTIONS, **options)(function))
-    except RuntimeError:  # No folder can be written to.
-        return cast(Function, numba.njit(nogil=True, **_OPTIONS, **options)(function))
+    dispatcher = numba.njit(nogil=True, **_OPTIONS, **options)(function)
+    cache_on_disk(dispatcher, function)
+    return cast(Function, dispatcher)
 
 
 def specialise(modules: Sequence[ModuleType], name: str, **constants: Any) -> ModuleType:
