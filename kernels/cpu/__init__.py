@@ -9,7 +9,8 @@
 | `gradient.py` | From posteriors to the gradient by the scores |
 | `picks/` | The fused log-softmax and pick of the transducer losses |
 | `simd/` | Vectors for Numba |
-| `jit.py`, `threads.py`, `arrays.py` | Compiling, threads, and memory shared with torch |
+| `jit.py`, `cache.py` | Compiling, and keeping the result on disk |
+| `threads.py`, `arrays.py` | Threads and Ctrl-C, and memory shared with torch |
 """
 
 from lattice.kernels.cpu.gradient import spread

@@ -44,9 +44,10 @@ def _spread(
 ) -> None:
     size, steps, width = values.shape
     while True:
-        begin = take_ticket(counter) * frames
-        if begin >= size * steps:
+        item = take_ticket(counter)
+        if item >= -(-size * steps // frames):
             return
+        begin = item * frames
         for frame in range(begin, min(begin + frames, size * steps)):
             sequence, step = (frame % size, frame // size) if time_major else divmod(frame, steps)
             scale, posteriors = upstream[sequence], values[sequence, step]

@@ -1,5 +1,6 @@
 import math
 import warnings
+from types import ModuleType
 
 import pytest
 import torch
@@ -114,11 +115,11 @@ def test_the_wsj_graphs_take_the_tuned_path(data):
     module = LFMMILoss(den, reduction="none")
     found = value_and_gradient("cpu", module, scores, *batch)
     formats = {
-        key[0].__name__.rpartition(".")[2]
-        for key in den._memo["batch"]._memo
-        if isinstance(key, tuple)
+        key.numbers.__name__.rpartition(".")[2]
+        for key in den._memo["batch"]._arcs_memo
+        if isinstance(key, ModuleType)
     }
-    assert formats == {"scaled8"}
+    assert formats == {"scaled"}
     assert_accurate(found, value_and_gradient("reference", module, scores.double(), *batch))
 
 

@@ -3,10 +3,15 @@
 After the leak, every state holds at least `coefficient * leak[state]` of its row's mass. While
 that is far above float32's smallest number, underflow loses nothing. A step where it is not turns
 the scale into NaN, and `launch.py` repeats that sequence in an exact format.
+
+A weight rounds the same way at every step, and so does a constant score. The errors of two groups
+of paths therefore drift apart for as long as little mass passes between them, and that moves the
+posteriors. So this format serves only graphs that mix quickly. Scores can keep paths apart in any
+graph, so it also leaves the small ones, which cost little, to the exact format.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +20,7 @@ from lattice.kernels.cpu import simd
 from lattice.kernels.cpu.arrays import Array, packed
 from lattice.kernels.cpu.formats._single import broadcast, gather, load, select, store
 from lattice.kernels.cpu.jit import inline
+from lattice.kernels.cpu.plan.mixing import mixes_quickly
 from lattice.kernels.cpu.simd.exponential import power_of_two, split_exp
 from lattice.kernels.interface import Sweep
 from lattice.semirings import Leaky
@@ -27,14 +33,29 @@ PARTS = 1
 EXACT = False
 SHARES_A_SCALE = True
 
-_DRIFT = 3e-8
+_DRIFT = 6.5e-8
 """The error that each step adds if float32 always rounds the same way, as with constant scores."""
+
+_FEWEST_STATES = 500
+"""A graph with fewer states than this is always swept exactly."""
+
+_LARGEST_WEIGHT = 5.0
+
+
+class _Ends(NamedTuple):
+    """The ends of a graph's possible arcs."""
+
+    src: Array  # [A] int32
+    dst: Array  # [A] int32
 
 
 def serves(sweep: Sweep) -> bool:
     if not isinstance(sweep.semiring, Leaky) or sweep.precise or sweep.counts:
         return False
-    return sweep.semiring.leak > 0 and sweep.graphs.layout == "shared" and least_mass(sweep) > 0
+    graphs = sweep.graphs
+    if graphs.layout != "shared" or graphs.most_states < _FEWEST_STATES or sweep.semiring.leak <= 0:
+        return False
+    return graphs.remember_for_arcs(_suits, lambda: _suits(graphs)) and least_mass(sweep) > 0
 
 
 def lanes_for(layout: str, sequences: int) -> int:
@@ -56,14 +77,27 @@ def least_mass(sweep: Sweep) -> float:
     return 1e-27 / floor if floor > 1e-21 else 0.0
 
 
-def _least_leak(graphs: CompiledBatch) -> float:
-    """Return the least leak into any state that can hold mass, or 0 if a weight is extreme."""
+def _suits(graphs: CompiledBatch) -> bool:
+    """Return whether the graph mixes quickly, and has no weight so large that it could overflow."""
     src, dst, _, weight = (packed(part)[0] for part in graphs.arc_list())
+    is_tame = bool(weight.max(initial=0) < _LARGEST_WEIGHT)
+    return is_tame and mixes_quickly(src, dst, weight, graphs.tensors.start.shape[1])
+
+
+def _least_leak(graphs: CompiledBatch) -> float:
+    """Return the least leak into any state that can hold mass."""
     leak, start = packed(graphs.leak())[0], packed(graphs.tensors.start)[0]
     holds_mass = (leak > 0) | (start > -np.inf)
-    holds_mass[dst[holds_mass[src] & (weight > -np.inf)]] = True
-    is_tame = holds_mass.any() and weight.max(initial=0) < 5
-    return float(leak[holds_mass].min()) if is_tame else 0.0
+    if not holds_mass.all():
+        src, dst = graphs.remember_for_arcs(_ends, lambda: _ends(graphs))
+        holds_mass[dst[holds_mass[src]]] = True
+    return float(leak[holds_mass].min()) if holds_mass.any() else 0.0
+
+
+def _ends(graphs: CompiledBatch) -> _Ends:
+    src, dst, _, weight = (packed(part)[0] for part in graphs.arc_list())
+    is_possible = weight > -np.inf
+    return _Ends(src[is_possible].astype(np.int32), dst[is_possible].astype(np.int32))
 
 
 @inline

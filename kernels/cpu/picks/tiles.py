@@ -64,7 +64,7 @@ def for_each_tile(logits: torch.Tensor, work: Callable[[LogitTile], None]) -> No
         while (item := _ticket(counter)) < len(ranges):
             work(tile(*ranges[item]))
 
-    threads.run(take, len(ranges), logits.numel() // 4)
+    threads.run_items(take, len(ranges), logits.numel() // 4)
 
 
 @kernel

@@ -6,7 +6,6 @@ import numpy as np
 
 from lattice.kernels.cpu.arrays import Array
 from lattice.kernels.cpu.jit import allocating_kernel
-from lattice.kernels.cpu.plan.slots import Slots
 
 
 class Index(NamedTuple):
@@ -51,7 +50,8 @@ def make_index(entries: Array, span: int, margin: int, unit: int) -> Index:
 
 @allocating_kernel
 def make_columns(
-    slots: Slots,
+    first_slot: Array,  # [blocks + 1] `Slots.first`
+    label: Array,  # [sites] `Slots.label`
     count: int,  # G
     by_state: bool,
     classes: int,  # C
@@ -59,9 +59,9 @@ def make_columns(
     lanes: int,
     span: int,
 ) -> Columns:
-    """Number each graph's labels. `slots.label` is overwritten with those numbers."""
-    label, blocks = slots.label, (len(slots.first) - 1) // (2 * count)
-    first = np.arange(len(slots.first)) if by_state else slots.first
+    """Number each graph's labels. `label` is overwritten with those numbers."""
+    blocks = (len(first_slot) - 1) // (2 * count)
+    first = np.arange(len(first_slot)) if by_state else first_slot
     used, busiest = np.full((count, width), -1, np.int64), np.zeros(count, np.int64)
     users = np.zeros((2 * count, -(-width // span), 2), np.int32)
     sink, place = np.empty(len(label), np.int32), np.empty(classes, np.int32)

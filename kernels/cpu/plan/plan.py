@@ -58,10 +58,33 @@ class Plan(NamedTuple):
     by_state: bool
 
 
-def make_plan(
-    graphs: CompiledBatch, variant: ModuleType, *, classes: int, width: int, leaky: bool
-) -> Plan:
-    """Plan for a variant of the sweep that reads at most `width` of `classes` columns."""
+class ArcPlan(NamedTuple):
+    """The part of a `Plan` that depends on the arcs alone. Its first fields are as in `Plan`."""
+
+    arcs: SlotArcs
+    state: Array
+    twin: Index
+    num_states: Array
+    margin: int
+    by_state: bool
+    label: Array  # [sites] `Slots.label`
+    classes: int  # the scores' columns, when it was made
+    classes_needed: int  # as in `Slots`
+
+    def suits(self, classes: int) -> bool:
+        """Return whether scores with this many columns leave out the same arcs; as a rule, none."""
+        return min(classes, self.classes_needed) == min(self.classes, self.classes_needed)
+
+
+class LeakPlan(NamedTuple):
+    """The fields of a `Plan` that depend on the leak, which by default follows from the start."""
+
+    leak: Values
+    support: int
+
+
+def plan_arcs(graphs: CompiledBatch, variant: ModuleType, classes: int) -> ArcPlan:
+    """Regroup and encode the arcs for a variant of the sweep."""
     layout, numbers, lanes, span = graphs.tensors.arcs, variant.numbers, variant.LANES, variant.SPAN
     num_states = packed(graphs.tensors.num_states)
     offsets = layout.offsets if isinstance(layout, Band) else (0,)
@@ -71,40 +94,59 @@ def make_plan(
     if not isinstance(layout, Band):
         source = make_index(slots.source, span, margin, lanes // span)
         twin = make_index(slots.twin, span, margin, lanes // span)
-
-    def encode(logs: Array) -> Values:
-        values = aligned(numbers.PARTS, len(logs) + lanes, numbers.DTYPE)
-        variant.encode(logs, values)
-        return values
-
-    count, weight = len(num_states), encode(slots.weight)
-    leak, support = weight, 0  # Without a leak, only its type matters.
-    if leaky:
-        state = slots.state.reshape(2, count, -1)
-        shares = np.take_along_axis(packed(graphs.leak())[None], state, 2)
-        shares = shares * (state >= 0)
-        support = int(shares.any((0, 1)).nonzero()[0].max(initial=-1)) + 1
-        with np.errstate(divide="ignore"):
-            leak = encode(np.log(shares).ravel())
-    plain = None
+    weight, plain = _encoded(slots.weight, variant), None
     if numbers.PLAIN_PARTS and not isinstance(layout, Band):
         is_dense = layout.by_state and slots.first[-1] >= _FEWEST_PLAIN * len(slots.first)
         plain = (np.zeros(0),) * numbers.PLAIN_PARTS
         if is_dense:
             plain = numbers.plain_weights(weight, len(slots.weight))
     neighbours = len(offsets) if offsets == tuple(range(len(offsets))) else 0
-    return Plan(
+    return ArcPlan(
         arcs=SlotArcs(slots.first, source, np.array(offsets), weight, plain, neighbours),
-        columns=make_columns(slots, count, layout.by_state, classes, width, lanes, span),
         state=slots.state,
-        leak=leak,
-        support=support,
         twin=twin,
         num_states=num_states,
-        blocks=(len(slots.first) - 1) // (2 * count),
         margin=margin,
         by_state=layout.by_state,
+        label=slots.label,
+        classes=classes,
+        classes_needed=slots.classes_needed,
     )
+
+
+def plan_columns(part: ArcPlan, variant: ModuleType, *, classes: int, width: int) -> Plan:
+    """Return a plan without a leak that reads at most `width` of `classes` columns."""
+    first, count = part.arcs.first, len(part.num_states)
+    columns = make_columns(
+        first, part.label.copy(), count, part.by_state, classes, width, variant.LANES, variant.SPAN
+    )
+    return Plan(
+        arcs=part.arcs,
+        columns=columns,
+        state=part.state,
+        leak=part.arcs.weight,  # Without a leak, only its type matters.
+        support=0,
+        twin=part.twin,
+        num_states=part.num_states,
+        blocks=(len(first) - 1) // (2 * count),
+        margin=part.margin,
+        by_state=part.by_state,
+    )
+
+
+def plan_leak(graphs: CompiledBatch, variant: ModuleType, plan: Plan) -> LeakPlan:
+    """Encode the leak in the order of the ranks of `plan`. It takes no pass over the arcs."""
+    state = plan.state.reshape(2, len(plan.num_states), -1)
+    shares = np.take_along_axis(packed(graphs.leak())[None], state, 2) * (state >= 0)
+    support = int(shares.any((0, 1)).nonzero()[0].max(initial=-1)) + 1
+    with np.errstate(divide="ignore"):
+        return LeakPlan(_encoded(np.log(shares).ravel(), variant), support)
+
+
+def _encoded(logs: Array, variant: ModuleType) -> Values:
+    values = aligned(variant.numbers.PARTS, len(logs) + variant.LANES, variant.numbers.DTYPE)
+    variant.encode(logs, values)
+    return values
 
 
 def directed_plan(plan: Plan, variant: ModuleType, change: Band | Sparse, classes: int) -> Plan:

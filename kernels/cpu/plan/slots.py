@@ -29,6 +29,7 @@ class Slots(NamedTuple):
     twin: Array  # [ranks / 2] the forward rank of each backward rank; empty for a band
     weight: Array  # [slots * span]
     label: Array  # [sites]
+    classes_needed: int  # with this many columns or more, no arc is left out for its label
 
 
 class _SliceArrays(NamedTuple):
@@ -43,7 +44,10 @@ class _SliceArrays(NamedTuple):
 
 
 def regroup(layout: Band | Sparse, num_states: Array, span: int, classes: int) -> Slots:
-    """Return the arcs in the order in which a sweep reads them."""
+    """Return the arcs in the order in which a sweep reads them.
+
+    An arc whose label is not one of `classes` columns is left out.
+    """
     if isinstance(layout, Band):
         band = np.array(layout.offsets), packed(layout.label), packed(layout.weight)
         return _from_band(num_states, *band, layout.by_state, span, classes)
@@ -72,24 +76,33 @@ def _from_band(
     state = np.full(2 * count * ranks, -1, np.int32)
     weights = np.full(len(state) * width, -np.inf)
     labels = np.full(len(state) if by_state else len(weights), -1, np.int32)
+    largest = -1
     for graph in range(count):
         size = min(max(num_states[graph], 0), weight.shape[1])
         own_label, own_weight = label[graph % len(label)], weight[graph % len(weight)]
         forward, backward = graph * ranks, (count + graph) * ranks
         for dst in range(size):
             state[forward + dst] = state[backward + dst] = dst
+            largest = max(largest, own_label[dst, 0])
             if by_state and 0 <= own_label[dst, 0] < classes:
                 labels[forward + dst] = labels[backward + dst] = own_label[dst, 0]
         for k in range(width):
             for dst in range(max(offsets[k], 0), size + min(offsets[k], 0)):
                 column = own_label[dst, 0 if by_state else k]
+                largest = max(largest, column)
                 if 0 <= column < classes:
                     into = _band_entry(forward + dst, k, width, span)
                     out_of = _band_entry(backward + dst - offsets[k], k, width, span)
                     weights[into] = weights[out_of] = own_weight[dst, k]
                     if not by_state:
                         labels[into] = labels[out_of] = column
-    return Slots(first, state, state[:0], state[:0], weights, labels)
+    return Slots(first, state, state[:0], state[:0], weights, labels, _needed(largest))
+
+
+@inline
+def _needed(largest: int) -> int:
+    """Return the columns that the `largest` label needs. A garbage label must not overflow."""
+    return min(largest, 2**62) + 1
 
 
 @inline
@@ -119,21 +132,24 @@ def _from_slices(
     source = np.full(first[-1] * span, -1, np.int32)
     weights = np.full(len(source), -np.inf)
     labels = np.full(len(state) if state_label.size else len(source), -1, np.int32)
-    twin = np.empty(count * ranks, np.int32)
+    twin, largest = np.empty(count * ranks, np.int32), -1
     for graph in range(2 * count):
         _, degree, begin, other, label, weight = incoming if graph < count else outgoing
         own = graph % count
         for rank in range(ranks):
             number = state[graph * ranks + rank]
             twin[own * ranks + rank] = rank if number < 0 else rank_of[own * ranks + number]
-            if state_label.size and number >= 0 and state_label[own, number] < classes:
-                labels[graph * ranks + rank] = state_label[own, number]
+            if state_label.size and number >= 0:
+                largest = max(largest, state_label[own, number])
+                if state_label[own, number] < classes:
+                    labels[graph * ranks + rank] = state_label[own, number]
             entry = first[(graph * ranks + rank) // span] * span + rank % span
             for k in range(degree[own, rank]):
                 slot = begin[own, rank // SLICE] + k * SLICE + rank % SLICE
+                largest = max(largest, label[own, slot])
                 if label[own, slot] < classes:
                     source[entry + k * span] = rank_of[graph * ranks + other[own, slot]]
                     weights[entry + k * span] = weight[own, slot]
                     if not state_label.size:
                         labels[entry + k * span] = label[own, slot]
-    return Slots(first, state, source, twin, weights, labels)
+    return Slots(first, state, source, twin, weights, labels, _needed(largest))

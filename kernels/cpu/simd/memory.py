@@ -186,3 +186,14 @@ def take_ticket(typing: Any, counter: Any) -> Any:
         )
 
     return counter.dtype(counter), emit
+
+
+@intrinsic
+def peek(typing: Any, counter: Any) -> Any:
+    """Return `counter[0]`, read afresh each time, since another thread may have changed it."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, counter, args[0], context.get_constant(_INDEX, 0))
+        return builder.load_atomic(address, "monotonic", counter.dtype.bitwidth // 8)
+
+    return counter.dtype(counter), emit

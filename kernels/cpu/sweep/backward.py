@@ -27,6 +27,7 @@ from lattice.kernels.cpu.sweep.task import (
     Task,
 )
 from lattice.kernels.cpu.sweep.window import Bounds, sources, window
+from lattice.kernels.cpu.threads import is_stopped
 
 
 @inline
@@ -58,6 +59,8 @@ def backward(
 
     low, high = window(bounds, bounds.steps)
     for step in range(bounds.steps, 0, -1):
+        if is_stopped(scratch.counter):
+            return
         lengths = memory.load(scratch.lengths, 0, LANES)
         if simd.any_lane(lengths == step):  # A sequence's beta begins as its final weights.
             not_begun = lengths < step + 1

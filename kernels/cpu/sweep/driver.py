@@ -12,7 +12,8 @@ from lattice.kernels.cpu.arrays import Array, flat, packed
 from lattice.kernels.cpu.formats import with_lanes
 from lattice.kernels.cpu.plan.counts import most_slots, reorder_counts
 from lattice.kernels.cpu.plan.indices import frame_index
-from lattice.kernels.cpu.plan.plan import Plan, directed_plan, make_plan
+from lattice.kernels.cpu.plan.kept import plan_for
+from lattice.kernels.cpu.plan.plan import Plan, directed_plan
 from lattice.kernels.cpu.sweep.task import BackwardTask, Scores, Task, TraceTask, make_scratch
 from lattice.kernels.cpu.sweep.variants import variant_for
 from lattice.kernels.interface import Backtrace, Sweep
@@ -113,8 +114,8 @@ def run(
     alpha_rows = longest // spacing + 1 if keep_every else 2
 
     def work(counter: Array) -> None:
-        scratch = make_scratch(plan, variant, alpha_rows, cone_size)
-        variant.work_on_items(plan, task, backward_task, trace_task, scratch, counter)
+        scratch = make_scratch(plan, variant, alpha_rows, cone_size, counter)
+        variant.work_on_items(plan, task, backward_task, trace_task, scratch)
 
     arcs = len(plan.arcs.weight[0]) // (2 * len(plan.num_states)) * variant.LANES // variant.SPAN
     most_threads = int(min(len(items), affordable_steps / (alpha_rows * spacing)))
@@ -126,10 +127,7 @@ def run(
 
 def _plan(sweep: Sweep, variant: ModuleType, width: int) -> Plan:
     graphs, classes, leaky = sweep.graphs, sweep.scores.shape[2], sweep.semiring.leak > 0
-    plan = graphs.remember(
-        (variant, classes, width, leaky),
-        lambda: make_plan(graphs, variant, classes=classes, width=width, leaky=leaky),
-    )
+    plan = plan_for(graphs, variant, classes=classes, width=width, leaky=leaky)
     if sweep.direction is None:
         return plan
     return directed_plan(plan, variant, sweep.direction.arcs, classes)

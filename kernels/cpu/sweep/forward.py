@@ -22,6 +22,7 @@ from lattice.kernels.cpu.sweep.task import (
     row_number,
 )
 from lattice.kernels.cpu.sweep.window import Bounds, window
+from lattice.kernels.cpu.threads import is_stopped
 
 
 @inline
@@ -94,7 +95,7 @@ def forward(plan: Plan, task: Task, scratch: Scratch, sequences: Array) -> tuple
                     scale = log_scale[lane] + simd.lane(final_shift, lane)
                     nan_if_unsafe = 0 * numbers.log_scale(mass, lane, task.least_mass)
                     task.total[sequences[lane]] = numbers.to_log(mass, lane) + scale + nan_if_unsafe
-        if step == steps:
+        if step == steps or is_stopped(scratch.counter):
             break
 
         next_low, next_high = window(bounds, step + 1)

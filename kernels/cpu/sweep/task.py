@@ -88,6 +88,7 @@ class Scratch(NamedTuple):
     frame: Frame
     raw: Array  # float64: room for a row of logs, or for a cone of `trace.py`
     lengths: Array  # [LANES] float64: the length of each lane's sequence
+    counter: Array  # [1] int64, shared by all threads: the next item, or `threads.STOPPED`
 
 
 @inline
@@ -98,7 +99,9 @@ def row_number(keep_every: int, step: int) -> int:
     return WORKING_ROWS + (step & 1) if step % keep_every else FIXED_ROWS + step // keep_every
 
 
-def make_scratch(plan: Plan, variant: ModuleType, alpha_rows: int, cone_size: int) -> Scratch:
+def make_scratch(
+    plan: Plan, variant: ModuleType, alpha_rows: int, cone_size: int, counter: Array
+) -> Scratch:
     """Allocate one thread's memory."""
     lanes, parts, dtype = variant.LANES, variant.numbers.PARTS, variant.numbers.DTYPE
     row_size = plan.blocks * lanes + 2 * plan.margin
@@ -119,4 +122,4 @@ def make_scratch(plan: Plan, variant: ModuleType, alpha_rows: int, cone_size: in
         for part in plain:
             part.fill(0)
     frame = Frame(table, sums_and_table[:size], np.zeros(lanes, np.int64), log_scale)
-    return Scratch(rows, row_size, plain, frame, raw, lengths)
+    return Scratch(rows, row_size, plain, frame, raw, lengths, counter)

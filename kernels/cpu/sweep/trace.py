@@ -20,6 +20,7 @@ from lattice.kernels.cpu.simd.memory import read
 from lattice.kernels.cpu.sweep.constants import BAND, LANES, SPAN, numbers
 from lattice.kernels.cpu.sweep.task import Scratch, Task, TraceTask, row_number
 from lattice.kernels.cpu.sweep.window import Bounds, window
+from lattice.kernels.cpu.threads import is_stopped
 
 
 class Tracer(NamedTuple):
@@ -48,7 +49,7 @@ def trace_back(
         step, final = task.lengths[sequence], task.final[sequence % len(task.final)]
         row = plan.margin + row_number(keep_every, step) * scratch.row_size + lane
         state = best_end(alpha, row, window(bounds, step), plan.state, base, final)
-        while step > 0 and state >= 0:
+        while step > 0 and state >= 0 and not is_stopped(scratch.counter):
             end, step = step, (step - 1) // keep_every * keep_every
             row = plan.margin + row_number(keep_every, step) * scratch.row_size + lane
             if BAND:
