@@ -93,6 +93,7 @@ def test_no_layer_touches_the_private_members_of_another_or_of_torch():
         own[layer] |= members(nodes)
     found = {path: trespasses(layer, nodes, own[layer]) for layer, path, nodes in files}
     assert found.pop(ROOT / "lattice/_torch.py")  # The one place for torch's.
+    assert found.pop(ROOT / "kernels/cpu/cache.py") == ["_cache"]  # Numba has no public way.
     assert {path: names for path, names in found.items() if names} == {}
 
 
