@@ -9,7 +9,7 @@ from scipy.sparse.csgraph import breadth_first_order, connected_components
 
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import EPSILON, Arcs, IntArray, join, links, running_total
-from lattice.graphs.core.building import require_values
+from lattice.graphs.core.building import require_readable
 from lattice.graphs.core.epsilon import folded_size
 from lattice.graphs.core.routes import SizeCheck, require_foldable
 from lattice.graphs.graph import Graph
@@ -56,7 +56,7 @@ def pick(graph: Graph, name: str, index: IntArray | slice = slice(None)) -> torc
     if not graph._is_learned:
         return torch.from_numpy(np.array(getattr(graph._arcs, name)[index]))
     learned: torch.Tensor = getattr(graph, name)
-    require_values(learned, name)
+    require_readable(learned, name)
     learned = learned.cpu()
     return learned[index if isinstance(index, slice) else torch.tensor(index)]
 

@@ -11,7 +11,7 @@ from lattice.errors import InputError
 from lattice.graphs.algebra.draft import draft_of, log_sum, possible
 from lattice.graphs.core import values
 from lattice.graphs.core.arcs import EPSILON, IntArray
-from lattice.graphs.core.building import require_values, untraced
+from lattice.graphs.core.building import require_readable, untraced
 from lattice.graphs.graph import Graph, builds_graph, require_graph
 
 
@@ -105,7 +105,7 @@ def _tensor(given: Any, name: str) -> torch.Tensor:
         raise InputError(f"{name} must be an array of numbers or one tensor: {error}") from None
     if tensor.is_complex():
         raise InputError(f"{name} must hold real numbers, but holds {tensor.dtype}")
-    require_values(tensor, name)
+    require_readable(tensor, name)
     return tensor.to_dense().cpu()
 
 

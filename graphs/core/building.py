@@ -17,13 +17,18 @@ class NoValuesError(InputError):
     """A graph needs the values of a tensor that is on the meta device."""
 
 
-def require_values(tensor: torch.Tensor, name: str) -> None:
+def require_readable(tensor: torch.Tensor, name: str) -> None:
     """Refuse a tensor that is on the meta device, or that `vmap` maps over."""
     if is_batched(tensor):
         raise InputError(
             f"this needs the values of {name} on the host, but vmap maps over them: build the "
             "graph outside, and give it mapped weights with `replace`"
         )
+    require_values(tensor, name)
+
+
+def require_values(tensor: torch.Tensor, name: str) -> None:
+    """Refuse a tensor on the meta device."""
     if tensor.is_meta:
         raise NoValuesError(
             f"a graph's {name} came from a tensor on the meta device, which has no values. In a "

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lattice._torch import as_array, requires_grad
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import LARGEST_INDEX, FloatArray, IntArray
-from lattice.graphs.core.building import require_values
+from lattice.graphs.core.building import require_readable
 from lattice.graphs.core.learned import Learned, find_learned
 
 States = int | Iterable[int] | Mapping[int, float | torch.Tensor]
@@ -21,7 +21,7 @@ def _numbers(values: Any, name: str) -> NDArray[Any]:
     """Return a copy of `values` as a vector of integers or floats."""
     for value in values if isinstance(values, (list, tuple)) else [values]:
         if isinstance(value, torch.Tensor):
-            require_values(value, name)
+            require_readable(value, name)
             if requires_grad(value):
                 raise InputError(
                     f"{name} requires a gradient, but only weights can be learned: detach it"
@@ -67,7 +67,7 @@ def indices(
 
 def as_numbers(weights: torch.Tensor, name: str) -> FloatArray:
     """Return a copy of the present values of learned weights."""
-    require_values(weights, name)
+    require_readable(weights, name)
     return as_array(weights).copy()
 
 

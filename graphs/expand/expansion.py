@@ -23,7 +23,7 @@ from lattice.graphs.core.arcs import (
     links,
     running_total,
 )
-from lattice.graphs.core.building import require_values
+from lattice.graphs.core.building import require_readable
 from lattice.graphs.expand.unit import CERTAIN, Unit
 from lattice.graphs.graph import Graph, builds_graph
 from lattice.graphs.symbols import SymbolTable
@@ -57,7 +57,7 @@ class _Part(NamedTuple):
 def expand_graph(graph: Graph, unit: Unit) -> Graph:
     """See `Topology.expand`."""
     for tensor in graph._learned_tensors():
-        require_values(tensor, "weight")
+        require_readable(tensor, "weight")
     symbols = _column_symbols(graph.symbols, unit)
     return finish(_expanded(graph, unit), False, symbols, output_table(graph)).to(graph._device)
 

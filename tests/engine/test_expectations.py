@@ -70,7 +70,9 @@ def test_means_match_enumerated_paths(backend, layout, by_state, dtype, query, c
     graphs = tiny(layout, by_state)[1]
     scores, costs = torch.randn(4, 3, classes, dtype=dtype), torch.randn(classes, 3, 4).to(dtype)
     costs = costs.permute(2, 1, 0)
-    scores[2, 1, 0], costs[2, 1, 0], scores[2, 0, 1] = -math.inf, math.inf, -1e30
+    scores[2, 1, 0], costs[2, 1, 0], scores[2, 0, 1] = -math.inf, math.inf, -math.inf
+    if query == "cost" or enumerated("total", scores, graphs, LENGTHS)[2] > -math.inf:
+        scores[2, 0, 1] = -1e30  # An entropy is only promised if some path avoids such a mask.
     scores[1] = scores[0, 2] = costs[1] = costs[0, 2] = math.nan
     inputs = scores.requires_grad_(), costs.requires_grad_()
     expected = derivatives(enumerated(query, scores, graphs, LENGTHS, costs), inputs)

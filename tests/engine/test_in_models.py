@@ -89,6 +89,7 @@ BUILDERS = {
 
 
 @pytest.mark.parametrize("build", BUILDERS.values(), ids=BUILDERS)
+@pytest.mark.slow
 def test_building_a_graph_in_a_compiled_function(compiled, build):
     def total(x, w):
         return total_score(x.tanh(), build(2 * w))
@@ -187,6 +188,7 @@ except lattice.InputError as error:
 """
 
 
+@pytest.mark.slow
 def test_an_exported_program_is_right_or_refuses(tmp_path):
     class Total(nn.Module):
         def forward(self, x):

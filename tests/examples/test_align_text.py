@@ -86,7 +86,7 @@ def test_a_guessed_encoding_is_named(tmp_path):
         assert read_transcript(str(tmp_path / "t")) == TEXT
     for content in TEXT.encode("utf-16-le"), TEXT.encode("utf-16")[:-1]:
         (tmp_path / "t").write_bytes(content)
-        with pytest.raises(InputError, match=r"t: .*not a text file"):
+        with pytest.raises(InputError, match=r"t: .*not (a text file|text in utf_16)"):
             read_transcript(str(tmp_path / "t"))
 
 

@@ -117,6 +117,7 @@ def test_the_error_rate_falls_and_the_loss_keeps_its_bound(trained, tmp_path, ca
     assert (out / "picture.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_ctc_learns_too(tmp_path):
     assert train(tmp_path, *SHORT, "--loss", "ctc")["wer"] < 10
 

@@ -92,6 +92,7 @@ def leaky_by_matrices(scores, graph, leak):
     ],
 )
 @pytest.mark.parametrize("budget", [math.inf, 0])
+@pytest.mark.slow
 def test_leaky_does_not_drift_on_a_slowly_mixing_graph(
     states, others, partner, steps, size, budget
 ):
@@ -132,6 +133,7 @@ def test_only_a_large_graph_that_mixes_quickly_tries_float32(formats):
 @pytest.mark.parametrize("by_state", [True, False])
 @pytest.mark.parametrize("size", [2, 6, 20])
 @pytest.mark.parametrize("budget", [math.inf, 0])
+@pytest.mark.slow
 def test_float32_keeps_the_contract_on_a_large_graph(formats, by_state, size, budget):
     graph = random_batch("shared", 1, 500, 7, by_state=by_state)[0]
     scores, lengths = torch.randn(size, 30, 7), torch.randint(0, 31, (size,))
@@ -181,6 +183,7 @@ def test_only_the_sequences_that_float32_cannot_hold_are_repeated(formats, by_st
 @pytest.mark.parametrize("leak", [1e-12, 1e-5, 0.1, 5.0])
 @pytest.mark.parametrize("spread", [10.0, 100.0])
 @pytest.mark.parametrize("weights", [1.0, 40.0])
+@pytest.mark.slow
 def test_leaky_is_accurate_however_peaked(size, leak, spread, weights):
     graph = random_batch("shared", 1, 40, 25, by_state=False, degree=0.5)[0]
     graph = graph.replace(weight=-graph.weight.abs() * weights, leak=graph.leak)
@@ -192,6 +195,7 @@ def test_leaky_is_accurate_however_peaked(size, leak, spread, weights):
 @pytest.mark.parametrize(("layout", "size"), [("shared", 11), ("shared", 1), ("sparse", 3)])
 @pytest.mark.parametrize("spread", [1.0, 150.0, 3000.0])
 @pytest.mark.parametrize(("weights", "leak"), [(1.0, 0.0), (30.0, 1e-30), (300.0, 0.0)])
+@pytest.mark.slow
 def test_plain_steps_lose_nothing_however_peaked(layout, size, spread, weights, leak, monkeypatch):
     from lattice.kernels.cpu.sweep import driver
 
@@ -333,6 +337,7 @@ def python(*arguments, **environment):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_garbage_with_numbas_bounds_checking_on():
     files = "tests/losses/test_contract.py", "tests/engine/test_contract.py", __file__
     chosen = "cpu and (garbage_without or empty or without_arcs or (larger and float32) or overrun)"

@@ -22,7 +22,7 @@ from tests.support.backends import (
     running_on,
     value_and_gradient,
 )
-from tests.support.losses import CLASSES, LFMMI, LOSSES
+from tests.support.losses import CLASSES, LFMMI, LOSSES, WIDTH
 from tests.support.sampling import FULL
 from tests.support.transducers import TRANSDUCERS
 
@@ -236,7 +236,8 @@ def test_a_mask_on_every_path_still_gives_the_total(backend, loss):
     assert value[0] == pytest.approx(
         30 if isinstance(loss, LFMMI) else 1e30, rel=0.3 if isinstance(loss, LFMMI) else 1e-6
     )
-    assert gradient.abs().max() <= 2  # Two posteriors of a node, each at most 1.
+    nodes = WIDTH + 1 if repr(loss) == "Simple" else 1  # Its score serves all nodes of a frame.
+    assert gradient.abs().max() <= 2 * nodes  # Two posteriors of a node, each at most 1.
 
 
 def test_same_bits_at_every_call_and_without_a_gradient(backend, loss):

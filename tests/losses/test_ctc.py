@@ -88,6 +88,7 @@ def test_no_drift_over_4000_uniform_steps(backend):
 
 @pytest.mark.parametrize("margin", [10.0, 17.0])
 @pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.slow
 def test_a_nearly_solved_sample_keeps_its_loss_and_gradient(backend, margin, fused):
     """Constant scores round the same way at every step, which float32 sums cannot survive."""
     steps = 40 if is_interpreted(backend) else 4000
@@ -136,6 +137,7 @@ def test_matches_float64_torch_at_the_logits(backend):
 
 
 @pytest.mark.parametrize("sharpness", [1.0, 20.0])
+@pytest.mark.slow
 def test_long_sequences_keep_their_accuracy(backend, sharpness):
     steps = (1000 if FULL or sharpness == 1 else 200) if is_interpreted(backend) else 4000
     log_probs = (torch.randn(steps, 1, 32) * sharpness).log_softmax(2)

@@ -60,6 +60,7 @@ def test_compiles_whole_with_changing_lengths(compiled, loss):
         run(function, *arguments)
 
 
+@pytest.mark.slow
 def test_compiles_with_options_and_other_input_forms(compiled):
     ctc = CTCLoss(3, zero_infinity=True, delay_penalty=0.1)
     rnnt = RNNTLoss(0, 0.1, variant="constrained", fastemit=0.1, delay_penalty=0.1)

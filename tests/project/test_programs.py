@@ -75,6 +75,7 @@ def fitted(printed):
     }
 
 
+@pytest.mark.slow
 def test_the_demo_fits_each_loss():
     losses = fitted(python("examples/demo.py"))
     assert list(losses) == ["CTC", "RNN-T", "LF-MMI"]
