@@ -9,6 +9,7 @@ Each checkout runs today's workloads in a process of its own. It fails if a row 
 import argparse
 import math
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -80,24 +81,27 @@ def ask(server: "subprocess.Popen[str]", line: str | None) -> str:
     return server.stdout.readline().strip()
 
 
-def timed_rows(checkouts: list[Path], rounds: int) -> Iterator[tuple[str, list[float]]]:
+def timed_rows(checkouts: list[Path], rounds: int, only: str) -> Iterator[tuple[str, list[float]]]:
     """Yield each row's best time in each checkout. Work of a second or more gets three rounds."""
     servers = [start(each) for each in checkouts]
     names = [ask(each, None) for each in servers]
     while names[0]:
         best = [math.inf] * len(servers)
-        for turn in range(rounds):
+        for turn in range(rounds if re.search(only, names[0]) else 0):
             if turn < 3 or min(best) < 1:
                 for at in (0, 1) if turn % 2 else (1, 0):
                     best[at] = min(best[at], float(ask(servers[at], "time")))
-        yield names[0], best
+        if min(best) < math.inf:
+            yield names[0], best
         names = [ask(each, "next") for each in servers]
     if any(each.wait() for each in servers):
         sys.exit("A checkout failed.")
 
 
-def first_use_rows(checkouts: list[Path]) -> Iterator[tuple[str, list[float]]]:
+def first_use_rows(checkouts: list[Path], only: str) -> Iterator[tuple[str, list[float]]]:
     for name, call in cpu.FIRST_CALLS.items():
+        if not re.search(only, f"{name}, the first time"):
+            continue
         command = [sys.executable, "-c", cpu.FIRST_USE.format(call)]
         with tempfile.TemporaryDirectory() as cache:
             runs = [
@@ -119,10 +123,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path)
     parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--only", default="", help="a pattern for the names of the rows to time")
     options = parser.parse_args()
     checkouts, slower = [options.other.resolve(), ROOT], []
     print(header("Work", "The other's ms", "ms", "Ratio"))
-    for rows in timed_rows(checkouts, options.rounds), first_use_rows(checkouts):
+    for rows in (
+        timed_rows(checkouts, options.rounds, options.only),
+        first_use_rows(checkouts, options.only),
+    ):
         for name, (theirs, ours) in rows:
             times = milliseconds(theirs), milliseconds(ours), f"{ours / theirs:.3f}"
             print(row(name, *times), flush=True)

@@ -87,6 +87,7 @@ def leaky_by_matrices(scores, graph, leak):
     [
         (12, 11, 1, 4000, 1),
         (12, 11, 1, 4000, 3),
+        (12, 11, 1, 100, 3),
         (100, 99, 99, 4000, 1),
         pytest.param(500, 11, 499, 4000, 1, marks=pytest.mark.slow),
     ],
@@ -117,13 +118,14 @@ def test_leaky_does_not_drift_where_the_scores_keep_a_small_graph_from_mixing():
 
 
 def test_only_a_large_graph_that_mixes_quickly_tries_float32(formats):
-    def chosen(graph):
-        total_score(torch.randn(3, 9, graph.num_states), graph, semiring=Leaky(1e-5))
+    def chosen(graph, steps=101):
+        total_score(torch.randn(3, steps, graph.num_states), graph, semiring=Leaky(1e-5))
         return formats[-1][0]
 
     small, large = (random_batch("shared", 1, n, 5, by_state=True)[0] for n in (499, 500))
     assert (chosen(small), chosen(large)) == ("split", "scaled")
     assert chosen(sticky(500, 11)[0]) == "split"
+    assert chosen(small, steps=100) == "scaled"
     is_trapped = (large.src == 0) & (large.dst != 0)
     assert chosen(large.replace(weight=large.weight - 14 * is_trapped)) == "split"
     crosses = (large.src < 250) != (large.dst < 250)

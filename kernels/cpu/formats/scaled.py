@@ -36,8 +36,11 @@ SHARES_A_SCALE = True
 _DRIFT = 6.5e-8
 """The error that each step adds if float32 always rounds the same way, as with constant scores."""
 
+_MOST_SHORT_STEPS = 100
+"""Over this many steps, `_DRIFT` adds up to a third of what the contract allows, on any graph."""
+
 _FEWEST_STATES = 500
-"""A graph with fewer states than this is always swept exactly."""
+"""A longer sweep of a graph with fewer states than this is always exact."""
 
 _LARGEST_WEIGHT = 5.0
 
@@ -53,9 +56,14 @@ def serves(sweep: Sweep) -> bool:
     if not isinstance(sweep.semiring, Leaky) or sweep.precise or sweep.counts:
         return False
     graphs = sweep.graphs
-    if graphs.layout != "shared" or graphs.most_states < _FEWEST_STATES or sweep.semiring.leak <= 0:
+    if graphs.layout != "shared" or sweep.semiring.leak <= 0:
         return False
-    return graphs.remember_for_arcs(_suits, lambda: _suits(graphs)) and least_mass(sweep) > 0
+    # A checkpoint's piece has other ends than its graph, and its errors join those of the rest.
+    is_whole = sweep.start is graphs.tensors.start and sweep.final is graphs.tensors.final
+    is_short = is_whole and sweep.scores.shape[1] <= _MOST_SHORT_STEPS
+    if not (is_short or graphs.remember_for_arcs(_forgets_errors, lambda: _forgets_errors(graphs))):
+        return False
+    return graphs.remember_for_arcs(_is_tame, lambda: _is_tame(graphs)) and least_mass(sweep) > 0
 
 
 def lanes_for(layout: str, sequences: int) -> int:
@@ -77,11 +85,17 @@ def least_mass(sweep: Sweep) -> float:
     return 1e-27 / floor if floor > 1e-21 else 0.0
 
 
-def _suits(graphs: CompiledBatch) -> bool:
-    """Return whether the graph mixes quickly, and has no weight so large that it could overflow."""
+def _is_tame(graphs: CompiledBatch) -> bool:
+    """Return whether the graph has no weight so large that it could overflow."""
+    return bool(packed(graphs.arc_list().weight).max(initial=0) < _LARGEST_WEIGHT)
+
+
+def _forgets_errors(graphs: CompiledBatch) -> bool:
+    """Return whether the graph is large, and mixes so quickly that errors do not add up."""
+    if graphs.most_states < _FEWEST_STATES or not _is_tame(graphs):
+        return False
     src, dst, _, weight = (packed(part)[0] for part in graphs.arc_list())
-    is_tame = bool(weight.max(initial=0) < _LARGEST_WEIGHT)
-    return is_tame and mixes_quickly(src, dst, weight, graphs.tensors.start.shape[1])
+    return mixes_quickly(src, dst, weight, graphs.tensors.start.shape[1])
 
 
 def _least_leak(graphs: CompiledBatch) -> float:
