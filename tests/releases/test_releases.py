@@ -118,4 +118,6 @@ def test_the_recipes_checkpoint_transcribes_and_resumes(release, tmp_path, monke
     assert capsys.readouterr().out.startswith(f"{tmp_path / 'a.wav'}\t")
     run.main(["--width=2", "--epochs=1", "--out", str(tmp_path)])
     assert (tmp_path / "results.json").exists()
-    assert (tmp_path / "checkpoint.pt").read_bytes() == (release / "checkpoint.pt").read_bytes()
+    resumed, stored = (torch.load(each / "checkpoint.pt") for each in (tmp_path, release))
+    torch.testing.assert_close(resumed["network"], stored["network"], rtol=0, atol=0)
+    assert resumed["history"] == stored["history"]  # Training again would have taken other times.
