@@ -28,8 +28,11 @@ LAYERS = (
     "queries",
     "losses",
     "align",
+    "decode",
     "compat",
     "_moved",
+    "commands",
+    "__main__",
 )
 NAMED_TUPLE = {"_asdict", "_fields", "_make", "_replace"}
 
