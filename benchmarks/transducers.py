@@ -61,6 +61,9 @@ class Step(nn.Module):
     def ways(self) -> dict[str, Callable[[], Tensor]]:
         return {
             PLAIN: partial(self.whole, losses.rnnt_loss, self.joiner),
+            "`rnnt_loss`, HAT": partial(
+                self.whole, partial(losses.rnnt_loss, hat=True), self.joiner
+            ),
             JOINT: self.joint,
             PRUNED: self.pruned,
             "`tdt_loss`": partial(self.whole, losses.tdt_loss, self.tdt_joiner, DURATIONS),

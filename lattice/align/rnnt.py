@@ -9,7 +9,7 @@ from lattice.engine.validation import check_operator, on_host, unaligned
 from lattice.errors import InputError
 from lattice.losses.common.transcripts import read_transcripts
 from lattice.losses.transducer.grid import VARIANTS, Grid, next_labels, with_blanks
-from lattice.losses.transducer.rnnt import NAMES, read_grid
+from lattice.losses.transducer.rnnt import NAMES, read_grid, read_hat
 from lattice.queries import best_path
 
 Tensor = torch.Tensor
@@ -24,6 +24,7 @@ def rnnt_align(
     *,
     fused_log_softmax: bool = True,
     variant: str = "regular",
+    hat: bool = False,
     validate: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """Return a transducer's best alignment: each token's frame, and the path's log-probability.
@@ -45,7 +46,8 @@ def rnnt_align(
     batch = read_transcripts(scores, logit_lengths, targets, target_lengths, blank, NAMES, validate)
     columns = with_blanks(next_labels(batch.targets, positions), blank)
     normalise = flag(fused_log_softmax, "fused_log_softmax")
-    picked = grid.pick(scores, columns, batch, normalise)
+    hat_blank = blank if read_hat(hat, normalise) else None
+    picked = grid.pick(scores, columns, batch, normalise, hat_blank=hat_blank)
     path = best_path(*grid.query(picked.log_probs, batch), validate=False)
 
     # Blanks and padding are scattered to a spare token, past the end.

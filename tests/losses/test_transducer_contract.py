@@ -7,9 +7,11 @@ import torch
 
 from tests.losses import test_contract, test_torch
 from tests.support.sampling import FULL
-from tests.support.transducers import TRANSDUCERS, Joint
+from tests.support.transducers import TRANSDUCERS, WITH_OPTIONS, Joint
 
-pytestmark = pytest.mark.parametrize("loss", TRANSDUCERS, ids=repr)
+pytestmark = pytest.mark.parametrize(
+    "loss", [*TRANSDUCERS, *WITH_OPTIONS], ids=lambda loss: type(loss).__name__
+)
 
 
 @pytest.mark.parametrize("hole", [-math.inf, -1e30])
@@ -36,8 +38,8 @@ def test_within_torch(loss):
 @pytest.mark.slow
 def test_compiles(loss):
     """The joint loss's tiles depend on the lengths, so it runs between compiled graphs."""
-    if not FULL and repr(loss) in ("Simple", "Pruned", "MultiBlank"):
-        pytest.skip("the whole pruned step and TDT stand for these without LATTICE_TEST_FULL")
+    if not FULL and type(loss).__name__ not in ("Joint", "TDT", "HAT", "AmOnly"):
+        pytest.skip("the whole pruned step, TDT and HAT stand for these without LATTICE_TEST_FULL")
     torch.compiler.reset()
     function = torch.compile(
         lambda *arguments: loss(*arguments),  # noqa: PLW0108

@@ -1,6 +1,7 @@
 """The other transducers behind the signature of `losses.py`, and oracles that walk their paths."""
 
 import math
+from types import MappingProxyType
 
 import torch
 
@@ -141,3 +142,61 @@ class MultiBlank(RNNT):
 
 
 TRANSDUCERS = (Joint(), Simple(), Pruned(), TDT(), MultiBlank())
+
+
+def hat_log_probs(logits, blank):
+    """Return HAT's log-probabilities. Labels that are all `-inf` stay so."""
+    is_blank = torch.arange(logits.shape[-1]) == blank % logits.shape[-1]
+    z, labels = logits[..., is_blank], logits.masked_fill(is_blank, -math.inf)
+    is_void = (labels == -math.inf).all(-1, keepdim=True)
+    labels = labels.masked_fill(is_void, 0).log_softmax(-1).masked_fill(is_void, -math.inf)
+    logsigmoid = torch.nn.functional.logsigmoid
+    return torch.where(is_blank, logsigmoid(z), logsigmoid(-z) + labels)
+
+
+class WithOptions:
+    """A loss with `options` set. It goes by the plain loss's name, for the tests that ask."""
+
+    def __repr__(self):
+        return type(self).__mro__[2].__name__
+
+    def __call__(self, *arguments, **options):
+        return super().__call__(*arguments, **self.options, **options)
+
+
+class HAT(WithOptions, RNNT):
+    options = MappingProxyType({"hat": True})
+
+    def oracle(self, scores, targets):
+        return super().oracle(hat_log_probs(scores, 0), targets)
+
+
+class JointHAT(WithOptions, Joint):
+    options, oracle = HAT.options, HAT().oracle
+
+
+class PrunedHAT(WithOptions, Pruned):
+    options = HAT.options
+
+    def oracle(self, scores, targets):
+        return super().oracle(hat_log_probs(scores, 0), targets)
+
+
+class AmOnly(WithOptions, Simple):
+    """The language model's rows are all the same, so q is that row whatever the batch."""
+
+    options = MappingProxyType({"am_only_scale": 0.25})
+
+    @staticmethod
+    def lm(scores):
+        return Simple.lm(scores)[:1].expand(WIDTH + 1, -1)
+
+
+class PlainTDT(WithOptions, TDT):
+    """Neither of RNN-T's arcs is among the durations."""
+
+    durations, options = (2, 3, 4), MappingProxyType({"omega": 1.0, "sigma": 0.5})
+    oracle = RNNT.oracle
+
+
+WITH_OPTIONS = (HAT(), JointHAT(), PrunedHAT(), AmOnly(), PlainTDT())

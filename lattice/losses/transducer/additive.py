@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
 from lattice.engine.operator import Gradients, operator
 from lattice.losses.common.transcripts import Transcripts
@@ -22,12 +23,23 @@ they become NaN instead, it is as low as float64's precision allows.
 """
 
 
+class Shares(NamedTuple):
+    """How much of an arc's score comes from `lm` alone, and from `am` alone."""
+
+    lm: float
+    am: float
+
+    @property
+    def joint(self) -> float:
+        return 1 - (self.lm + self.am)
+
+
 def additive_log_probs(
     am: Tensor,
     lm: Tensor,
     columns: Tensor,
     batch: Transcripts,
-    lm_scale: float,
+    shares: Shares,
     may_synchronise: bool,
 ) -> Tensor:
     """Return [B, T, U + 1, 2] float64 for the [B, U + 1, 2] `columns`. Padding holds anything.
@@ -52,7 +64,8 @@ def additive_log_probs(
     columns = columns.clamp(0, classes - 1)
     lm_picks = lm.gather(2, columns)
     am_picks = am.gather(2, columns.flatten(1)[:, None].expand(-1, frames, -1))
-    picks = torch.unflatten(am_picks, 2, (positions, 2)) + lm_picks[:, None]
+    am_picks = torch.unflatten(am_picks, 2, (positions, 2))
+    picks = am_picks + lm_picks[:, None]
     mass = am_exp @ lm_exp.mT
     is_fixed = may_synchronise or not am.is_cuda
     is_small = mass < _LEAST_MASS[is_fixed]
@@ -60,11 +73,31 @@ def additive_log_probs(
     exact = _exact_picks(both, columns, is_lost) if is_fixed else math.nan
     picks = picks - mass.masked_fill(is_small, 1.0).log()[..., None]
     picks = torch.where(is_lost[..., None], exact, picks)
-    if lm_scale > 0:
-        lm_mass = lm_exp.sum(2, keepdim=True).clamp(min=0.5)  # Less only if lm is all -inf there.
-        picks = picks.masked_fill(picks == -math.inf, 0.0) if lm_scale == 1 else picks
-        picks = (1 - lm_scale) * picks + lm_scale * (lm_picks - lm_mass.log())[:, None]
+    if shares.joint < 1:
+        picks = picks.masked_fill(picks == -math.inf, 0.0) if shares.joint == 0 else picks
+        picks = shares.joint * picks
+    if shares.lm > 0 or shares.am > 0:
+        # A row's mass is below 1 only if it is all -inf.
+        lm_normaliser = lm_exp.sum(2, keepdim=True).clamp(min=0.5).log()
+    if shares.lm > 0:
+        picks = picks + shares.lm * (lm_picks - lm_normaliser)[:, None]
+    if shares.am > 0:
+        # q is left as a sum, since the softmax cancels the number of rows.
+        rows = torch.where(is_clean[:, frames:], lm - lm_normaliser, -math.inf).flatten(0, 1)
+        log_q = _log_sum(pad(rows, (0, 0, 0, 1), value=-math.inf), 0, empty=-math.inf)
+        # A sequence with a NaN must not pass its gradient on to the others through q.
+        nan_if_any = nan_if_bad.sum(1, keepdim=True)
+        log_q = torch.where(nan_if_any.isnan(), 0.0, log_q)  # [B, 1, V]
+        q_picks = log_q.expand(-1, positions, -1).gather(2, columns)[:, None]
+        am_normaliser = _log_sum(am + log_q, 2, empty=0.0)[..., None]
+        picks = picks + shares.am * (am_picks + q_picks - am_normaliser) + nan_if_any[..., None]
     return picks + (nan_if_bad[:, :frames, None] + nan_if_bad[:, None, frames:])
+
+
+def _log_sum(logs: Tensor, axis: int, empty: float) -> Tensor:
+    """Return `logsumexp`, keeping the axis. Where all are `-inf` it is `empty`, with gradient 0."""
+    is_empty = logs.detach().amax(axis, keepdim=True) == -math.inf
+    return logs.masked_fill(is_empty, 0.0).logsumexp(axis, True).masked_fill(is_empty, empty)
 
 
 def _lost_nodes(both: Tensor, is_lost: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from lattice._checks import Integers, companion, flag, floating, integers, length_vector
+from lattice._checks import Integers, companion, flag, floating, integers, length_vector, number
 from lattice._tensors import moved
 from lattice.engine.validation import Array, check_operator, on_host, require_lengths
 from lattice.errors import InputError
@@ -105,6 +105,14 @@ def check_positions(ranges: Tensor, positions: int) -> Tensor:
             f"but predicted has {positions} rows (0 to {positions - 1})"
         )
     return ranges.clone(memory_format=torch.contiguous_format)
+
+
+def fraction(value: object, name: str) -> float:
+    """Return an option that is a number from 0 to 1."""
+    share = number(value, name, least=0)
+    if share > 1:
+        raise InputError(f"{name} is {share}, but must be from 0 to 1")
+    return share
 
 
 def require_pair(frames: Tensor, positions: Tensor, of_frames: str, of_positions: str) -> None:

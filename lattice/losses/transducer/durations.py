@@ -15,11 +15,11 @@ from lattice.errors import InputError
 from lattice.graphs.transducer import Move, countdown_grid
 from lattice.kernels.interface import Pick
 from lattice.limits import require_within
-from lattice.losses.common.module import LossModule
 from lattice.losses.common.reduction import read_reduction, reduce
 from lattice.losses.common.transcripts import Transcripts
-from lattice.losses.transducer.checks import Limits, Size, read_batch
+from lattice.losses.transducer.checks import Limits, Size, fraction, read_batch
 from lattice.losses.transducer.grid import next_labels, with_blanks
+from lattice.losses.transducer.module import ModuleWithExtras
 from lattice.losses.transducer.rnnt import read_grid
 from lattice.queries import total_score
 
@@ -37,6 +37,7 @@ def tdt_loss(
     reduction: str | int = "mean",
     *,
     sigma: float = 0.0,
+    omega: float = 0.0,
     zero_infinity: bool = False,
     validate: bool = True,
 ) -> Tensor:
@@ -51,12 +52,15 @@ def tdt_loss(
         durations: D numbers of frames, such as `[0, 1, 2, 3, 4]`.
         blank: the blank's class among the V tokens. A negative one counts from their end.
         sigma: is subtracted from each token's log-probability, which favours long durations.
+        omega: the probability that the call returns `rnnt_loss` of the tokens instead, without
+            `sigma`. It draws once, from torch's generator on the device of `logits`.
 
     >>> tdt_loss(torch.zeros(1, 2, 1, 4), [[]], [2], [0], [1, 2])  # -ln(1 / 16 + 1 / 4)
     tensor(1.1632)
     """
     scores, reduction = read_grid(logits, "logits"), read_reduction(reduction)
     durations, sigma = _read_durations(durations, least=0), number(sigma, "sigma")
+    omega = fraction(omega, "omega")
     size, frames, positions, width = scores.shape
     count, classes = len(durations), width - len(durations)
     if not any(durations):
@@ -73,12 +77,10 @@ def tdt_loss(
     batch = read_batch(scores, targets, logit_lengths, target_lengths, limits, validate)
 
     by_token, by_duration = scores.split([classes, count], dim=3)
-    tokens = (
-        _picks(by_token, with_blanks(next_labels(batch.targets, positions), blank), batch) - sigma
-    )
+    tokens = _picks(by_token, with_blanks(next_labels(batch.targets, positions), blank), batch)
     every = torch.arange(count, device=scores.device).expand(size, positions, -1)
     skips = _picks(by_duration, every, batch).unbind(2)  # [B, steps, positions] each
-    blanks, labels = tokens.unbind(2)
+    blanks, labels = (tokens - sigma).unbind(2)
     step, u = (torch.arange(each, device=scores.device) for each in (tokens.shape[1], positions))
     left = batch.lengths[:, None, None] - (step[:, None] - u)
     arcs, moves = [], []
@@ -88,8 +90,30 @@ def tdt_loss(
         if duration > 0:
             arcs.append(blanks + skip)
             moves.append(Move(duration, labels=0))
+    if omega > 0:
+        arcs, moves = _sometimes_plain(arcs, moves, tokens, omega)
     totals = _totals(torch.cat(arcs, dim=2), moves, batch, scores)
     return result_for(logits, reduce(totals, reduction, zero_infinity))
+
+
+def _sometimes_plain(
+    arcs: list[Tensor], moves: list[Move], tokens: Tensor, omega: float
+) -> tuple[list[Tensor], list[Move]]:
+    """Return the arcs or, with probability `omega`, only RNN-T's two, which score `tokens`.
+
+    One graph serves both, so the draw need not be read. That would synchronise a GPU, and break a
+    trace.
+    """
+    draw = torch.rand if omega < 1 else torch.zeros
+    is_plain = draw((), dtype=torch.float32, device=tokens.device) < omega
+    arcs, moves = [each.masked_fill(is_plain, -math.inf) for each in arcs], list(moves)
+    for move, plain in zip((Move(1, labels=0), Move(0, labels=1)), tokens.unbind(2), strict=True):
+        if move not in moves:
+            moves.append(move)
+            arcs.append(torch.full_like(plain, -math.inf))
+        at = moves.index(move)
+        arcs[at] = torch.where(is_plain, plain, arcs[at])
+    return arcs, moves
 
 
 def multi_blank_rnnt_loss(
@@ -162,7 +186,7 @@ def _totals(arcs: Tensor, moves: list[Move], batch: Transcripts, logits: Tensor)
     return total_score(pad(arcs, (0, 1)), graphs, steps, validate=False, dtype=result_type(logits))
 
 
-class _DurationLoss(LossModule):
+class _DurationLoss(ModuleWithExtras):
     _least: int
 
     def __init__(
@@ -193,6 +217,24 @@ class TDTLoss(_DurationLoss):
     """
 
     _least = 0
+    _extras = ("omega",)
+    omega: float = 0.0
+
+    def __init__(
+        self,
+        durations: Durations,
+        blank: int = -1,
+        reduction: str | int = "mean",
+        *,
+        sigma: float = 0.0,
+        omega: float = 0.0,
+        zero_infinity: bool = False,
+        validate: bool = True,
+    ) -> None:
+        super().__init__(
+            durations, blank, reduction, sigma=sigma, zero_infinity=zero_infinity, validate=validate
+        )
+        self.omega = omega
 
     def forward(
         self, logits: Tensor, targets: Integers, logit_lengths: Integers, target_lengths: Integers

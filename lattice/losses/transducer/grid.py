@@ -13,11 +13,12 @@ from torch.nn.functional import pad
 
 from lattice._checks import number, one_of
 from lattice.engine.backends import result_type
-from lattice.engine.picks import Picked, pick_log_probs
+from lattice.engine.picks import Picked
 from lattice.graphs.batch import GraphBatch
 from lattice.graphs.transducer import transducer_grid
 from lattice.kernels.interface import NO_COLUMN, Pick
 from lattice.losses.common.transcripts import Transcripts
+from lattice.losses.transducer.hat import pick_arcs
 from lattice.queries import total_score
 
 Tensor = torch.Tensor
@@ -67,11 +68,12 @@ class Grid(NamedTuple):
         batch: Transcripts,
         normalise: bool,
         clamp: float = -1,
+        hat_blank: int | None = None,
     ) -> Picked:
-        """Return `pick_log_probs` of each node's blank and label, laid out as scores."""
+        """Return `pick_arcs` of each node's blank and label, laid out as scores."""
         skew = self.skew and not self.by_frame
         pick = Pick(columns, batch.lengths, batch.target_lengths, skew, normalise)
-        picked = pick_log_probs(logits, pick, clamp)
+        picked = pick_arcs(logits, pick, hat_blank, clamp)
         if not self.by_frame:
             return picked
         t, u = (torch.arange(each, device=logits.device) for each in (self.frames, self.positions))

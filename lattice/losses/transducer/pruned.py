@@ -4,16 +4,16 @@ import math
 
 import torch
 
-from lattice._checks import Integers, class_index, integers, one_of, scores_tensor
+from lattice._checks import Integers, class_index, flag, integers, one_of, scores_tensor
 from lattice._tensors import moved
 from lattice.engine.backends import result_for, to_working_device
-from lattice.engine.picks import pick_log_probs
 from lattice.errors import InputError
 from lattice.kernels.interface import NO_COLUMN, Pick
-from lattice.losses.common.module import LossModule
 from lattice.losses.common.reduction import read_reduction, reduce
 from lattice.losses.transducer.checks import Limits, Size, read_batch
 from lattice.losses.transducer.grid import VARIANTS, make_grid, next_labels, with_blanks
+from lattice.losses.transducer.hat import pick_arcs
+from lattice.losses.transducer.module import ModuleWithExtras
 from lattice.losses.transducer.ranges import read_ranges
 
 Tensor = torch.Tensor
@@ -31,6 +31,7 @@ def pruned_rnnt_loss(
     variant: str = "regular",
     fastemit: float = 0.0,
     delay_penalty: float = 0.0,
+    hat: bool = False,
     zero_infinity: bool = False,
     validate: bool = True,
 ) -> Tensor:
@@ -73,7 +74,7 @@ def pruned_rnnt_loss(
     # of a sequence's nodes pass as the positions of one frame.
     nodes = scores.flatten(1, 2)[:, None]
     pick = Pick(columns, batch.lengths, batch.lengths * width - 1, skew=False, normalise=True)
-    picks = pick_log_probs(nodes, pick).log_probs[:, 0]
+    picks = pick_arcs(nodes, pick, hat_blank=blank if flag(hat, "hat") else None).log_probs[:, 0]
 
     # Padding is scattered to a spare step, past the end.
     steps, step_size = grid.steps, 2 * grid.states
@@ -86,12 +87,15 @@ def pruned_rnnt_loss(
     return result_for(logits, reduce(totals, reduction, zero_infinity))
 
 
-class PrunedRNNTLoss(LossModule):
+class PrunedRNNTLoss(ModuleWithExtras):
     """`pruned_rnnt_loss` as a module.
 
     >>> PrunedRNNTLoss()(torch.zeros(1, 2, 2, 3), [[0, 1]], [[[0, 1], [1, 2]]], [2], [2])
     tensor(4.3944)
     """
+
+    _extras = ("hat",)
+    hat: bool = False
 
     def __init__(
         self,
@@ -101,6 +105,7 @@ class PrunedRNNTLoss(LossModule):
         variant: str = "regular",
         fastemit: float = 0.0,
         delay_penalty: float = 0.0,
+        hat: bool = False,
         zero_infinity: bool = False,
         validate: bool = True,
     ) -> None:
@@ -113,6 +118,7 @@ class PrunedRNNTLoss(LossModule):
             zero_infinity=zero_infinity,
             validate=validate,
         )
+        self.hat = hat
 
     def forward(
         self,

@@ -5,10 +5,10 @@ import torch
 from lattice._checks import Integers, class_index, flag, number, one_of, scores_tensor
 from lattice.engine.backends import result_for, to_working_device
 from lattice.errors import InputError
-from lattice.losses.common.module import LossModule
 from lattice.losses.common.reduction import read_reduction, reduce
 from lattice.losses.common.transcripts import Names, Transcripts, read_transcripts
 from lattice.losses.transducer.grid import VARIANTS, make_grid, next_labels, with_blanks
+from lattice.losses.transducer.module import ModuleWithExtras
 
 NAMES = Names("logits", "logit_lengths")
 
@@ -26,6 +26,7 @@ def rnnt_loss(
     variant: str = "regular",
     fastemit: float = 0.0,
     delay_penalty: float = 0.0,
+    hat: bool = False,
     zero_infinity: bool = False,
     validate: bool = True,
 ) -> torch.Tensor:
@@ -45,6 +46,8 @@ def rnnt_loss(
             and in "constrained" it pays for the blank of node (t, u + 1) as well.
         fastemit: multiplies each label's gradient by `1 + fastemit`. The value is unchanged.
         delay_penalty: a label at frame t gains `delay_penalty * ((length - 1) / 2 - t)`.
+        hat: whether the blank scores `logsigmoid` of its logit z, and a label `logsigmoid(-z)` plus
+            its log-softmax among the labels, as in a hybrid autoregressive transducer.
         zero_infinity: whether a sequence without a path counts 0 rather than `inf`.
         validate: whether to check lengths and labels, which synchronises a GPU.
 
@@ -63,6 +66,7 @@ def rnnt_loss(
         clamp=number(clamp, "clamp", finite=False),
         fastemit=fastemit,
         delay_penalty=delay_penalty,
+        hat=read_hat(hat, fused_log_softmax),
     )
     return result_for(logits, reduce(totals, reduction, zero_infinity))
 
@@ -75,6 +79,13 @@ def read_grid(logits: object, name: str) -> torch.Tensor:
     return to_working_device(scores)
 
 
+def read_hat(hat: object, fused_log_softmax: object) -> bool:
+    """Return `hat`, which makes no sense for log-probabilities."""
+    if flag(hat, "hat") and not flag(fused_log_softmax, "fused_log_softmax"):
+        raise InputError("hat is True, which needs logits, but fused_log_softmax is False")
+    return bool(hat)
+
+
 def transducer_totals(
     logits: torch.Tensor,
     batch: Transcripts,
@@ -85,21 +96,25 @@ def transducer_totals(
     clamp: float = -1.0,
     fastemit: float = 0.0,
     delay_penalty: float = 0.0,
+    hat: bool = False,
 ) -> torch.Tensor:
     """Return [B] totals, for tensors that are already checked."""
     grid = make_grid(logits.shape[1], logits.shape[2], variant, delay_penalty, fastemit)
     columns = with_blanks(next_labels(batch.targets, logits.shape[2]), blank)
-    picked = grid.pick(logits, columns, batch, normalise, clamp)
+    picked = grid.pick(logits, columns, batch, normalise, clamp, hat_blank=blank if hat else None)
     totals = grid.totals(picked.log_probs, batch, like=logits)
     return totals + picked.gate if clamp > 0 else totals
 
 
-class RNNTLoss(LossModule):
+class RNNTLoss(ModuleWithExtras):
     """`rnnt_loss` as a module, in place of `torchaudio.transforms.RNNTLoss`.
 
     >>> RNNTLoss(blank=0)(torch.zeros(1, 2, 2, 3), [[1]], [2], [1])
     tensor(2.6027)
     """
+
+    _extras = ("hat",)
+    hat: bool = False
 
     def __init__(
         self,
@@ -111,6 +126,7 @@ class RNNTLoss(LossModule):
         variant: str = "regular",
         fastemit: float = 0.0,
         delay_penalty: float = 0.0,
+        hat: bool = False,
         zero_infinity: bool = False,
         validate: bool = True,
     ) -> None:
@@ -125,6 +141,7 @@ class RNNTLoss(LossModule):
             zero_infinity=zero_infinity,
             validate=validate,
         )
+        self.hat = hat
 
     def forward(
         self,

@@ -9,18 +9,17 @@ from lattice._checks import (
     class_index,
     companion,
     length_vector,
-    number,
     one_of,
     scores_tensor,
     whole,
 )
 from lattice.engine.backends import result_for, to_working_device
 from lattice.errors import InputError
-from lattice.losses.common.module import LossModule
 from lattice.losses.common.reduction import read_reduction, reduce
-from lattice.losses.transducer.additive import additive_log_probs
-from lattice.losses.transducer.checks import Limits, Size, read_batch, require_pair
+from lattice.losses.transducer.additive import Shares, additive_log_probs
+from lattice.losses.transducer.checks import Limits, Size, fraction, read_batch, require_pair
 from lattice.losses.transducer.grid import VARIANTS, make_grid, next_labels, with_blanks
+from lattice.losses.transducer.module import ModuleWithExtras
 from lattice.losses.transducer.ranges import best_ranges, range_width
 from lattice.queries import total_and_posteriors
 
@@ -49,6 +48,7 @@ def simple_rnnt_loss(  # type: ignore[misc]
     reduction: str | int = "mean",
     *,
     lm_only_scale: float = 0.0,
+    am_only_scale: float = 0.0,
     window: int | None = None,
     variant: str = "regular",
     delay_penalty: float = 0.0,
@@ -64,6 +64,9 @@ def simple_rnnt_loss(  # type: ignore[misc]
         lm: [B, U + 1, V], from the predictor.
         lm_only_scale: a, from 0 to 1. An arc scores `1 - a` times its log-probability, plus a
             times that in `log_softmax(lm)`.
+        am_only_scale: takes a further share from the joint log-probability, and gives it to that in
+            `log_softmax(am + log(q))`. q is the mean of `softmax(lm)` over the whole batch's rows
+            without their padding, so each sequence's loss depends on the others' `lm`.
         window: if given, the result is `(loss, ranges)`. The [B, T, R] ranges are the consecutive
             positions of each frame that `pruned_rnnt_loss` should keep. R is the window, widened if
             a sequence would otherwise have no path, and at most U + 1.
@@ -83,9 +86,14 @@ def simple_rnnt_loss(  # type: ignore[misc]
         read_reduction(reduction),
     )
     blank = class_index(blank, "blank", classes, "am", from_end=True)
-    lm_scale = number(lm_only_scale, "lm_only_scale", least=0)
-    if lm_scale > 1:
-        raise InputError(f"lm_only_scale is {lm_scale}, but must be from 0 to 1")
+    shares = Shares(
+        lm=fraction(lm_only_scale, "lm_only_scale"), am=fraction(am_only_scale, "am_only_scale")
+    )
+    if shares.joint < 0:
+        raise InputError(
+            f"lm_only_scale is {shares.lm} and am_only_scale is {shares.am}, "
+            "but together they must be at most 1"
+        )
     window = None if window is None else whole(window, "window", least=1)
     like = lm if lm.dtype == torch.float64 else am
     am, lm = to_working_device(am), to_working_device(lm)
@@ -93,7 +101,7 @@ def simple_rnnt_loss(  # type: ignore[misc]
     batch = read_batch(am, targets, logit_lengths, target_lengths, limits, validate)
 
     columns = with_blanks(next_labels(batch.targets, positions), blank)
-    pairs = additive_log_probs(am, lm, columns, batch, lm_scale, may_synchronise=validate)
+    pairs = additive_log_probs(am, lm, columns, batch, shares, may_synchronise=validate)
     both = torch.arange(2, device=am.device).expand_as(columns)
     scores = grid.pick(pairs, both, batch, normalise=False).log_probs
     if window is None:
@@ -107,12 +115,15 @@ def simple_rnnt_loss(  # type: ignore[misc]
     return result_for(like, reduce(totals, reduction, zero_infinity)), ranges.to(like.device)
 
 
-class SimpleRNNTLoss(LossModule):
+class SimpleRNNTLoss(ModuleWithExtras):
     """`simple_rnnt_loss` as a module.
 
     >>> SimpleRNNTLoss()(torch.zeros(1, 2, 3), torch.zeros(1, 3, 3), [[0, 1]], [2], [2])
     tensor(3.2958)
     """
+
+    _extras = ("am_only_scale",)
+    am_only_scale: float = 0.0
 
     def __init__(
         self,
@@ -120,6 +131,7 @@ class SimpleRNNTLoss(LossModule):
         reduction: str | int = "mean",
         *,
         lm_only_scale: float = 0.0,
+        am_only_scale: float = 0.0,
         window: int | None = None,
         variant: str = "regular",
         delay_penalty: float = 0.0,
@@ -136,6 +148,7 @@ class SimpleRNNTLoss(LossModule):
             zero_infinity=zero_infinity,
             validate=validate,
         )
+        self.am_only_scale = am_only_scale
 
     def forward(
         self,

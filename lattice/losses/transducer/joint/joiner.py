@@ -14,10 +14,10 @@ from torch.utils.checkpoint import checkpoint
 from lattice._checks import class_index, scores_tensor
 from lattice._torch import is_transformed
 from lattice.engine.backends import backend_for, to_working_device, use_backend
-from lattice.engine.picks import pick_log_probs
 from lattice.errors import InputError
 from lattice.kernels.interface import Pick
 from lattice.losses.transducer.grid import with_blanks
+from lattice.losses.transducer.hat import pick_arcs
 from lattice.losses.transducer.joint.heap import Heap
 from lattice.losses.transducer.joint.joiner_state import HeldFunction, HeldModule
 
@@ -31,9 +31,15 @@ class TileJoiner:
     """A joiner, followed by the pick of the blank and the label."""
 
     def __init__(
-        self, joiner: Joiner, encoded: Tensor, predicted: Tensor, blank: int, validate: bool
+        self,
+        joiner: Joiner,
+        encoded: Tensor,
+        predicted: Tensor,
+        blank: int,
+        hat: bool,
+        validate: bool,
     ) -> None:
-        self.blank, self.backend = blank, backend_for(encoded)
+        self.blank, self.hat, self.backend = blank, hat, backend_for(encoded)
         self.types = encoded.dtype, predicted.dtype
         self.may_synchronise = validate and not encoded.is_cuda
         self.heap = Heap()
@@ -96,7 +102,7 @@ class TileJoiner:
             pick = Pick(
                 with_blanks(labels, blank), lengths, last_positions, skew=False, normalise=True
             )
-            return pick_log_probs(to_working_device(logits), pick).log_probs
+            return pick_arcs(to_working_device(logits), pick, blank if self.hat else None).log_probs
 
     def _if_same(self, picks: Tensor, first: Tensor) -> Tensor:
         """Refuse a replay that differs. Where that would synchronise, make its gradient NaN."""

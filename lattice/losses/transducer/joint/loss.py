@@ -4,18 +4,18 @@ import math
 
 import torch
 
-from lattice._checks import Integers, class_index, length_vector, one_of, whole
+from lattice._checks import Integers, class_index, flag, length_vector, one_of, whole
 from lattice._tensors import widened
 from lattice._torch import break_trace, is_batched
 from lattice.engine.backends import result_for, to_working_device
 from lattice.errors import InputError
-from lattice.losses.common.module import LossModule
 from lattice.losses.common.reduction import read_reduction, reduce
 from lattice.losses.common.transcripts import Transcripts
 from lattice.losses.transducer.checks import Limits, Size, read_batch, read_joiner_inputs
 from lattice.losses.transducer.grid import VARIANTS, Grid, make_grid, next_labels
 from lattice.losses.transducer.joint.joiner import OUTPUT, Joiner, TileJoiner
 from lattice.losses.transducer.joint.tiles import Tile, cut
+from lattice.losses.transducer.module import ModuleWithExtras
 from lattice.queries import posteriors
 
 Tensor = torch.Tensor
@@ -39,6 +39,7 @@ def joint_rnnt_loss(
     variant: str = "regular",
     fastemit: float = 0.0,
     delay_penalty: float = 0.0,
+    hat: bool = False,
     zero_infinity: bool = False,
     tile_size: int | None = None,
     validate: bool = True,
@@ -63,7 +64,7 @@ def joint_rnnt_loss(
     if not callable(joiner):
         raise InputError(f"joiner must be a module or a function, but is {type(joiner).__name__}")
     grid = make_grid(frames, positions, variant, delay_penalty, fastemit)
-    reduction = read_reduction(reduction)
+    reduction, hat = read_reduction(reduction), flag(hat, "hat")
     nodes = _CPU_TILE if encoded.is_cpu else _GPU_TILE
     nodes = nodes if tile_size is None else whole(tile_size, "tile_size", least=1)
 
@@ -74,7 +75,7 @@ def joint_rnnt_loss(
         lengths = length_vector(logit_lengths, "logit_lengths", size).clamp(0, frames)
         heights = length_vector(target_lengths, "target_lengths", size).clamp(0, positions - 1) + 1
         tiles = list(cut(encoded, predicted, lengths.tolist(), heights.tolist(), nodes))
-        join = TileJoiner(joiner, encoded, predicted, blank, validate)
+        join = TileJoiner(joiner, encoded, predicted, blank, hat, validate)
         shape = size, grid.steps, 2 * grid.states
         if tiles:
             picks, places = _join_tiles(join, tiles, batch, grid)
@@ -154,12 +155,15 @@ def _detach_negligible(
     return [each.detach() if cut else each for each, cut in zip(picks, is_negligible, strict=True)]
 
 
-class JointRNNTLoss(LossModule):
+class JointRNNTLoss(ModuleWithExtras):
     """`joint_rnnt_loss` as a module. The joiner stays a part of the model, and goes to `forward`.
 
     >>> JointRNNTLoss()(torch.zeros(1, 2, 3), torch.zeros(1, 2, 3), torch.add, [[1]], [2], [1])
     tensor(2.6027)
     """
+
+    _extras = ("hat",)
+    hat: bool = False
 
     def __init__(
         self,
@@ -169,6 +173,7 @@ class JointRNNTLoss(LossModule):
         variant: str = "regular",
         fastemit: float = 0.0,
         delay_penalty: float = 0.0,
+        hat: bool = False,
         zero_infinity: bool = False,
         tile_size: int | None = None,
         validate: bool = True,
@@ -183,6 +188,7 @@ class JointRNNTLoss(LossModule):
             tile_size=tile_size,
             validate=validate,
         )
+        self.hat = hat
 
     def forward(
         self,
