@@ -2,26 +2,45 @@
 
 import functools
 import hashlib
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
+from numba import extending
+from numba.core import compiler
 
 from lattice.graphs.layouts import sparse
 from lattice.kernels import interface
 from lattice.kernels.cpu.cache import cache_on_disk
+from lattice.kernels.cpu.helpers import as_helper
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+
+class _Announced(compiler.Compiler):  # type: ignore[misc]
+    """Numba's compiler. Numba makes one only for a kernel that its cache lacks."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        _announce()
+
+
+@functools.cache
+def _announce() -> None:
+    """Say once why the process pauses. As a warning, it shows even where logging is not set up."""
+    logging.getLogger("lattice").warning(
+        "lattice is compiling the CPU kernels for this call. Each new kind of graph, semiring or "
+        "score type takes some seconds, and is then cached on disk. "
+        "`python -m lattice compile` does it ahead of time."
+    )
 
 
 def inline(function: Function) -> Function:
     """Mark a helper, which only compiled code can call."""
-    compile_it = numba.njit(forceinline=True, no_cpython_wrapper=True, _nrt=False, **_OPTIONS)
-    return cast(Function, compile_it(function))
+    return cast(Function, as_helper(function))
 
 
 def kernel(function: Function) -> Function:
@@ -37,7 +56,9 @@ def allocating_kernel(function: Function) -> Function:
 def _cached(function: Function, **options: bool) -> Function:
     # Numba's cache notices neither a change in another file nor the bounds-checking switch.
     function.__qualname__ += f"_{_fingerprint()}"
-    dispatcher = numba.njit(nogil=True, **_OPTIONS, **options)(function)
+    dispatcher = numba.njit(
+        nogil=True, error_model="numpy", no_cfunc_wrapper=True, pipeline_class=_Announced, **options
+    )(function)
     cache_on_disk(dispatcher, function)
     return cast(Function, dispatcher)
 
@@ -57,7 +78,7 @@ def specialise(modules: Sequence[ModuleType], name: str, **constants: Any) -> Mo
             if source is not None and source.__module__ == module.__name__:
                 copy = FunctionType(source.__code__, namespace, key)
                 copy.__qualname__ = f"{key}_{name}"
-                mark = kernel if value.targetoptions.get("nogil") else inline
+                mark = kernel if extending.is_jitted(value) else inline
                 namespace[key] = copies[key] = mark(copy)
     variant = ModuleType(name)
     vars(variant).update({key: value for key, value in namespace.items() if key[:2] != "__"})
