@@ -9,7 +9,7 @@
 | `gradient.py` | From posteriors to the gradient by the scores |
 | `picks/` | The fused log-softmax and pick of the transducer losses |
 | `simd/` | Vectors for Numba |
-| `jit.py`, `cache.py` | Compiling, and keeping the result on disk |
+| `jit.py`, `helpers.py`, `cache.py` | Compiling, and keeping the result on disk |
 | `threads.py`, `arrays.py` | Threads and Ctrl-C, and memory shared with torch |
 """
 

@@ -31,6 +31,13 @@ def packed(tensor: torch.Tensor) -> Array:
     return np.ascontiguousarray(tensor.numpy(force=True))
 
 
+def filled(shape: int | tuple[int, ...], value: float, dtype: Any) -> Array:
+    """`np.full`, which takes twice as long on small arrays."""
+    array = np.empty(shape, dtype)
+    array.fill(value)
+    return array
+
+
 def zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Return zeros. Large ones are NumPy's, whose huge pages make them several times cheaper."""
     size = math.prod(shape) * dtype.itemsize

@@ -9,8 +9,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from numba import extending
+from numba import extending, typeof, types
 from numba.core import codegen, compiler, registry
+
+_NEEDLESS = "inline_closure_likes", "nopython_rewrites"
+"""Numba's passes for inner functions and comprehensions, and for arithmetic on whole arrays."""
 
 
 class _LinkedOnly(codegen.JITCodeLibrary):  # type: ignore[misc]
@@ -23,13 +26,26 @@ class _LinkedOnly(codegen.JITCodeLibrary):  # type: ignore[misc]
         self._finalized = True
 
 
+class _Lean(compiler.Compiler):  # type: ignore[misc]
+    """Numba's compiler, without the passes for what no helper has."""
+
+    def define_pipelines(self) -> Any:
+        pipelines = super().define_pipelines()
+        for pipeline in pipelines:
+            pipeline.passes = [each for each in pipeline.passes if each[0].name() not in _NEEDLESS]
+            pipeline.finalize()
+        return pipelines
+
+
 def as_helper(function: Callable[..., Any]) -> Any:
     """Return `function` in a form that compiled code can call. Its `py_func` is `function`."""
     parameters = inspect.signature(function)
     translated: dict[tuple[Any, ...], Any] = {}
 
     def define(typing: Any, *args: Any, **named: Any) -> Any:
-        kinds = parameters.bind(*args, **named).args
+        bound = parameters.bind(*args, **named)
+        bound.apply_defaults()
+        kinds = tuple(each if isinstance(each, types.Type) else typeof(each) for each in bound.args)
         if kinds not in translated:
             translated[kinds] = _translate(function, kinds)
         result = translated[kinds]
@@ -54,4 +70,4 @@ def _translate(function: Callable[..., Any], kinds: tuple[Any, ...]) -> Any:
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     typing, target = registry.cpu_target.typing_context, registry.cpu_target.target_context
     library = _LinkedOnly(target.codegen(), function.__qualname__)
-    return compiler.compile_extra(typing, target, function, kinds, None, flags, {}, library)
+    return compiler.compile_extra(typing, target, function, kinds, None, flags, {}, library, _Lean)

@@ -1,6 +1,7 @@
 """How functions are handed to Numba: options, the disk cache, and variants of one source."""
 
 import functools
+import gc
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
@@ -21,11 +22,18 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class _Announced(compiler.Compiler):  # type: ignore[misc]
-    """Numba's compiler. Numba makes one only for a kernel that its cache lacks."""
+    """Numba's compiler. It runs only for a kernel that its cache lacks."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
         _announce()
+        # Compiling makes millions of objects, and each full collection would visit torch's too.
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return super().compile_extra(function)
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lattice.graphs.layouts.incoming import Incoming
-from lattice.kernels.cpu.arrays import Array, packed, zeros
+from lattice.kernels.cpu.arrays import Array, filled, packed, zeros
 from lattice.kernels.cpu.formats import exact_format, first_tries
 from lattice.kernels.cpu.sweep import driver
 from lattice.kernels.cpu.sweep.driver import Request
@@ -134,9 +134,7 @@ def _totals_only(sweep: Sweep, numbers: ModuleType) -> Request:
 
 
 def _no_paths(numbers: ModuleType, *shape: int) -> Array:
-    logs = np.empty(shape, numbers.LOG)
-    logs.fill(-np.inf)  # On small arrays, `np.full` takes twice as long.
-    return logs
+    return filled(shape, -np.inf, numbers.LOG)
 
 
 @functools.cache

@@ -217,7 +217,7 @@ def test_plain_steps_lose_nothing_however_peaked(layout, size, spread, weights, 
         torch.testing.assert_close(found, expected, rtol=1e-12, atol=1e-9 * max(spread, weights))
     alphas = (on(each, forward_scores)(scores, *arguments) for each in ("cpu", "reference"))
     torch.testing.assert_close(*alphas, rtol=1e-12, atol=1e-11)
-    assert {len(plan.arcs.plain[0]) > 0 for plan in used} == {weights < 300}
+    assert {plan.arcs.plain is not None for plan in used} == {weights < 300}
 
 
 def test_a_graph_keeps_nothing_for_each_length_or_as_one_of_a_list():
@@ -355,7 +355,7 @@ def test_bounds_checking_sees_an_overrun_by_a_vector():
     from lattice.kernels.cpu.sweep.variants import variant_for
 
     with pytest.raises(IndexError):
-        variant_for(FORMATS["split"], "band").encode(np.zeros(9), (np.zeros(9), np.zeros(9)))
+        variant_for(FORMATS["split"], "band", True).encode(np.zeros(9), (np.zeros(9), np.zeros(9)))
 
 
 def test_kernels_work_where_nothing_can_be_cached():

@@ -1,6 +1,7 @@
 """A damaged or unwritable kernel cache costs only a compilation."""
 
 import errno
+import gc
 import os
 from pathlib import Path
 from types import FunctionType
@@ -94,3 +95,25 @@ def test_a_full_disk_loses_nothing_that_was_cached(load, tmp_path, monkeypatch, 
         assert (load(1.5), load(1.5), load(3)) == (1, 1, 0)
     assert not [*tmp_path.rglob("*.tmp*")]
     assert (load(1.5), load(3, 1.5)) == (1, 0)
+
+
+def test_compiling_is_announced_once_and_loading_never(load, caplog):
+    jit._announce.cache_clear()
+    assert load(3, 1.5) == 2
+    (record,) = caplog.records
+    assert record.name == "lattice"
+    assert "python -m lattice compile" in record.message
+    assert gc.isenabled()
+    jit._announce.cache_clear()
+    assert load(3, 1.5) == 0
+    assert len(caplog.records) == 1
+
+
+@jit.inline
+def _scaled(x, factor=2, offset=None):
+    return x * factor if offset is None else x * factor + offset
+
+
+def test_a_helper_takes_keywords_and_defaults():
+    call = numba.njit(lambda x: (_scaled(x), _scaled(x, 3), _scaled(offset=0.5, x=x, factor=4)))
+    assert call(5) == (10, 15, 20.5)

@@ -179,11 +179,11 @@ def count(counts: Array, at: int, mask: Any, a: Split, total: Split) -> None:
 load_plain, gather_plain, broadcast_plain = _single.load, _single.gather, _single.broadcast
 
 
-def plain_weights(weight: Values, size: int) -> Values:
-    """Return the first `size` weights as plain numbers; none of them if one is too large."""
+def plain_weights(weight: Values, size: int) -> Values | None:
+    """Return the first `size` weights as plain numbers, or None if one is too large."""
     mantissa, exponent, *derivatives = weight
     if (exponent[:size] > _LARGEST_PLAIN).any():
-        size = 0
+        return None
     scale = np.exp2(exponent[:size])
     return tuple([part[:size] * scale for part in (mantissa, *derivatives)])
 

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lattice.kernels.cpu.arrays import Array
-from lattice.kernels.cpu.jit import allocating_kernel
+from lattice.kernels.cpu.arrays import Array, filled
+from lattice.kernels.cpu.jit import kernel
+from lattice.kernels.cpu.simd.memory import read, write
 
 
 class Index(NamedTuple):
@@ -28,7 +29,6 @@ class Columns(NamedTuple):
     busiest: Array  # [G] the column whose posteriors are added up in the margin
 
 
-@allocating_kernel
 def make_index(entries: Array, span: int, margin: int, unit: int) -> Index:
     """Turn numbers into places, and mark the vectors that one load can fetch.
 
@@ -36,80 +36,95 @@ def make_index(entries: Array, span: int, margin: int, unit: int) -> Index:
     run.
     """
     run, lanes = np.empty(len(entries) // span, np.int32), np.empty(len(entries), np.int32)
-    for vector in range(len(run)):
-        begin, is_set, is_run = 0, False, True
-        for lane in range(span):
-            entry = entries[vector * span + lane]
-            lanes[vector * span + lane] = margin + max(entry, 0) * unit
-            if entry >= 0:
-                is_run &= not is_set or entry - lane == begin
-                begin, is_set = entry - lane, True
-        run[vector] = margin + begin * unit if is_run else -1
+    _fill_index(entries, span, margin, unit, run, lanes)
     return Index(run, lanes)
 
 
-@allocating_kernel
+@kernel
+def _fill_index(
+    entries: Array, span: int, margin: int, unit: int, run: Array, lanes: Array
+) -> None:
+    for vector in range(len(run)):
+        begin, is_set, is_run = 0, False, True
+        for lane in range(span):
+            entry = read(entries, vector * span + lane)
+            write(lanes, vector * span + lane, margin + max(entry, 0) * unit)
+            if entry >= 0:
+                is_run &= (not is_set) | (entry - lane == begin)
+                begin, is_set = entry - lane, True
+        write(run, vector, margin + begin * unit if is_run else -1)
+
+
 def make_columns(
-    first_slot: Array,  # [blocks + 1] `Slots.first`
+    first: Array,  # [blocks + 1] each block's first vector of sites
     label: Array,  # [sites] `Slots.label`
     count: int,  # G
-    by_state: bool,
     classes: int,  # C
     width: int,  # W
     lanes: int,
     span: int,
 ) -> Columns:
-    """Number each graph's labels. `label` is overwritten with those numbers."""
-    blocks = (len(first_slot) - 1) // (2 * count)
-    first = np.arange(len(first_slot)) if by_state else first_slot
-    used, busiest = np.full((count, width), -1, np.int64), np.zeros(count, np.int64)
+    """Number each graph's labels."""
+    used, busiest = filled((count, width), -1, np.int64), np.zeros(count, np.int64)
     users = np.zeros((2 * count, -(-width // span), 2), np.int32)
-    sink, place = np.empty(len(label), np.int32), np.empty(classes, np.int32)
+    label, sink, place = label.copy(), np.empty(len(label), np.int32), np.empty(classes, np.int32)
+    _fill_columns(first, span, label, place, used, busiest, users, sink)
+    return Columns(used, make_index(label, span, lanes, lanes // span), users, sink, busiest)
+
+
+@kernel
+def _fill_columns(
+    first: Array,
+    span: int,
+    label: Array,  # overwritten with each label's place among `used`
+    place: Array,  # [C] scratch
+    used: Array,  # this and the rest are the fields of `Columns`
+    busiest: Array,
+    users: Array,
+    sink: Array,
+) -> None:
+    count, width = used.shape
+    blocks = (len(first) - 1) // (2 * count)
     for graph in range(count):
-        place[:] = 0
-        for at in range(first[graph * blocks] * span, first[(graph + 1) * blocks] * span):
-            if label[at] >= 0:
-                place[label[at]] += 1
+        for column in range(len(place)):
+            write(place, column, 0)
+        for at in range(
+            read(first, graph * blocks) * span, read(first, (graph + 1) * blocks) * span
+        ):
+            if read(label, at) >= 0:
+                write(place, read(label, at), read(place, read(label, at)) + 1)
         size = most = 0
-        for column in range(classes):
-            if place[column] > 0 or width == classes:
-                if place[column] > most:
-                    most, busiest[graph] = place[column], size
-                used[graph, size], place[column] = column, size
+        for column in range(len(place)):
+            if (read(place, column) > 0) | (width == len(place)):
+                if read(place, column) > most:
+                    most = read(place, column)
+                    write(busiest, graph, size)
+                write(used, graph * width + size, column)
+                write(place, column, size)
                 size += 1
-        for own in (graph, count + graph):
+        for own in range(graph, 2 * count, count):
             for block in range(blocks):
-                for at in range(
-                    first[own * blocks + block] * span, first[own * blocks + block + 1] * span
-                ):
+                begin = own * blocks + block
+                for at in range(read(first, begin) * span, read(first, begin + 1) * span):
                     # The busiest column (CTC's blank, say) gets a sum for each lane, so that
                     # its additions do not depend on one another.
-                    sink[at] = at & (span - 1)
-                    if label[at] >= 0:
-                        label[at] = place[label[at]]
-                        if label[at] != busiest[graph]:
-                            sink[at] = span + label[at]
-                        group = np.uint32(label[at]) // np.uint32(span)
-                        if users[own, group, 1] == 0:
-                            users[own, group, 0] = block
-                        users[own, group, 1] = block + 1
-    in_table = make_index(label, span, lanes, lanes // span)
-    return Columns(used, in_table, users, sink, busiest)
+                    write(sink, at, at & (span - 1))
+                    if read(label, at) >= 0:
+                        number = read(place, read(label, at))
+                        write(label, at, number)
+                        if number != read(busiest, graph):
+                            write(sink, at, span + number)
+                        pair = 2 * (own * users.shape[1] + np.uint32(number) // np.uint32(span))
+                        if read(users, pair + 1) == 0:
+                            write(users, pair, block)
+                        write(users, pair + 1, block + 1)
 
 
-@allocating_kernel
 def frame_index(used: Array, span: int, stride: int) -> Index:
     """Return, by graph and block of `Columns.used`, where the columns lie within a frame."""
-    blocks = -(-used.shape[1] // span)
-    run, lanes = (
-        np.empty(len(used) * blocks, np.int64),
-        np.zeros(len(used) * blocks * span, np.int64),
-    )
-    for graph in range(len(used)):
-        for at in range(used.shape[1]):
-            lanes[graph * blocks * span + at] = max(used[graph, at], 0) * stride
-    for block in range(len(run)):
-        # Columns rise, and only padding falls back to 0, so the first and last lanes tell a run.
-        is_run = stride == 1 and lanes[(block + 1) * span - 1] - lanes[block * span] == span - 1
-        run[block] = lanes[block * span] if is_run else -1
-    return Index(run, lanes)
+    lanes = np.zeros((len(used), -(-used.shape[1] // span) * span), np.int64)
+    np.maximum(used, 0, out=lanes[:, : used.shape[1]])
+    lanes = lanes.ravel() * stride
+    # Columns rise, and only padding falls back to 0, so the first and last lanes tell a run.
+    first, last = lanes[::span], lanes[span - 1 :: span]
+    return Index(np.where((last - first == span - 1) & (stride == 1), first, -1), lanes)

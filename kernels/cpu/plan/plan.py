@@ -37,8 +37,7 @@ class SlotArcs(NamedTuple):
     source: Index  # for each slot, where it reads the previous step's row; empty for a band
     offsets: Array  # [K] a band's offsets, rising
     weight: Values  # [slots * span]
-    # The same weights for `sweep/plain.py`. They are None if this variant has no plain steps, and
-    # empty if these graphs do not suit them.
+    # The same weights for `sweep/plain.py`. They are None unless those steps suit the graphs.
     plain: Any
     neighbours: int  # K, if the offsets are 0 to K - 1; else 0
 
@@ -55,7 +54,6 @@ class Plan(NamedTuple):
     num_states: Array  # [G] not yet clipped
     blocks: int  # for each graph and direction
     margin: int
-    by_state: bool
 
 
 class ArcPlan(NamedTuple):
@@ -66,7 +64,6 @@ class ArcPlan(NamedTuple):
     twin: Index
     num_states: Array
     margin: int
-    by_state: bool
     label: Array  # [sites] `Slots.label`
     classes: int  # the scores' columns, when it was made
     classes_needed: int  # as in `Slots`
@@ -95,11 +92,9 @@ def plan_arcs(graphs: CompiledBatch, variant: ModuleType, classes: int) -> ArcPl
         source = make_index(slots.source, span, margin, lanes // span)
         twin = make_index(slots.twin, span, margin, lanes // span)
     weight, plain = _encoded(slots.weight, variant), None
-    if numbers.PLAIN_PARTS and not isinstance(layout, Band):
-        is_dense = layout.by_state and slots.first[-1] >= _FEWEST_PLAIN * len(slots.first)
-        plain = (np.zeros(0),) * numbers.PLAIN_PARTS
-        if is_dense:
-            plain = numbers.plain_weights(weight, len(slots.weight))
+    is_dense = not variant.BAND and slots.first[-1] >= _FEWEST_PLAIN * len(slots.first)
+    if numbers.PLAIN_PARTS and variant.BY_STATE and is_dense:
+        plain = numbers.plain_weights(weight, len(slots.weight))
     neighbours = len(offsets) if offsets == tuple(range(len(offsets))) else 0
     return ArcPlan(
         arcs=SlotArcs(slots.first, source, np.array(offsets), weight, plain, neighbours),
@@ -107,7 +102,6 @@ def plan_arcs(graphs: CompiledBatch, variant: ModuleType, classes: int) -> ArcPl
         twin=twin,
         num_states=num_states,
         margin=margin,
-        by_state=layout.by_state,
         label=slots.label,
         classes=classes,
         classes_needed=slots.classes_needed,
@@ -117,9 +111,8 @@ def plan_arcs(graphs: CompiledBatch, variant: ModuleType, classes: int) -> ArcPl
 def plan_columns(part: ArcPlan, variant: ModuleType, *, classes: int, width: int) -> Plan:
     """Return a plan without a leak that reads at most `width` of `classes` columns."""
     first, count = part.arcs.first, len(part.num_states)
-    columns = make_columns(
-        first, part.label.copy(), count, part.by_state, classes, width, variant.LANES, variant.SPAN
-    )
+    sites = np.arange(len(first)) if variant.BY_STATE else first
+    columns = make_columns(sites, part.label, count, classes, width, variant.LANES, variant.SPAN)
     return Plan(
         arcs=part.arcs,
         columns=columns,
@@ -130,7 +123,6 @@ def plan_columns(part: ArcPlan, variant: ModuleType, *, classes: int, width: int
         num_states=part.num_states,
         blocks=(len(first) - 1) // (2 * count),
         margin=part.margin,
-        by_state=part.by_state,
     )
 
 
@@ -155,6 +147,6 @@ def directed_plan(plan: Plan, variant: ModuleType, change: Band | Sparse, classe
     changes = regroup(change, plan.num_states, variant.SPAN, classes).weight
     weight = aligned(numbers.PARTS, len(plan.arcs.weight[0]), numbers.DTYPE)
     variant.encode_changes(plan.arcs.weight, changes, weight)
-    if plain is not None and len(plain[0]):
+    if plain is not None:
         plain = numbers.plain_weights(weight, len(changes))
     return plan._replace(arcs=plan.arcs._replace(weight=weight, plain=plain))

@@ -8,16 +8,17 @@ count as 2G, first all forward and then all backward, and ranks, blocks and slot
 through them all. An entry that nothing fills is -1, or `-inf` for a weight.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lattice.graphs.layouts.band import Band
-from lattice.graphs.layouts.sparse import SLICE, Sparse
-from lattice.kernels.cpu.arrays import Array, packed
-from lattice.kernels.cpu.jit import allocating_kernel, inline
+from lattice.graphs.layouts.sparse import SLICE, Slices, Sparse
+from lattice.kernels.cpu.arrays import Array, filled, packed
+from lattice.kernels.cpu.jit import inline, kernel
+from lattice.kernels.cpu.simd.memory import read, write
 
-_NO_LABELS = np.zeros((0, 0), np.int64)
+_NO_RANKS = np.zeros(0, np.int32)
 
 
 class Slots(NamedTuple):
@@ -32,33 +33,31 @@ class Slots(NamedTuple):
     classes_needed: int  # with this many columns or more, no arc is left out for its label
 
 
-class _SliceArrays(NamedTuple):
-    """The fields of `Slices`, as arrays."""
-
-    state: Array  # [G, R]
-    degree: Array  # [G, R]
-    first: Array  # [G, R / SLICE + 1]
-    other: Array  # [G, N]
-    label: Array  # [G, N]
-    weight: Array  # [G, N]
-
-
 def regroup(layout: Band | Sparse, num_states: Array, span: int, classes: int) -> Slots:
     """Return the arcs in the order in which a sweep reads them.
 
     An arc whose label is not one of `classes` columns is left out.
     """
     if isinstance(layout, Band):
-        band = np.array(layout.offsets), packed(layout.label), packed(layout.weight)
-        return _from_band(num_states, *band, layout.by_state, span, classes)
-    incoming = _SliceArrays(*map(packed, layout.incoming))
-    outgoing = _SliceArrays(*map(packed, layout.outgoing))
-    labels = _NO_LABELS if layout.state_label is None else packed(layout.state_label)
-    return _from_slices(incoming, outgoing, labels, span, classes)
+        return _from_band(layout, num_states, span, classes)
+    return _from_slices(layout, span, classes)
 
 
-@allocating_kernel
-def _from_band(
+def _from_band(band: Band, num_states: Array, span: int, classes: int) -> Slots:
+    """Regroup a band. Its states keep their own order in both directions."""
+    label, weight, width = packed(band.label), packed(band.weight), len(band.offsets)
+    blocks = max(-(-min(max(num_states.tolist()), weight.shape[1]) // span), 1)
+    ranks = 2 * len(num_states) * blocks * span
+    state, weights = filled(ranks, -1, np.int32), filled(ranks * width, -np.inf, np.float64)
+    labels = filled(ranks if band.by_state else ranks * width, -1, np.int32)
+    given = num_states, np.array(band.offsets), label, weight, band.by_state
+    largest = _fill_from_band(*given, span, classes, state, weights, labels)
+    first = np.arange(0, ranks // span * width + 1, width)
+    return Slots(first, state, _NO_RANKS, _NO_RANKS, weights, labels, largest + 1)
+
+
+@kernel
+def _fill_from_band(
     num_states: Array,  # [G]
     offsets: Array,  # [K]
     label: Array,  # [G or 1, S, K or 1]
@@ -66,43 +65,40 @@ def _from_band(
     by_state: bool,
     span: int,
     classes: int,
-) -> Slots:
-    """Regroup a band. Its states keep their own order in both directions."""
-    count, width = len(num_states), len(offsets)
-    ranks = span
-    for size in num_states:
-        ranks = max(ranks, -(-min(max(size, 0), weight.shape[1]) // span) * span)
-    first = np.arange(2 * count * ranks // span + 1) * width
-    state = np.full(2 * count * ranks, -1, np.int32)
-    weights = np.full(len(state) * width, -np.inf)
-    labels = np.full(len(state) if by_state else len(weights), -1, np.int32)
-    largest = -1
+    state: Array,  # this and the rest are the fields of `Slots`, empty at first
+    weights: Array,
+    labels: Array,
+) -> int:
+    """Returns the largest label."""
+    count, width, label_width = len(num_states), len(offsets), label.shape[2]
+    ranks, largest = len(state) // (2 * count), -1
     for graph in range(count):
-        size = min(max(num_states[graph], 0), weight.shape[1])
-        own_label, own_weight = label[graph % len(label)], weight[graph % len(weight)]
+        size = min(max(read(num_states, graph), 0), weight.shape[1])
+        own_label = graph % len(label) * label.shape[1] * label_width
+        own_weight = graph % len(weight) * weight.shape[1] * width
         forward, backward = graph * ranks, (count + graph) * ranks
         for dst in range(size):
-            state[forward + dst] = state[backward + dst] = dst
-            largest = max(largest, own_label[dst, 0])
-            if by_state and 0 <= own_label[dst, 0] < classes:
-                labels[forward + dst] = labels[backward + dst] = own_label[dst, 0]
-        for k in range(width):
-            for dst in range(max(offsets[k], 0), size + min(offsets[k], 0)):
-                column = own_label[dst, 0 if by_state else k]
-                largest = max(largest, column)
-                if 0 <= column < classes:
-                    into = _band_entry(forward + dst, k, width, span)
-                    out_of = _band_entry(backward + dst - offsets[k], k, width, span)
-                    weights[into] = weights[out_of] = own_weight[dst, k]
+            write(state, forward + dst, dst)
+            write(state, backward + dst, dst)
+            for k in range(width):
+                src = dst - read(offsets, k)
+                column = read(label, own_label + dst * label_width + (0 if by_state else k))
+                is_arc = (src >= 0) & (src < size)
+                largest = max(largest, column if is_arc | by_state else -1)
+                if (column < 0) | (column >= classes):
+                    continue
+                into, out_of = forward + dst, backward + dst
+                if is_arc:
+                    entry = _band_entry(forward + dst, k, width, span)
+                    twin = _band_entry(backward + src, k, width, span)
+                    write(weights, entry, read(weight, own_weight + dst * width + k))
+                    write(weights, twin, read(weight, own_weight + dst * width + k))
                     if not by_state:
-                        labels[into] = labels[out_of] = column
-    return Slots(first, state, state[:0], state[:0], weights, labels, _needed(largest))
-
-
-@inline
-def _needed(largest: int) -> int:
-    """Return the columns that the `largest` label needs. A garbage label must not overflow."""
-    return min(largest, 2**62) + 1
+                        into, out_of = entry, twin
+                if is_arc | by_state:
+                    write(labels, into, column)
+                    write(labels, out_of, column)
+    return largest
 
 
 @inline
@@ -111,45 +107,60 @@ def _band_entry(rank: int, k: int, width: int, span: int) -> int:
     return (rank - lane) * width + k * span + lane
 
 
-@allocating_kernel
-def _from_slices(
-    incoming: _SliceArrays, outgoing: _SliceArrays, state_label: Array, span: int, classes: int
-) -> Slots:
-    """Regroup the sparse layout, keeping its ranks. `state_label` is [G, S], or else empty."""
-    count, ranks = incoming.state.shape
-    first = np.zeros(2 * count * ranks // span + 1, np.int64)
-    state = np.empty(2 * count * ranks, np.int32)
-    rank_of = np.empty(len(state), np.int32)
-    for graph in range(2 * count):
-        slices = incoming if graph < count else outgoing
-        own_state, degree = slices.state[graph % count], slices.degree
+def _from_slices(layout: Sparse, span: int, classes: int) -> Slots:
+    """Regroup the sparse layout, keeping its ranks."""
+    sides: list[Any] = [
+        Slices._make(map(packed, side)) for side in (layout.incoming, layout.outgoing)
+    ]
+    state = np.concatenate([side.state for side in sides])  # [2G, R], as are `degree` and `rank_of`
+    degree = np.concatenate([side.degree for side in sides])
+    count, ranks = len(state) // 2, np.arange(state.shape[1], dtype=np.int32)
+    own = np.where(state < 0, ranks, state)  # A spare rank stands for the number that it has.
+    rank_of = np.empty_like(state)
+    np.put_along_axis(rank_of, own, ranks, 1)
+    first = np.concatenate([[0], np.maximum(degree[:, ::span], 1).cumsum(dtype=np.int64)])
+    source = filled(first[-1] * span, -1, np.int32)
+    weights = filled(len(source), -np.inf, np.float64)
+    labels = _NO_RANKS if layout.by_state else source.copy()
+    largest = max(int(side.label.max()) for side in sides)
+    for at, side in enumerate(sides):
+        given = side.degree, side.first, side.other, side.label, side.weight
+        places = rank_of[at * count :], first[at * count * len(ranks) // span :]
+        _fill_from_slices(*given, *places, span, classes, source, weights, labels)
+    if layout.state_label is not None:
+        state_label = np.tile(packed(layout.state_label), (2, 1))
+        labels = np.take_along_axis(state_label, np.maximum(state, 0), 1)
+        largest = max(largest, int(labels.max()))
+        labels = np.where((state >= 0) & (labels < classes), labels, -1).astype(np.int32)
+    twin = np.take_along_axis(rank_of[:count], own[count:], 1)
+    return Slots(first, state.ravel(), source, twin.ravel(), weights, labels.ravel(), largest + 1)
+
+
+@kernel
+def _fill_from_slices(
+    degree: Array,  # this and the next four are one direction's `Slices`
+    begin: Array,
+    other: Array,
+    label: Array,
+    weight: Array,
+    rank_of: Array,  # [G or more, R] each state's rank in this direction
+    first: Array,  # `Slots.first`, from this direction's first block on
+    span: int,
+    classes: int,
+    source: Array,  # this and the rest are the fields of `Slots`, empty at first
+    weights: Array,
+    labels: Array,  # [0] if labels go by state
+) -> None:
+    count, ranks = degree.shape
+    for graph in range(count):
         for rank in range(ranks):
-            state[graph * ranks + rank] = own_state[rank]
-            rank_of[graph * ranks + (rank if own_state[rank] < 0 else own_state[rank])] = rank
-        for block in range(ranks // span):
-            at = graph * ranks // span + block
-            first[at + 1] = first[at] + max(degree[graph % count, block * span], 1)
-    source = np.full(first[-1] * span, -1, np.int32)
-    weights = np.full(len(source), -np.inf)
-    labels = np.full(len(state) if state_label.size else len(source), -1, np.int32)
-    twin, largest = np.empty(count * ranks, np.int32), -1
-    for graph in range(2 * count):
-        _, degree, begin, other, label, weight = incoming if graph < count else outgoing
-        own = graph % count
-        for rank in range(ranks):
-            number = state[graph * ranks + rank]
-            twin[own * ranks + rank] = rank if number < 0 else rank_of[own * ranks + number]
-            if state_label.size and number >= 0:
-                largest = max(largest, state_label[own, number])
-                if state_label[own, number] < classes:
-                    labels[graph * ranks + rank] = state_label[own, number]
-            entry = first[(graph * ranks + rank) // span] * span + rank % span
-            for k in range(degree[own, rank]):
-                slot = begin[own, rank // SLICE] + k * SLICE + rank % SLICE
-                largest = max(largest, label[own, slot])
-                if label[own, slot] < classes:
-                    source[entry + k * span] = rank_of[graph * ranks + other[own, slot]]
-                    weights[entry + k * span] = weight[own, slot]
-                    if not state_label.size:
-                        labels[entry + k * span] = label[own, slot]
-    return Slots(first, state, source, twin, weights, labels, _needed(largest))
+            entry = read(first, (graph * ranks + rank) // span) * span + (rank & (span - 1))
+            slot = read(begin, graph * begin.shape[1] + rank // SLICE) + rank % SLICE
+            slot += graph * other.shape[1]
+            for _ in range(read(degree, graph * ranks + rank)):
+                if read(label, slot) < classes:
+                    write(source, entry, read(rank_of, graph * ranks + read(other, slot)))
+                    write(weights, entry, read(weight, slot))
+                    if len(labels):
+                        write(labels, entry, read(label, slot))
+                entry, slot = entry + span, slot + SLICE

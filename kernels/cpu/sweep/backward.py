@@ -11,7 +11,7 @@ from lattice.kernels.cpu import simd
 from lattice.kernels.cpu.jit import inline
 from lattice.kernels.cpu.plan.plan import Plan
 from lattice.kernels.cpu.simd import memory
-from lattice.kernels.cpu.sweep.constants import BAND, LANES, SPAN, numbers
+from lattice.kernels.cpu.sweep.constants import BAND, BY_STATE, LANES, SPAN, numbers
 from lattice.kernels.cpu.sweep.frames import point_at_frames, read_frame, write_frame
 from lattice.kernels.cpu.sweep.logs import Order, load_logs, store_logs
 from lattice.kernels.cpu.sweep.plain import pull_by_state
@@ -76,7 +76,7 @@ def backward(
         # Posteriors belong to the states that this step's arcs enter, if labels go by state.
         # Otherwise they belong to the arcs, which are grouped by the states that they leave.
         next_low, next_high = sources(bounds, step, low, high) if BAND else window(bounds, step - 1)
-        site_low, site_high = (low, high) if plan.by_state else (next_low, next_high)
+        site_low, site_high = (low, high) if BY_STATE else (next_low, next_high)
         sites = Step(row, row, plan.margin, base, site_low, site_high, forward=False)
         point_at_frames(task.scores, task.lengths, sequences, step - 1, frame.begins)
         read_frame(task.scores, task.score_changes, graph, users, sites, frame)
@@ -85,14 +85,14 @@ def backward(
             sink=columns.sink,
             twin=plan.twin,
             twin_base=graph * plan.blocks,
-            alpha=plan.margin + (FIXED_ROWS + step - (not plan.by_state)) * scratch.row_size,
+            alpha=plan.margin + (FIXED_ROWS + step - (not BY_STATE)) * scratch.row_size,
             total=total,
             negligible=wanted.negligible,
             counts=counts,
             first_slot=arcs.first[base],
             is_running=lengths > step - 1,
         )
-        if plan.by_state:
+        if BY_STATE:
             kept = weigh_states(rows, sites, frame.table, columns.in_table, shares)
             if BAND:
                 low, high = kept
@@ -100,7 +100,7 @@ def backward(
         clear_around(rows, row, low, high, next_low - reach, next_high + reach)
         low, high = next_low, next_high
         move = Step(row, next_row, plan.margin, base, low, high, forward=False)
-        if plan.by_state:
+        if BY_STATE:
             pull_by_state(rows, scratch.plain, arcs, move, frame.table, columns.in_table)
         else:
             kept = weigh_arcs(rows, arcs, move, frame.table, columns.in_table, shares)

@@ -15,6 +15,9 @@ BAND = False
 ACROSS = False
 """Whether lanes are sequences that share a graph, rather than states of one sequence."""
 
+BY_STATE = False
+"""Whether labels go by state, rather than by arc."""
+
 LANES = 8
 """The numbers in a vector."""
 

@@ -86,7 +86,11 @@ def run(
     unless one alone needs more. Returns the columns of the posteriors, [G, W].
     """
     layout = layout_for(sweep, len(sequences))
-    variant = variant_for(with_lanes(numbers, numbers.lanes_for(layout, len(sequences))), layout)
+    variant = variant_for(
+        with_lanes(numbers, numbers.lanes_for(layout, len(sequences))),
+        layout,
+        sweep.graphs.tensors.arcs.by_state,
+    )
     plan = _plan(sweep, variant, request.width)
     items = sequences[:, None].copy()
     if variant.ACROSS:

@@ -7,7 +7,7 @@ from lattice.kernels.cpu.arrays import Array
 from lattice.kernels.cpu.jit import inline
 from lattice.kernels.cpu.plan.plan import Plan
 from lattice.kernels.cpu.simd import memory
-from lattice.kernels.cpu.sweep.constants import BAND, LANES, SPAN, numbers
+from lattice.kernels.cpu.sweep.constants import BAND, BY_STATE, LANES, SPAN, numbers
 from lattice.kernels.cpu.sweep.frames import point_at_frames, read_frame
 from lattice.kernels.cpu.sweep.logs import Order, load_logs, store_logs
 from lattice.kernels.cpu.sweep.plain import pull_by_state
@@ -79,7 +79,7 @@ def forward(plan: Plan, task: Task, scratch: Scratch, sequences: Array) -> tuple
                     store_logs(rows, row, (low, high), order, lane, log_scale[lane], out=edge)
         if step <= leaks_until:
             # Posteriors by state need alpha as the arcs left it, so that row is not overwritten.
-            out = leaked if plan.by_state else row
+            out = leaked if BY_STATE else row
             add_leak(rows, row, out, high, leak, forward=True)
             row = out
         if task.alphas.size:
@@ -105,7 +105,7 @@ def forward(plan: Plan, task: Task, scratch: Scratch, sequences: Array) -> tuple
         move = Step(origin, row, plan.margin, base, low, high, forward=True)
         point_at_frames(task.scores, task.lengths, sequences, step, frame.begins)
         read_frame(task.scores, task.score_changes, graph, columns.users[graph], move, frame)
-        if plan.by_state:
+        if BY_STATE:
             pull_by_state(rows, scratch.plain, arcs, move, frame.table, columns.in_table)
         else:
             pull_by_arc(rows, arcs, move, frame.table, columns.in_table)

@@ -30,11 +30,10 @@ def pull_by_state(
     rows: Values, plain: Values | None, arcs: SlotArcs, step: Step, table: Values, column: Index
 ) -> None:
     """Do what `pull` does, in plain numbers if there is a row `plain` for them."""
-    if plain is not None:  # noqa: SIM102 (Numba drops a branch only if this is its whole test.)
-        if len(plain[0]):
-            pull_plainly(rows, plain, arcs, step, table, column)
-            return
-    pull(rows, arcs, step, table, column)
+    if plain is None:
+        pull(rows, arcs, step, table, column)
+    else:
+        pull_plainly(rows, plain, arcs, step, table, column)
 
 
 @inline

@@ -84,7 +84,7 @@ class Scratch(NamedTuple):
 
     rows: Values  # [(FIXED_ROWS + rows of alpha) * row_size]
     row_size: int  # with both margins
-    plain: Any  # [row_size] a row for `plain.py`; None or empty as the plan's plain weights are
+    plain: Any  # [row_size] a row for `plain.py`; None if the plan has no plain weights
     frame: Frame
     raw: Array  # float64: room for a row of logs, or for a cone of `trace.py`
     lengths: Array  # [LANES] float64: the length of each lane's sequence
@@ -117,7 +117,7 @@ def make_scratch(
     raw = np.empty(max(row_size, cone_size) + 2 * lanes)
     lengths, log_scale = raw[-2 * lanes :].reshape(2, lanes)
     plain = plan.arcs.plain
-    if plain is not None and len(plain[0]):
+    if plain is not None:
         plain = aligned(len(plain), row_size, np.float64)
         for part in plain:
             part.fill(0)

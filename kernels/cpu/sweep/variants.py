@@ -1,4 +1,4 @@
-"""A copy of the sweep's source for each number format and layout."""
+"""A copy of the sweep's source for each number format, layout and way of labelling."""
 
 import functools
 from types import ModuleType
@@ -22,14 +22,15 @@ _SOURCE = pull, plain, shares, rows, logs, frames, window, forward, backward, tr
 
 
 @functools.cache
-def variant_for(numbers: ModuleType, layout: str) -> ModuleType:
+def variant_for(numbers: ModuleType, layout: str, by_state: bool) -> ModuleType:
     """Return a module with the functions of `_SOURCE`, and the values of `constants.py`."""
     return specialise(
         _SOURCE,
-        f"{numbers.__name__.rpartition('.')[2]}_{layout}",
+        f"{numbers.__name__.rpartition('.')[2]}_{layout}_by_{'state' if by_state else 'arc'}",
         numbers=numbers,
         BAND=layout == "band",
         ACROSS=layout == "shared",
+        BY_STATE=by_state,
         LANES=numbers.LANES,
         SPAN=1 if layout == "shared" else numbers.LANES,
     )
