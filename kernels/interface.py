@@ -26,12 +26,26 @@ TOP_LOGIT = -2
 LARGEST_CHANGE = 1e150
 """A finite part of a `Direction` is clipped to this, so that no sum of them overflows."""
 
+LARGE_LOGIT = 64.0
+"""A frame's largest logit is taken out of its scores if it is finite, but larger than this in size.
+
+A large one would swamp the total. A small one stays, because subtracting it in float32 would round.
+"""
+
 
 class Direction(NamedTuple):
     """A change of the scores and weights. Where those are `-inf`, it is ignored."""
 
     scores: torch.Tensor  # the type, shape and strides of the sweep's scores
     arcs: Band | Sparse  # the graphs' own, but for the weights
+
+
+class Narrowed(NamedTuple):
+    """Marks a sweep whose scores hold only the columns in use. See `FusingBackend.normalise`."""
+
+    classes: int  # C, which the labels count
+    width: int  # W: the scores' first W columns are those of `Posteriors.columns`
+    posteriors: torch.Tensor | None  # [B, T, W] zeros, if the posteriors must go there
 
 
 class Sweep(NamedTuple):
@@ -51,6 +65,22 @@ class Sweep(NamedTuple):
     precise: bool  # whether results need float64's precision, which float64 scores may not
     direction: Direction | None = None  # given in `Expectation`, and in no other semiring
     counts: bool = False  # whether to count each arc, for graphs whose labels go by arc
+    narrowed: Narrowed | None = None
+
+    @property
+    def classes(self) -> int:
+        return self.scores.shape[2] if self.narrowed is None else self.narrowed.classes
+
+
+class Normalised(NamedTuple):
+    """A sweep over the log-softmax of [B, T, C] logits, which is not stored.
+
+    Every path takes one class of each frame, so normalising moves all of a sequence's paths alike.
+    """
+
+    sweep: Sweep  # over the logits, less each `LARGE_LOGIT`, in float32 or float64
+    shifts: torch.Tensor  # [B] float64: what to add to its totals
+    normalisers: torch.Tensor  # [B, T, 2] float64: each frame's, as `Backend.pick` gives them
 
 
 class Posteriors(NamedTuple):
@@ -172,4 +202,29 @@ class Backend(Protocol):
         """Return the contiguous gradient by the logits, clipped to `limit` [B] float64.
 
         `gradient` is by the picks, and must be 0 wherever they are `-inf`.
+        """
+
+
+class FusingBackend(Backend, Protocol):
+    """A back end may offer these too. Otherwise the engine makes them of `pick` and `unpick`."""
+
+    def normalise(self, sweep: Sweep, width: int, reserve: bool) -> Normalised:
+        """Return a sweep that keeps `width` columns, given one over logits of any floating type.
+
+        With `reserve`, it may put the posteriors in memory that can later hold the gradient.
+        """
+
+    def spread_less_softmax(
+        self,
+        logits: torch.Tensor,
+        normalisers: torch.Tensor,
+        values: torch.Tensor,
+        columns: torch.Tensor,
+        upstream: torch.Tensor,
+        shape: GradientShape,
+        overwrite: bool,
+    ) -> torch.Tensor:
+        """As `spread`, with the softmax taken from each frame whose posteriors are not all 0.
+
+        With `overwrite`, the result may take the memory of `values`.
         """

@@ -22,6 +22,7 @@ def total_score(
     semiring: Semiring = _LOG,
     validate: bool = True,
     dtype: torch.dtype | None = None,
+    fused_log_softmax: bool = False,
 ) -> torch.Tensor:
     """Return [B]: the log of the summed probabilities of each sequence's paths.
 
@@ -37,13 +38,18 @@ def total_score(
         dtype: the result's type; by default float64 for float64 scores, and else float32. Totals
             are added up in float64, so `torch.float64` keeps digits that a later difference or sum
             may need. `torch.float32` lets float64 scores use the faster kernels of float32.
+        fused_log_softmax: whether `scores` holds logits, to be normalised over each step's columns.
+            No log-probabilities are stored. It serves `Log` and `Leaky`.
 
     >>> import lattice, torch
     >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
     >>> lattice.total_score(torch.zeros(1, 3, 2), graph).exp()  # 001, 011 and 111
     tensor([3.])
     """
-    query = _read(scores, graphs, lengths, semiring, validate, dtype)
+    normalise = flag(fused_log_softmax, "fused_log_softmax")
+    if normalise and isinstance(semiring, Selective):
+        raise InputError(f"fused_log_softmax serves Log and Leaky, but semiring is {semiring!r}")
+    query = _read(scores, graphs, lengths, semiring, validate, dtype, normalise)
     if isinstance(semiring, Selective) and any(map(needs_gradient, (scores, query.learned))):
         return result_for(scores, decode(query).total, dtype)
     return result_for(scores, sweeps.totals(query), dtype)
@@ -205,6 +211,7 @@ def _read(
     semiring: object,
     validate: bool,
     dtype: object = None,
+    normalise: bool = False,
 ) -> Query:
     scores = to_working_device(scores_tensor(scores, "scores", "B, T, C"))
     size, steps, _ = scores.shape
@@ -219,4 +226,5 @@ def _read(
         lengths = scores.new_full((size,), steps, dtype=torch.int64)
     lengths = length_vector(lengths, "lengths", size, meta=scores.is_meta)
     precise = scores.dtype == torch.float64 and dtype != torch.float32
-    return make_query(scores, graphs, lengths, semiring, precise, flag(validate, "validate"))
+    validate = flag(validate, "validate")
+    return make_query(scores, graphs, lengths, semiring, precise, validate, normalise)

@@ -66,6 +66,7 @@ class Period:
         if not unit.tensors():
             self._fixed = _fixed_tables(unit.weights, self._places)
         self._scale, self._shift = unit.scale + (0,) * len(blanks), unit.shift + blanks
+        self._own_labels = len([scale for scale in unit.scale if scale])
 
     def expand(
         self,
@@ -104,9 +105,9 @@ class Period:
         )
         band = Band(self._offsets, label.flatten(1)[:, period - 1 :, None], weight)
         num_states = constant((1,), torch.int64, device).add(target_lengths, alpha=period)
-        return as_graph_batch(
-            CompiledBatch(size, GraphTensors(num_states, start[:, :states], final, band))
-        )
+        tensors = GraphTensors(num_states, start[:, :states], final, band)
+        most_labels = width * self._own_labels + 1  # The other one is the start state's or blank.
+        return as_graph_batch(CompiledBatch(size, tensors, most_labels=most_labels))
 
     def _look_up(self, context: torch.Tensor, padded: torch.Tensor) -> list[torch.Tensor]:
         """Return each place's arc weights, and its final weights."""

@@ -49,11 +49,13 @@ class CompiledBatch:
         structure: "CompiledBatch | None" = None,
         memo: dict[Hashable, Any] | None = None,
         arcs_memo: dict[Hashable, Any] | None = None,
+        most_labels: int | None = None,
     ) -> None:
         self.size, self.tensors, self.graphs, self.structure = size, tensors, graphs, structure
         self.most_states = tensors.start.shape[1]
         if graphs is not None:
             self.most_states = max(map(num_own_states, graphs), default=0)
+        self._most_labels = most_labels
         self._handle: torch.Tensor | None = None
         self._is_one_graph = graphs is not None and _are_one(graphs)
         self._memo = {} if memo is None else memo
@@ -144,7 +146,7 @@ class CompiledBatch:
         """Return a bound on the distinct labels of any one graph, without reading a tensor."""
         arcs = self.tensors.arcs
         if self.graphs is None and isinstance(arcs, Band):
-            return arcs.label.shape[1] * arcs.label.shape[2]
+            return self._most_labels or arcs.label.shape[1] * arcs.label.shape[2]
         return self.remember_for_arcs("most labels", lambda: max([1, *map(len, self._labels())]))
 
     def largest_labels(self) -> torch.Tensor:

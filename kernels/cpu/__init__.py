@@ -7,7 +7,7 @@
 | `plan/` | A compiled batch of graphs, regrouped for vectors |
 | `sweep/` | The forward and backward sweeps and the trace back, for any format and layout |
 | `gradient.py` | From posteriors to the gradient by the scores |
-| `picks/` | The fused log-softmax and pick of the transducer losses |
+| `picks/` | The fused log-softmax: of the transducers' picks, and of a sweep's logits |
 | `simd/` | Vectors for Numba |
 | `jit.py`, `helpers.py`, `cache.py` | Compiling, and keeping the result on disk |
 | `threads.py`, `arrays.py` | Threads and Ctrl-C, and memory shared with torch |
@@ -16,15 +16,18 @@
 from lattice.kernels.cpu.gradient import spread
 from lattice.kernels.cpu.launch import advance, alphas, best_path, posteriors, row_bytes, total
 from lattice.kernels.cpu.picks.launch import pick, unpick
+from lattice.kernels.cpu.picks.logits import normalise, spread_less_softmax
 
 __all__ = [
     "advance",
     "alphas",
     "best_path",
+    "normalise",
     "pick",
     "posteriors",
     "row_bytes",
     "spread",
+    "spread_less_softmax",
     "total",
     "unpick",
 ]

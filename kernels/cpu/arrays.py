@@ -21,6 +21,8 @@ _LARGE = 2**16
 
 def flat(tensor: torch.Tensor) -> Array:
     """Return all the memory that `tensor` spans. With its strides, that serves any layout."""
+    if tensor.is_contiguous():
+        return tensor.numpy(force=True).ravel()
     strides = tensor.stride()
     last = sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
     return tensor.as_strided((last + 1 if tensor.numel() else 0,), (1,)).numpy(force=True)
@@ -44,6 +46,14 @@ def zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     if size < _LARGE:
         return torch.zeros(shape, dtype=dtype, device="cpu")
     return torch.from_numpy(np.zeros(size, np.uint8)).view(dtype).view(shape)
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """As `zeros`, but unset. The pages of a large tensor cost nothing until they are touched."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _LARGE:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
 
 
 def aligned(parts: int, size: int, dtype: Any) -> tuple[Array, ...]:

@@ -58,8 +58,10 @@ def row_bytes(sweep: Sweep) -> int:
 
 def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Posteriors:
     """See `Backend.posteriors`."""
-    numbers, (size, steps, classes) = exact_format(sweep), sweep.scores.shape
-    values = zeros((size, steps, width), sweep.scores.dtype)
+    numbers, (size, steps, _), classes = exact_format(sweep), sweep.scores.shape, sweep.classes
+    values = None if sweep.narrowed is None else sweep.narrowed.posteriors
+    if values is None:
+        values = zeros((size, steps, width), sweep.scores.dtype)
     edge = _no_paths(numbers, size, sweep.start.shape[1]) if with_beta else _unwanted(numbers, 2)
     counts = np.zeros((size, sweep.graphs.tensors.arcs.num_slots)) if sweep.counts else _NO_COUNTS
     request = Request(
@@ -85,6 +87,13 @@ def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Post
         beta=beta,
         counts=torch.from_numpy(counts) if sweep.counts else None,
     )
+
+
+def columns_in_use(sweep: Sweep, width: int) -> Array:
+    """Return [G, W]: the columns that the sweep reads, rising, and then -1."""
+    numbers = [*first_tries(sweep), exact_format(sweep)][0]
+    variant = driver.variant_of(sweep, numbers, sweep.scores.shape[0])
+    return driver.plan_of(sweep, variant, width).columns.used
 
 
 def _fill(sweep: Sweep, exact: ModuleType, request: Request, budget: float = math.inf) -> Array:
@@ -122,14 +131,15 @@ def _row_bytes(sweep: Sweep, numbers: ModuleType) -> int:
 
 
 def _totals_only(sweep: Sweep, numbers: ModuleType) -> Request:
-    size, _, classes = sweep.scores.shape
     return Request(
-        total=_no_paths(numbers, size),
+        total=_no_paths(numbers, sweep.scores.shape[0]),
         alphas=_unwanted(numbers, 3),
         edge=_unwanted(numbers, 2),
         posteriors=np.empty((0, 0, 0), np.float64 if sweep.scores.itemsize > 4 else np.float32),
         counts=_NO_COUNTS,
-        width=min(classes, sweep.graphs.most_labels()),
+        width=sweep.narrowed.width
+        if sweep.narrowed
+        else min(sweep.classes, sweep.graphs.most_labels()),
     )
 
 

@@ -10,7 +10,7 @@ from typing import cast
 import torch
 
 from lattice._checks import one_of
-from lattice.kernels.interface import Backend
+from lattice.kernels.interface import Backend, FusingBackend
 
 
 class _Choice(threading.local):
@@ -63,6 +63,12 @@ def result_for(
 ) -> torch.Tensor:
     """Return `result` on the device of `scores`, as `dtype` or else as their `result_type`."""
     return result.to(scores.device, result_type(scores) if dtype is None else dtype)
+
+
+def fusing_kernels(name: str) -> FusingBackend | None:
+    """Return the back end, if it has kernels of its own for a sweep over logits."""
+    backend = kernels(name)
+    return cast(FusingBackend, backend) if hasattr(backend, "normalise") else None
 
 
 @functools.cache

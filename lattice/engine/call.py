@@ -26,12 +26,13 @@ class Call(NamedTuple):
     semiring: Semiring
     precise: bool  # whether results need float64's precision
     backend: str
+    normalise: bool  # whether the scores are logits, whose log-softmax is meant
 
 
 class Query(NamedTuple):
     """A `Call`, the two tensors that have gradients, and the sizes that results depend on."""
 
-    scores: Tensor  # [B, T, C] float32 or float64, on the back end's device
+    scores: Tensor  # [B, T, C] on the back end's device; of a half type only if they are logits
     learned: Tensor | None  # [G, L] float64: see `WeightTable`
     call: Call
     most_states: int
@@ -55,6 +56,7 @@ def make_query(
     semiring: Semiring,
     precise: bool,
     validate: bool,
+    normalise: bool = False,
 ) -> Query:
     """`scores` are on the back end's device, and `graphs` come from `read_graphs`."""
     batch, learned, most_labels = for_operator(graphs, semiring), None, None
@@ -75,11 +77,12 @@ def make_query(
         require_values(batch.tensors.final, "structure")
     if validate:
         lengths = checked_lengths(scores, batch, lengths, semiring)
-    call = Call(moved(lengths, scores.device), batch, semiring, precise, backend_for(scores))
+    lengths = moved(lengths, scores.device)
+    call = Call(lengths, batch, semiring, precise, backend_for(scores), normalise)
     if learned is not None and not scores.is_meta:
         require_values(learned, "learned weight")
     learned = None if learned is None else moved(learned, scores.device)
-    return Query(widened(scores), learned, call, most_states, most_labels)
+    return Query(scores if normalise else widened(scores), learned, call, most_states, most_labels)
 
 
 def needs_gradient(tensor: Tensor | None) -> bool:

@@ -64,6 +64,8 @@ def _piece(sweep: Sweep, begin: int, span: int, **changes: Any) -> Sweep:
     steps, direction = slice(begin, begin + span), sweep.direction
     if direction is not None:
         direction = direction._replace(scores=direction.scores[:, steps])
+    if sweep.narrowed is not None:
+        changes["narrowed"] = sweep.narrowed._replace(posteriors=None)
     sweep = sweep._replace(**changes)
     return sweep._replace(
         scores=sweep.scores[:, steps], lengths=sweep.lengths - begin, direction=direction
@@ -92,7 +94,9 @@ def posteriors_within_budget(backend: Backend, sweep: Sweep, width: int) -> Post
     starts = _checkpoints(backend, sweep, span)
     begin, start = starts.pop()
     last = found = backend.posteriors(_piece(sweep, begin, span, start=start), width, budget, True)
-    values, counts = last.values.new_empty(size, steps, width), last.counts
+    values, counts = None if sweep.narrowed is None else sweep.narrowed.posteriors, last.counts
+    if values is None:
+        values = last.values.new_empty(size, steps, width)
     values[:, begin:] = last.values
     is_real = torch.arange(steps, device=values.device) < lengths[:, None]
     sweep = sweep._replace(lengths=lengths * last.total.isfinite())

@@ -14,6 +14,7 @@ import torch
 from lattice.engine.call import Call, Query, needs_gradient
 from lattice.engine.checkpoints import using_budget
 from lattice.engine.gradients import SavedSweep, gradients, save_sweep, saved_sweep, spread
+from lattice.engine.logits import as_scores
 from lattice.engine.operator import Gradients, needs_gradient_by, operator
 from lattice.engine.refusal import no_gradient
 from lattice.engine.sweeper import Sweeper, Totals, empty_totals
@@ -56,6 +57,9 @@ def second_derivatives(
     Returns `saved` with the products as its values and counts, and a [B] upstream gradient for
     them. That is 1, but 0 for a sequence whose total is NaN and whose results nothing uses.
     """
+    if saved.call.normalise:  # No posterior or count depends on a frame's normaliser.
+        plain = saved.call._replace(normalise=False)
+        saved = saved._replace(scores=as_scores(saved.scores, saved.normalisers), call=plain)
     scores, learned = saved.scores, saved.learned
     if by_values is None:
         change = torch.zeros_like(scores)
@@ -114,7 +118,7 @@ def _expectation(
     `no_gradient`.
     """
     if len(scores) == 0:
-        return empty_totals(scores, learned, width, counts)
+        return empty_totals(scores, learned, call, width, counts)
     if learned is not None and learned_change is not None:
         learned = learned.expand(len(scores), -1)
     if change is not None and change.stride() != scores.stride():
@@ -131,7 +135,7 @@ def _expectation(
         direction=Direction((scores if change is None else change).detach(), along.arcs),
     )
     if width == 0:
-        found = empty_totals(scores, None, width=0, counts=False)
+        found = empty_totals(scores, None, call, width=0, counts=False)
         found = found._replace(total=sweeper.backend.total(sweeper.sweep))
     else:
         found = sweeper.both_sweeps(width)

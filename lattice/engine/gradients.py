@@ -1,5 +1,6 @@
 """From what a sweep found for each sequence to the gradients by its arguments."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,10 @@ from lattice._torch import (
     is_transformed,
     retains_graph,
 )
-from lattice.engine.backends import kernels
+from lattice.engine.backends import fusing_kernels, kernels
 from lattice.engine.call import Call
 from lattice.engine.checkpoints import chosen_budget
+from lattice.engine.logits import minus_softmax
 from lattice.engine.operator import Gradients, needs_gradient_by, operator
 from lattice.engine.packing import PackedGraphs
 from lattice.engine.sweeper import Totals
@@ -34,6 +36,7 @@ class SavedSweep(NamedTuple):
     values: Tensor
     columns: Tensor
     counts: Tensor
+    normalisers: Tensor
     call: Call
 
 
@@ -48,7 +51,9 @@ def save_sweep(
     **_: object,
 ) -> None:
     """Keep what `gradients` needs, and what it takes to sweep again for a second derivative."""
-    tensors, ctx.call = [scores, learned, result.values, result.columns, result.counts], call
+    tensors = [scores, learned, result.values, result.columns, result.counts, result.normalisers]
+    ctx.mark_non_differentiable(result.normalisers)
+    ctx.call = call
     ctx.has_saved_call = is_transformed() and isinstance(call.graphs, PackedGraphs)
     if isinstance(call.graphs, PackedGraphs):
         if call.graphs.handles is not None:  # A handle does not keep its graph alive.
@@ -59,31 +64,26 @@ def save_sweep(
     # A hook may keep what it is given, so the posteriors are then not ours to overwrite.
     ctx.counts, ctx.owns_values = counts, hidden and not has_saved_tensor_hooks()
     time_major = bool(scores.stride(0) < scores.stride(1))
-    ctx.gradient_shape = GradientShape(list(scores.shape), scores.dtype, time_major)
+    ctx.gradient_shape = GradientShape(list(scores.shape), result.values.dtype, time_major)
     ctx.budget = chosen_budget()  # On a GPU, the backward pass runs in another thread.
 
 
 def saved_sweep(ctx: Any) -> SavedSweep:
     """Return what `save_sweep` kept."""
-    scores, learned, values, columns, counts, *of_call = ctx.saved_tensors
+    scores, learned, values, columns, counts, normalisers, *of_call = ctx.saved_tensors
     call = ctx.call
     if ctx.has_saved_call:
         lengths, *graphs = of_call
         named = dict(zip(call.graphs.tensors(), graphs, strict=True))
         call = call._replace(lengths=lengths, graphs=call.graphs._replace(**named))
-    return SavedSweep(scores, learned, values, columns, counts, call)
+    return SavedSweep(scores, learned, values, columns, counts, normalisers, call)
 
 
 def gradients(ctx: Any, sweep: SavedSweep, upstream: Tensor) -> Gradients:
     """Return those by the scores and by the learned weights, given [B] `upstream`."""
     found: Gradients = {}
-    if needs_gradient_by(ctx, "scores") and _may_overwrite(ctx, sweep.values, upstream):
-        found["scores"] = by_scores = sweep.values.detach()
-        if (upstream != 1).any():
-            by_scores.mul_(upstream.to(by_scores.dtype)[:, None, None])
-            by_scores.index_fill_(0, (upstream == 0).nonzero().flatten(), 0)
-    elif needs_gradient_by(ctx, "scores"):
-        found["scores"] = spread(ctx, sweep.values, sweep.columns, upstream)
+    if needs_gradient_by(ctx, "scores"):
+        found["scores"] = (_by_logits if sweep.call.normalise else _by_scores)(ctx, sweep, upstream)
     if sweep.learned is not None and needs_gradient_by(ctx, "learned"):
         is_unused_nan = (upstream == 0)[:, None] & sweep.counts.isnan()
         by_learned = upstream[:, None] * torch.where(is_unused_nan, 0.0, sweep.counts)
@@ -92,15 +92,57 @@ def gradients(ctx: Any, sweep: SavedSweep, upstream: Tensor) -> Gradients:
     return found
 
 
+def _by_scores(ctx: Any, sweep: SavedSweep, upstream: Tensor) -> Tensor:
+    values, shape = sweep.values, ctx.gradient_shape
+    is_alike = not shape.time_major and list(values.shape) == shape.sizes
+    if not (is_alike and _may_overwrite(ctx, values, upstream)):
+        return spread(ctx, values, sweep.columns, upstream)
+    values = values.detach()
+    if (upstream != 1).any():
+        values.mul_(upstream.to(values.dtype)[:, None, None])
+        values.index_fill_(0, (upstream == 0).nonzero().flatten(), 0)
+    return values
+
+
+def _by_logits(ctx: Any, sweep: SavedSweep, upstream: Tensor) -> Tensor:
+    """Return the posteriors less the softmax: in one pass, unless autograd records it."""
+    logits, values, call = sweep.scores, sweep.values, sweep.call
+    if torch.is_grad_enabled() or fusing_kernels(call.backend) is None:
+        factors = torch.where(values.detach().sum(2) == 0, 0.0, upstream[:, None])
+        softmax = minus_softmax(call.backend, logits, call.lengths, sweep.normalisers, factors)
+        return (spread(ctx, values, sweep.columns, upstream) + softmax).to(logits.dtype)
+    shape = ctx.gradient_shape._replace(dtype=logits.dtype)
+    overwrite = _may_overwrite(ctx, values, upstream)
+    return _spread_less_softmax(
+        logits, sweep.normalisers, values, sweep.columns, upstream, shape, overwrite, call.backend
+    )
+
+
+@operator(lambda logits, shape, **_: shape.empty(logits))
+def _spread_less_softmax(
+    logits: Tensor,
+    normalisers: Tensor,
+    values: Tensor,
+    columns: Tensor,
+    upstream: Tensor,
+    shape: GradientShape,
+    overwrite: bool,
+    backend: str,
+) -> Tensor:
+    fusing = fusing_kernels(backend)
+    assert fusing is not None
+    return fusing.spread_less_softmax(
+        logits, normalisers, values, columns, upstream, shape, overwrite
+    )
+
+
 def _may_overwrite(ctx: Any, values: Tensor, upstream: Tensor) -> bool:
     """Whether the gradient can take the place of `values`, which saves touching fresh memory."""
     return (
         ctx.owns_values
         and is_plain(values)
         and values.is_cpu
-        and values.numel() > _WORTH_OVERWRITING
-        and list(values.shape) == ctx.gradient_shape.sizes
-        and not ctx.gradient_shape.time_major
+        and math.prod(ctx.gradient_shape.sizes) > _WORTH_OVERWRITING
         and not (torch.is_grad_enabled() or retains_graph())
         and not (is_transformed() or has_batched_gradient([upstream]))
     )

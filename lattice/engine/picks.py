@@ -19,11 +19,6 @@ class Picked(NamedTuple):
     gate: Tensor  # [B] zeros: see `pick_log_probs`
     normalisers: Tensor  # [B, T, U, 2] each node's maximum and sum of exponentials; constants
 
-    @property
-    def tops(self) -> Tensor:
-        """[B, T, U]: each node's largest logit."""
-        return self.normalisers[..., 0]
-
 
 def pick_log_probs(logits: Tensor, pick: Pick, clamp: float = -1.0) -> Picked:
     """Return some log-probabilities of each node, without storing the others.
@@ -62,7 +57,7 @@ def _backward(ctx: Any, by: Picked) -> Gradients:
     else:
         limit = by.log_probs.new_full(by.log_probs.shape[:1], math.inf)
     pick, (logits, normalisers) = _saved_with_pick(ctx)
-    return {"logits": _unpick(logits, by.log_probs, limit, normalisers, pick, ctx.backend)}
+    return {"logits": unpick(logits, by.log_probs, limit, normalisers, pick, ctx.backend)}
 
 
 @operator(_empty_picks, _backward, _save)
@@ -88,17 +83,20 @@ def _unpick_backward(ctx: Any, by_result: Tensor) -> Gradients:
     """A second derivative is rare enough to be left to autograd, on the reference's plain torch."""
     pick, (logits, gradient, limit, normalisers) = _saved_with_pick(ctx)
 
-    def unpick(logits: Tensor, gradient: Tensor, limit: Tensor) -> Tensor:
+    def plainly(logits: Tensor, gradient: Tensor, limit: Tensor) -> Tensor:
         return kernels("reference").unpick(logits, pick, normalisers, gradient, limit)
 
-    by_logits, by_gradient, by_limit = torch.func.vjp(unpick, logits, gradient, limit)[1](by_result)
+    by_logits, by_gradient, by_limit = torch.func.vjp(plainly, logits, gradient, limit)[1](
+        by_result
+    )
     return {"logits": by_logits, "gradient": by_gradient, "limit": by_limit}
 
 
 @operator(lambda logits, **_: logits.new_empty(logits.shape), _unpick_backward, _save_unpick)
-def _unpick(
+def unpick(
     logits: Tensor, gradient: Tensor, limit: Tensor, normalisers: Tensor, pick: Pick, backend: str
 ) -> Tensor:
     """Return the gradient by the logits, given the `gradient` by their picks."""
-    unpick = kernels(backend).unpick
-    return unpick(logits.detach(), pick, normalisers, gradient.detach(), limit.detach())
+    return kernels(backend).unpick(
+        logits.detach(), pick, normalisers, gradient.detach(), limit.detach()
+    )

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from lattice.engine.backends import kernels
+from lattice.engine.backends import kernels, result_type
 from lattice.engine.call import Call
 from lattice.engine.checkpoints import posteriors_within_budget
+from lattice.engine.logits import normalised, shifted
 from lattice.engine.packing import unpack
 from lattice.graphs.layouts.weight_table import WeightTable
 from lattice.kernels.interface import Posteriors, Sweep
@@ -26,6 +27,7 @@ class Totals(NamedTuple):
     values: Tensor  # [B, T, W]: see `Posteriors`
     columns: Tensor  # [B, W] int64, or [B, 0] for all columns
     counts: Tensor  # [B, L] float64, or [B, 0] if they are not wanted
+    normalisers: Tensor  # [B, T, 2] float64 constants: see `Normalised`; [B, 0] unless from logits
 
 
 class Sweeper:
@@ -34,7 +36,7 @@ class Sweeper:
     def __init__(
         self, scores: Tensor, learned: Tensor | None, call: Call, *, counts: bool = False
     ) -> None:
-        self.backend = kernels(call.backend)
+        self.call, self.backend = call, kernels(call.backend)
         self.given = unpack(call.graphs, call.semiring)
         self.weights = None if learned is None else WeightTable(self.given, learned.detach())
         if self.weights is None:
@@ -53,36 +55,60 @@ class Sweeper:
             counts=counts,
         )
 
-    def both_sweeps(self, width: int | None) -> Totals:
-        """Sweep forward and backward, and keep `width` columns of posteriors, or all."""
+    def total(self) -> Tensor:
+        """Sweep forward alone, and return [B]."""
         sweep = self.sweep
-        found = posteriors_within_budget(self.backend, sweep, width or sweep.scores.shape[2])
-        if sweep.counts:
-            counts = self._learned_counts(found)
-        else:
-            counts = sweep.scores.new_empty(len(found.total), 0, dtype=torch.float64)
-        return Totals(found.total, found.values, found.columns, counts)
+        if not self.call.normalise:
+            return self.backend.total(sweep)
+        width = min(sweep.classes, sweep.graphs.most_labels())
+        logits = normalised(self.call.backend, sweep, width, reserve=False)
+        return shifted(self.backend.total(logits.sweep), logits.shifts)
 
-    def _learned_counts(self, found: Posteriors) -> Tensor:
+    def both_sweeps(self, width: int | None, *, hidden: bool = False) -> Totals:
+        """Sweep forward and backward, and keep `width` columns of posteriors, or all.
+
+        Posteriors that are `hidden` from the caller may lie in the memory of their gradient.
+        """
+        sweep, width, logits = self.sweep, width or self.sweep.classes, None
+        if self.call.normalise:
+            logits = normalised(self.call.backend, sweep, width, reserve=hidden)
+            sweep = logits.sweep
+        found = posteriors_within_budget(self.backend, sweep, width)
+        counts = self._learned_counts(sweep, found) if sweep.counts else _nothing(sweep)
+        if logits is None:
+            return Totals(found.total, found.values, found.columns, counts, _nothing(sweep))
+        total = shifted(found.total, logits.shifts)
+        return Totals(total, found.values, found.columns, counts, logits.normalisers)
+
+    def _learned_counts(self, sweep: Sweep, found: Posteriors) -> Tensor:
         assert self.weights is not None
         assert found.beta is not None
         assert found.counts is not None
-        alpha = self.backend.advance(self.sweep, 0)
-        ends = end_counts(self.sweep, found.total, alpha, found.beta)
+        alpha = self.backend.advance(sweep, 0)
+        ends = end_counts(sweep, found.total, alpha, found.beta)
         total = found.total[:, None]
         otherwise = torch.where(total.isnan(), math.nan, 0.0)
         return torch.where(total.isfinite(), self.weights.counts(*ends, found.counts), otherwise)
 
 
+def _nothing(sweep: Sweep) -> Tensor:
+    return sweep.scores.new_empty(sweep.scores.shape[0], 0, dtype=torch.float64)
+
+
 def empty_totals(
-    scores: Tensor, learned: Tensor | None, width: int | None, counts: bool, **_: object
+    scores: Tensor, learned: Tensor | None, call: Call, width: int | None, counts: bool, **_: object
 ) -> Totals:
     """Return tensors shaped like those of `Sweeper.both_sweeps`."""
     size, steps, classes = scores.shape
     counted = learned.shape[1] if counts and learned is not None else 0
     return Totals(
         total=scores.new_empty(size, dtype=torch.float64),
-        values=scores.new_empty(size, steps, classes if width is None else width),
+        values=scores.new_empty(
+            size, steps, classes if width is None else width, dtype=result_type(scores)
+        ),
         columns=scores.new_empty(size, 0 if width is None else width, dtype=torch.int64),
         counts=scores.new_empty(size, counted, dtype=torch.float64),
+        normalisers=scores.new_empty(
+            (size, steps, 2) if call.normalise else (size, 0), dtype=torch.float64
+        ),
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lattice._torch import is_plain
 from lattice.engine.call import Call, Query, needs_gradient
 from lattice.engine.expectations import second_derivatives
 from lattice.engine.gradients import gradients, save_sweep, saved_sweep
@@ -22,8 +23,8 @@ def totals(query: Query) -> Tensor:
     counts = needs_gradient(learned)
     if not (counts or needs_gradient(scores)):
         return _total(scores, learned, call)
-    width = query.narrow_width()
-    return _posteriors(scores, learned, call, width=width, counts=counts, hidden=True).total
+    hidden = not torch.compiler.is_compiling() and is_plain(scores)
+    return _posteriors(scores, learned, call, query.narrow_width(), counts, hidden).total
 
 
 def totals_and_posteriors(query: Query) -> tuple[Tensor, Tensor]:
@@ -46,8 +47,7 @@ def _empty_total(scores: Tensor, **_: object) -> Tensor:
 def _total(scores: Tensor, learned: Tensor | None, call: Call) -> Tensor:
     if len(scores) == 0:
         return _empty_total(scores)
-    sweeper = Sweeper(scores, learned, call)
-    return sweeper.backend.total(sweeper.sweep)
+    return Sweeper(scores, learned, call).total()
 
 
 def _empty_alphas(scores: Tensor, states: int, **_: object) -> Tensor:
@@ -87,8 +87,9 @@ def _posteriors(
 ) -> Totals:
     """Sweep both ways. With a `width`, only the columns that each graph uses are kept.
 
-    If the posteriors are `hidden` from the caller, the backward pass may overwrite them.
+    If the posteriors are `hidden` from the caller and from any tracing, the backward pass may
+    overwrite them.
     """
     if len(scores) == 0:
-        return empty_totals(scores, learned, width, counts)
-    return Sweeper(scores, learned, call, counts=counts).both_sweeps(width)
+        return empty_totals(scores, learned, call, width, counts)
+    return Sweeper(scores, learned, call, counts=counts).both_sweeps(width, hidden=hidden)

@@ -1,15 +1,10 @@
 """Connectionist temporal classification."""
 
-import math
-
 import torch
 
-from lattice._checks import Integers, class_index, flag, integers, number, scores_tensor
-from lattice._tensors import widened
+from lattice._checks import Integers, class_index, integers, number, scores_tensor
 from lattice.engine.backends import result_for, to_working_device
-from lattice.engine.picks import pick_log_probs
 from lattice.graphs import topologies
-from lattice.kernels.interface import TOP_LOGIT, Pick
 from lattice.losses.common.module import LossModule
 from lattice.losses.common.reduction import read_reduction, reduce
 from lattice.losses.common.transcripts import Names, read_transcripts
@@ -56,41 +51,16 @@ def ctc_loss(
     if log_probs.dim() == 2:
         scores, targets = scores[:, None], integers(targets, "targets", floats=True)
         targets = targets if targets.dim() > 1 else targets.reshape(1, -1)
-    scores, reduction = widened(scores.transpose(0, 1)), read_reduction(reduction)
+    scores, reduction = scores.transpose(0, 1), read_reduction(reduction)
     blank = class_index(blank, "blank", scores.shape[2], "log_probs")
     delay_penalty = number(delay_penalty, "delay_penalty")
     batch = read_transcripts(
         scores, input_lengths, targets, target_lengths, blank, _NAMES, validate, concatenated=True
     )
 
-    shifts = None
-    if flag(fused_log_softmax, "fused_log_softmax"):
-        scores, shifts = _log_softmax_apart(scores, batch.lengths)
-    totals = topology_totals(scores, batch, topologies.ctc(blank), delay_penalty)
-    if shifts is not None:
-        totals = totals + shifts.masked_fill(totals == -math.inf, 0.0)
+    totals = topology_totals(scores, batch, topologies.ctc(blank), delay_penalty, fused_log_softmax)
     loss = reduce(totals, reduction, zero_infinity, batch.target_lengths)
     return result_for(log_probs, loss if log_probs.dim() == 3 else loss.reshape(()))
-
-
-def _log_softmax_apart(
-    logits: torch.Tensor, lengths: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return scores, and [B] shifts that turn their totals into those of the log-softmax.
-
-    Every path takes one class of each frame, so normalising moves all paths alike.
-    """
-    size, steps, _ = logits.shape
-    columns = lengths.new_full((size, steps, 1), TOP_LOGIT)
-    # The frames pass as the positions of a grid that has one frame.
-    pick = Pick(columns, torch.ones_like(lengths), lengths - 1, skew=False, normalise=True)
-    picked = pick_log_probs(logits[:, None], pick)
-    likeliest, tops = picked.log_probs, picked.tops  # Each [B, 1, T].
-    # A large maximum would swamp the total, so it leaves the scores. A small one stays, because
-    # subtracting it in float32 would round.
-    offsets = torch.where(tops.abs() > 64, tops, 0.0)
-    shifts = likeliest.masked_fill(likeliest == -math.inf, 0.0) + (offsets - tops)
-    return logits - offsets.transpose(1, 2).to(logits.dtype), shifts.sum((1, 2))
 
 
 class CTCLoss(LossModule):

@@ -23,6 +23,7 @@ def topology_loss(
     reduction: str | int = "mean",
     zero_infinity: bool = False,
     *,
+    fused_log_softmax: bool = False,
     delay_penalty: float = 0.0,
     validate: bool = True,
 ) -> torch.Tensor:
@@ -36,6 +37,7 @@ def topology_loss(
         topology: how a unit spends its frames. Its weights get gradients if they require them.
         reduction: "none", "sum", or "mean": the mean of loss / max(target length, 1).
         zero_infinity: whether a sequence without a path counts 0 rather than `inf`.
+        fused_log_softmax: whether `scores` holds logits, to be normalised here.
         delay_penalty: a unit that begins at frame t gains `delay_penalty * (length // 2 - t)`.
         validate: whether to check lengths and labels, which synchronises a GPU.
 
@@ -56,18 +58,21 @@ def topology_loss(
         x, lengths, targets, target_lengths, topology, _NAMES, flag(validate, "validate"),
         concatenated=True,
     )  # fmt: skip
-    totals = topology_totals(x, batch, topology, number(delay_penalty, "delay_penalty"))
+    delay_penalty = number(delay_penalty, "delay_penalty")
+    totals = topology_totals(x, batch, topology, delay_penalty, fused_log_softmax)
     return result_for(scores, reduce(totals, reduction, zero_infinity, batch.target_lengths))
 
 
 def topology_totals(
-    scores: torch.Tensor, batch: Transcripts, topology: Topology, delay_penalty: float
+    scores: torch.Tensor, batch: Transcripts, topology: Topology, delay_penalty: float, fused: bool
 ) -> torch.Tensor:
     """Return [B] float64 totals, for arguments that are already checked."""
     lengths, targets, target_lengths = batch
     # A unit that begins at frame t was pending for t frames, so the penalty is an arc weight.
     graphs = expand_unchecked(topology, targets, target_lengths, pending_weight=-delay_penalty)
-    totals = total_score(scores, graphs, lengths, validate=False, dtype=torch.float64)
+    totals = total_score(
+        scores, graphs, lengths, validate=False, dtype=torch.float64, fused_log_softmax=fused
+    )
     if delay_penalty != 0:
         totals = totals + delay_penalty * (target_lengths * (lengths // 2)).double()
     return totals
@@ -86,12 +91,15 @@ class TopologyLoss(LossModule):
     tensor(4.)
     """
 
+    fused_log_softmax = False  # A module that an earlier release pickled lacks this option.
+
     def __init__(
         self,
         topology: Topology,
         reduction: str | int = "mean",
         zero_infinity: bool = False,
         *,
+        fused_log_softmax: bool = False,
         delay_penalty: float = 0.0,
         validate: bool = True,
     ) -> None:
@@ -100,6 +108,7 @@ class TopologyLoss(LossModule):
             topology=topology,
             reduction=read_reduction(reduction),
             zero_infinity=zero_infinity,
+            fused_log_softmax=fused_log_softmax,
             delay_penalty=delay_penalty,
             validate=validate,
         )
@@ -107,4 +116,5 @@ class TopologyLoss(LossModule):
     def forward(
         self, scores: torch.Tensor, targets: Integers, lengths: Integers, target_lengths: Integers
     ) -> torch.Tensor:
-        return self._call(topology_loss, scores, targets, lengths, target_lengths)
+        options = {"fused_log_softmax": self.fused_log_softmax, **self._options()}
+        return topology_loss(scores, targets, lengths, target_lengths, **options)

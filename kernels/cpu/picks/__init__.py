@@ -2,4 +2,7 @@
 
 `launch.py` has the back end's two functions. `tiles.py` divides the logits among threads,
 `kernels.py` works on one tile, and `softmax.py` on one frame's nodes.
+
+A sweep over [B, T, C] logits uses the same tiles and softmax, with each frame as a single node.
+`logits.py` has the two functions of `FusingBackend`, and `frames.py` their kernels.
 """

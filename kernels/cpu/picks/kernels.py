@@ -26,6 +26,8 @@ class PickArrays(NamedTuple):
     classes: int
     picked: Array  # [B, T + skew * (U - 1), K * U], or their gradient
     normalisers: Array  # [B, T, U, 2]
+    by_position: Array  # [U + LANES] float64 scratch, for one tile
+    scratch: Array  # likewise: see `softmax.Nodes`
 
 
 @inline
@@ -45,7 +47,7 @@ def _frame(tile: LogitTile, picks: PickArrays, frame: int) -> tuple[int, softmax
         size=count if step < picks.lengths[sequence] else 0,
         classes=picks.classes,
         normalisers=picks.normalisers[sequence, step],
-        scratch=tile.scratch,
+        scratch=picks.scratch,
     )
     _, steps, size = picks.picked.shape
     return sequence, nodes, (sequence * steps + step) * size, picks.skew * size + 1
@@ -55,7 +57,7 @@ def _frame(tile: LogitTile, picks: PickArrays, frame: int) -> tuple[int, softmax
 def pick_tile(tile: LogitTile, picks: PickArrays) -> None:
     """Fill the tile's part of `picks.picked` and `picks.normalisers`."""
     mode = simd.set_float_mode(simd.NO_DENORMALS)
-    log_mass, width, count = tile.by_position, picks.columns.shape[1], len(picks.each)
+    log_mass, width, count = picks.by_position, picks.columns.shape[1], len(picks.each)
     log_mass[:] = 0
     for frame in range(tile.begin, tile.end):
         sequence, nodes, first_pick, pick_stride = _frame(tile, picks, frame)
@@ -85,7 +87,7 @@ def unpick_tile(tile: LogitTile, picks: PickArrays, limits: Array, tiny: float, 
     It is clipped to `limits` [B]. A long node whose gradient is below `tiny` is not even read.
     """
     mode = simd.set_float_mode(simd.NO_DENORMALS)
-    factors, width, count = tile.by_position, picks.columns.shape[1], len(picks.each)
+    factors, width, count = picks.by_position, picks.columns.shape[1], len(picks.each)
     for frame in range(tile.begin, tile.end):
         sequence, nodes, first_pick, pick_stride = _frame(tile, picks, frame)
         target = (frame - tile.begin) * width * nodes.classes

@@ -54,9 +54,9 @@ def normalise(nodes: Nodes) -> None:
     logits, begin, stride, count, classes, normalisers, scratch = nodes
     if classes > SHORT:
         for u in range(count):
-            top, mass = _normaliser(logits, begin + u * stride, classes, stride)
+            top, mass = normaliser(logits, begin + u * stride, classes, stride)
             write(normalisers, 2 * u, top)
-            write(normalisers, 2 * u + 1, 1.0 if mass == 0 else mass)
+            write(normalisers, 2 * u + 1, mass)
         return
     for u in range(count):
         tops = memory.load_part(logits, begin + u * stride, classes, -math.inf, SHORT)
@@ -70,19 +70,41 @@ def normalise(nodes: Nodes) -> None:
 
 
 @inline
-def _normaliser(logits: Array, node: int, classes: int, stride: int) -> tuple[float, float]:
-    """Return the maximum and the sum of exponentials of a long node that begins at `node`."""
+def normaliser(logits: Array, node: int, classes: int, stride: int) -> tuple[float, float]:
+    """Return the maximum and the sum of exponentials of a long node that begins at `node`.
+
+    Meanwhile it prefetches the node that lies `stride` further on.
+    """
     whole = node + classes // LANES * LANES
     tops = tail = memory.load_part(logits, whole, classes % LANES, -math.inf, LANES)
     for at in range(node, whole, LANES):
         tops = simd.larger(memory.load(logits, at, LANES), tops)
     top = simd.largest_lane(tops)
     top = 0.0 if top == -math.inf else top
-    sums = simd.convert(_exp(tail - top), np.float64)
+    sums = simd.splat(0.0, LANES)
+    if classes % LANES:
+        sums = simd.convert(_exp(tail - top), np.float64)
     for at in range(node, whole, LANES):
         memory.prefetch(logits, at + stride)
         sums = sums + simd.convert(_exp(memory.load(logits, at, LANES) - top), np.float64)
-    return top, simd.sum_of_lanes(sums)
+    mass = simd.sum_of_lanes(sums)
+    return top, 1.0 if mass == 0 else mass
+
+
+@inline
+def write_exponentials(
+    logits: Array, node: int, classes: int, top: float, factor: float, out: Array, place: int
+) -> None:
+    """Write a long node's `exp(logit - top) * factor` from `out[place]` on, which may be itself."""
+    if classes < LANES:
+        part = memory.load_part(logits, node, classes, -math.inf, LANES)
+        memory.store_part(out, place, classes, _exp(part - top) * factor)
+        return
+    last = classes - LANES  # An overlap is cheaper than a masked store.
+    tail = _exp(memory.load(logits, node + last, LANES) - top) * factor
+    for at in range(0, last, LANES):
+        memory.store(out, place + at, _exp(memory.load(logits, node + at, LANES) - top) * factor)
+    memory.store(out, place + last, tail)
 
 
 @inline
@@ -116,13 +138,5 @@ def scaled_exponentials(
             memory.store_part(
                 out, place, classes, memory.load(scratch, u * classes, SHORT) * factor
             )
-            continue
-        if classes < LANES:
-            part = memory.load_part(logits, node, classes, -math.inf, LANES)
-            memory.store_part(out, place, classes, _exp(part - top) * factor)
-            continue
-        for block in range(0, classes, LANES):
-            at = min(block, classes - LANES)  # An overlap is cheaper than a masked store.
-            memory.store(
-                out, place + at, _exp(memory.load(logits, node + at, LANES) - top) * factor
-            )
+        else:
+            write_exponentials(logits, node, classes, top, factor, out, place)

@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from lattice.kernels.cpu import threads
 from lattice.kernels.cpu.arrays import Array, flat
 from lattice.kernels.cpu.jit import kernel
-from lattice.kernels.cpu.picks import softmax
 from lattice.kernels.cpu.simd import memory
 
 _TILE = 2**18
@@ -24,47 +22,56 @@ class LogitTile(NamedTuple):
     origin: int  # where [0, 0, 0, 0] would be
     begin: int  # the first frame, as b * T + t
     end: int
-    by_position: Array  # [U + LANES] float64 scratch
-    scratch: Array  # see `softmax.Nodes`
 
 
-def for_each_tile(logits: torch.Tensor, work: Callable[[LogitTile], None]) -> None:
-    """Call `work` on every tile.
+def for_each_tile(
+    logits: torch.Tensor, work: Callable[[LogitTile], None], frames: range | None = None
+) -> None:
+    """Call `work` on every tile of `frames`, which are all by default.
 
     Logits of a half type, or whose nodes are strided, are copied a tile at a time. Others are read
     in place.
     """
     size, steps, positions, classes = logits.shape
-    logits = logits.detach()
-    in_place = logits.dtype.itemsize > 2 and logits.stride(3) == 1
-    # Threads block each other where their items share a huge page, so large items are better.
-    share = min(logits.numel() // (4 * torch.get_num_threads()), 16 * _TILE) if in_place else 0
-    frames = max(1, max(share, _TILE) // max(positions * classes, 1))
-    run = size * steps if in_place else steps  # A copied tile stays within one sequence.
-    ranges = [
-        (begin, min(begin + frames, first + run))
-        for first in range(0, size * steps, max(run, 1))
-        for begin in range(first, first + run, frames)
-    ]
-    source = flat(logits) if in_place else None
+    frames, frame_size = range(size * steps) if frames is None else frames, positions * classes
+    count = len(frames) * frame_size
+    source = flat(logits) if logits.dtype.itemsize > 2 and logits.stride(3) == 1 else None
+    if source is None:  # The copy is a small share of the logits' own memory.
+        most = min(max(logits.numel() // 64, _TILE // 4), _TILE)
+    else:  # Threads block each other where their items share a huge page, so items are large.
+        most = min(max(count // (4 * torch.get_num_threads()), _TILE), 16 * _TILE)
+    begins = frames[:: max(1, most // max(frame_size, 1))]
 
-    def tile(begin: int, end: int) -> LogitTile:
-        data, origin = source, 0
-        strides = logits.stride(0), logits.stride(1), logits.stride(2)
-        if data is None:
-            sequence, step = divmod(begin, steps)
-            part = logits[sequence, step : step + end - begin]
-            data = flat(part.to(torch.promote_types(part.dtype, torch.float32)).contiguous())
-            strides, origin = (0, positions * classes, classes), -step * positions * classes
-        by_position = np.empty(positions + softmax.LANES)
-        scratch = np.zeros(positions * softmax.SHORT + softmax.LANES, data.dtype)
-        return LogitTile(data, strides, origin, begin, end, by_position, scratch)
+    def run(begin: int) -> None:
+        end = min(begin + begins.step, frames.stop)
+        if source is None:
+            data, origin = flat(_copied(logits, begin, end)), -begin * frame_size
+            strides = steps * frame_size, frame_size, classes
+        else:
+            batch_stride, step_stride, position_stride, _ = logits.stride()
+            data, origin, strides = source, 0, (batch_stride, step_stride, position_stride)
+        work(LogitTile(data, strides, origin, begin, end))
 
     def take(counter: Array) -> None:
-        while (item := _ticket(counter)) < len(ranges):
-            work(tile(*ranges[item]))
+        while (item := _ticket(counter)) < len(begins):
+            run(begins[item])
 
-    threads.run_items(take, len(ranges), logits.numel() // 4)
+    if len(begins) == 1:
+        run(frames.start)
+    else:
+        threads.run_items(take, len(begins), count // 4)
+
+
+def _copied(logits: torch.Tensor, begin: int, end: int) -> torch.Tensor:
+    """Return a contiguous copy of some frames, in float32 or float64."""
+    logits, steps = logits.detach(), logits.shape[1]
+    if logits.stride(0) == steps * logits.stride(1):
+        part = logits.flatten(0, 1)[begin:end]
+    else:
+        frame = torch.arange(begin, end, device="cpu")
+        part = logits[frame // steps, frame % steps]
+    wide = torch.promote_types(part.dtype, torch.float32)
+    return part.to(wide, memory_format=torch.contiguous_format, copy=True)
 
 
 @kernel

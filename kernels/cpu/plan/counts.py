@@ -27,7 +27,7 @@ def reorder_counts(
         return place.view(weight.shape[1:]).expand_as(weight)
 
     layout = sweep.graphs.tensors.arcs.reweighted(indices)
-    places = regroup(layout, plan.num_states, span, sweep.scores.shape[2]).weight
+    places = regroup(layout, plan.num_states, span, sweep.classes).weight
     first = _first_backward_slots(plan) * span
     for sequences, own in zip(items, counts, strict=True):
         graph = sequences[0] % len(plan.num_states)

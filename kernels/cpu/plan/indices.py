@@ -1,5 +1,6 @@
 """Kernels that turn the ranks and labels of `Slots` into the places that a sweep fetches."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -128,3 +129,9 @@ def frame_index(used: Array, span: int, stride: int) -> Index:
     # Columns rise, and only padding falls back to 0, so the first and last lanes tell a run.
     first, last = lanes[::span], lanes[span - 1 :: span]
     return Index(np.where((last - first == span - 1) & (stride == 1), first, -1), lanes)
+
+
+@functools.lru_cache(maxsize=8)
+def whole_frame_index(count: int, width: int, span: int, stride: int) -> Index:
+    """Return `frame_index` for `count` graphs that read the first `width` columns."""
+    return frame_index(np.broadcast_to(np.arange(width), (count, width)), span, stride)

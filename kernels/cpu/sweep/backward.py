@@ -112,7 +112,8 @@ def backward(
         for lane in range(LANES // SPAN):
             sequence = sequences[lane]
             is_wanted = step <= task.lengths[sequence] and math.isfinite(task.total[sequence].real)
-            frame.begins[lane] = (sequence * wanted.steps + step - 1) * width if is_wanted else -1
+            begin = sequence * wanted.batch_stride + (step - 1) * wanted.step_stride
+            frame.begins[lane] = begin if is_wanted else -1
         write_frame(frame, columns.busiest[graph], users, sites, wanted.posteriors, width)
 
     for lane in range(LANES // SPAN):

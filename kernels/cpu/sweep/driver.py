@@ -11,7 +11,7 @@ from lattice.kernels.cpu import threads
 from lattice.kernels.cpu.arrays import Array, flat, packed
 from lattice.kernels.cpu.formats import with_lanes
 from lattice.kernels.cpu.plan.counts import most_slots, reorder_counts
-from lattice.kernels.cpu.plan.indices import frame_index
+from lattice.kernels.cpu.plan.indices import frame_index, whole_frame_index
 from lattice.kernels.cpu.plan.kept import plan_for
 from lattice.kernels.cpu.plan.plan import Plan, directed_plan
 from lattice.kernels.cpu.sweep.task import BackwardTask, Scores, Task, TraceTask, make_scratch
@@ -61,6 +61,13 @@ def layout_for(sweep: Sweep, sequences: int) -> str:
     return "sparse" if layout == "shared" and sequences < _FEWEST_ACROSS else layout
 
 
+def variant_of(sweep: Sweep, numbers: ModuleType, sequences: int) -> ModuleType:
+    """Return the variant that sweeps this many of the sequences in the format `numbers`."""
+    layout = layout_for(sweep, sequences)
+    sized = with_lanes(numbers, numbers.lanes_for(layout, sequences))
+    return variant_for(sized, layout, sweep.graphs.tensors.arcs.by_state)
+
+
 def cone_of(sweep: Sweep) -> tuple[int, int]:
     """Return the steps from one kept row of alpha to the next, and the size of a cone between."""
     band = sweep.graphs.tensors.arcs
@@ -85,13 +92,8 @@ def run(
     `lengths` [B] are clipped to T. All threads together hold alpha for at most `affordable_steps`,
     unless one alone needs more. Returns the columns of the posteriors, [G, W].
     """
-    layout = layout_for(sweep, len(sequences))
-    variant = variant_for(
-        with_lanes(numbers, numbers.lanes_for(layout, len(sequences))),
-        layout,
-        sweep.graphs.tensors.arcs.by_state,
-    )
-    plan = _plan(sweep, variant, request.width)
+    variant = variant_of(sweep, numbers, len(sequences))
+    plan = plan_of(sweep, variant, request.width)
     items = sequences[:, None].copy()
     if variant.ACROSS:
         spare = -len(sequences) % variant.LANES
@@ -107,10 +109,12 @@ def run(
         trace_task = _trace_task(sweep, plan, *request.path) if request.path else _NO_TRACE
     else:
         counts = np.zeros((len(items), most_slots(plan) * variant.LANES if sweep.counts else 0))
+        posteriors = request.posteriors
         backward_task = BackwardTask(
-            posteriors=request.posteriors.reshape(-1),
+            posteriors=posteriors.ravel("K"),
             counts=counts,
-            steps=sweep.scores.shape[1],
+            batch_stride=posteriors.strides[0] // posteriors.itemsize,
+            step_stride=posteriors.strides[1] // posteriors.itemsize,
             negligible=_NEGLIGIBLE[sweep.precise],
         )
 
@@ -129,8 +133,9 @@ def run(
     return plan.columns.used
 
 
-def _plan(sweep: Sweep, variant: ModuleType, width: int) -> Plan:
-    graphs, classes, leaky = sweep.graphs, sweep.scores.shape[2], sweep.semiring.leak > 0
+def plan_of(sweep: Sweep, variant: ModuleType, width: int) -> Plan:
+    """Return the variant's plan of the sweep's graphs, for `width` columns."""
+    graphs, classes, leaky = sweep.graphs, sweep.classes, sweep.semiring.leak > 0
     plan = plan_for(graphs, variant, classes=classes, width=width, leaky=leaky)
     if sweep.direction is None:
         return plan
@@ -154,7 +159,11 @@ def _task(
         start, start_changes = np.array(start.real), np.array(start.imag)
         final, final_changes = np.array(final.real), np.array(final.imag)
     batch_stride, step_stride, class_stride = scores.stride()
-    in_frame = frame_index(plan.columns.used, variant.SPAN, class_stride)
+    used = plan.columns.used
+    if sweep.narrowed is None and request.width < sweep.classes:
+        in_frame = frame_index(used, variant.SPAN, class_stride)
+    else:
+        in_frame = whole_frame_index(len(used), scores.shape[2], variant.SPAN, class_stride)
     precise = sweep.precise and scores.itemsize > 4
     return Task(
         scores=Scores(flat(scores), batch_stride, step_stride, in_frame, precise),

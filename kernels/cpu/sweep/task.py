@@ -52,7 +52,8 @@ class BackwardTask(NamedTuple):
 
     posteriors: Array  # [B * T * W] zeros at first
     counts: Array  # [items, a graph's backward slots * LANES] zeros at first; or [items, 0]
-    steps: int  # T
+    batch_stride: int  # of the posteriors
+    step_stride: int
     negligible: float  # on a band, posteriors below this may be dropped
 
 

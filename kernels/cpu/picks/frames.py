@@ -1,0 +1,131 @@
+"""The kernels that normalise one tile of logits, and that write its gradient."""
+
+import math
+from typing import NamedTuple
+
+from lattice.kernels.cpu import simd
+from lattice.kernels.cpu.arrays import Array
+from lattice.kernels.cpu.jit import inline, kernel
+from lattice.kernels.cpu.picks import softmax
+from lattice.kernels.cpu.picks.softmax import LANES
+from lattice.kernels.cpu.picks.tiles import LogitTile
+from lattice.kernels.cpu.simd import memory
+from lattice.kernels.cpu.simd.memory import read, write
+from lattice.kernels.interface import LARGE_LOGIT
+
+
+class Frames(NamedTuple):
+    """What belongs to the frames of [B, T, C] logits. A tile counts them in memory's order."""
+
+    time_major: bool
+    classes: int
+    columns: Array  # [G, W] those in use, padded with -1; [G, 0] if W is C
+    normalisers: Array  # [B, T, 2]
+    narrow: Array  # flat: the scores or the posteriors of each frame's W columns
+    batch_stride: int  # of `narrow`
+    step_stride: int
+
+
+@inline
+def _locate(tile: LogitTile, frames: Frames, frame: int) -> tuple[int, int, int]:
+    """Return a frame's sequence, its step, and where its logits begin."""
+    size, steps, _ = frames.normalisers.shape
+    outer, inner = divmod(frame, size if frames.time_major else steps)
+    begin = tile.origin + outer * tile.strides[0] + inner * tile.strides[1]
+    return (inner, outer, begin) if frames.time_major else (outer, inner, begin)
+
+
+@inline
+def _is_large(top: float) -> bool:
+    return LARGE_LOGIT < abs(top) < math.inf
+
+
+@kernel
+def normalise_tile(tile: LogitTile, frames: Frames, lengths: Array) -> None:
+    """Fill the tile's part of `frames.normalisers`, and of the scores `frames.narrow`."""
+    mode = simd.set_float_mode(simd.NO_DENORMALS)
+    logits, classes, columns, scores = tile.logits, frames.classes, frames.columns, frames.narrow
+    width = columns.shape[1]
+    for frame in range(tile.begin, tile.end):
+        sequence, step, begin = _locate(tile, frames, frame)
+        top, mass = 0.0, 1.0
+        if step < read(lengths, sequence):
+            top, mass = softmax.normaliser(logits, begin, classes, tile.strides[1])
+            offset = top if _is_large(top) else 0.0
+            out = sequence * frames.batch_stride + step * frames.step_stride
+            used = 0 if width else classes
+            for at in range(0, used - used % 8, 8):
+                memory.store(scores, out + at, memory.load(logits, begin + at, 8) - offset)
+            for at in range(used - used % 8, used):
+                write(scores, out + at, read(logits, begin + at) - offset)
+            own = sequence * width if len(columns) > 1 else 0
+            while used < width and read(columns, own + used) >= 0:
+                write(scores, out + used, read(logits, begin + read(columns, own + used)) - offset)
+                used += 1
+            for at in range(used, frames.step_stride):
+                write(scores, out + at, -math.inf)
+        pair = 2 * (sequence * frames.normalisers.shape[1] + step)
+        write(frames.normalisers, pair, top)
+        write(frames.normalisers, pair + 1, mass)
+    simd.set_float_mode(mode)
+
+
+@kernel
+def add_up_shifts(normalisers: Array, shifts: Array) -> None:
+    """Fill `shifts` [B] from `normalisers` [B, T, 2]. A product of many sums needs only one log."""
+    for sequence in range(len(shifts)):
+        shift, product = 0.0, 1.0
+        for step in range(normalisers.shape[1]):
+            top = normalisers[sequence, step, 0]
+            shift -= 0.0 if _is_large(top) else top
+            product *= normalisers[sequence, step, 1]
+            if product > 1e250:
+                shift, product = shift - math.log(product), 1.0
+        shifts[sequence] = shift - math.log(product)
+
+
+@kernel
+def gradient_tile(
+    tile: LogitTile, frames: Frames, origin: int, upstream: Array, out: Array
+) -> None:
+    """Write the gradient by the tile's logits to `out`, which may be those logits.
+
+    The posteriors are `frames.narrow`, where those of the very first frame would be at `origin`.
+    """
+    mode = simd.set_float_mode(simd.NO_DENORMALS)
+    classes, columns, posteriors = frames.classes, frames.columns, frames.narrow
+    width = columns.shape[1]
+    for frame in range(tile.begin, tile.end):
+        sequence, step, begin = _locate(tile, frames, frame)
+        own = origin + sequence * frames.batch_stride + step * frames.step_stride
+        scale, target = read(upstream, sequence), (frame - tile.begin) * classes
+        if scale == 0 or _are_zeros(posteriors, own, width if width else classes):
+            for at in range(target, target + classes):
+                write(out, at, 0.0)
+            continue
+        pair = 2 * (sequence * frames.normalisers.shape[1] + step)
+        top, mass = read(frames.normalisers, pair), read(frames.normalisers, pair + 1)
+        softmax.write_exponentials(tile.logits, begin, classes, top, -scale / mass, out, target)
+        whole = 0 if width else classes - classes % 8
+        for at in range(0, whole, 8):
+            part = memory.load(posteriors, own + at, 8) * scale
+            memory.store(out, target + at, memory.load(out, target + at, 8) + part)
+        for at in range(whole, width if width else classes):
+            column = read(columns, sequence * width + at) if width else at
+            if column < 0:
+                break
+            write(
+                out,
+                target + column,
+                read(out, target + column) + scale * read(posteriors, own + at),
+            )
+    simd.set_float_mode(mode)
+
+
+@inline
+def _are_zeros(values: Array, begin: int, count: int) -> bool:
+    for at in range(begin, begin + count, LANES):
+        part = memory.load_part(values, at, min(begin + count - at, LANES), 0.0, LANES)
+        if simd.sum_of_lanes(part) != 0:
+            return False
+    return True

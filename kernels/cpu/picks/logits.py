@@ -1,0 +1,141 @@
+"""The back end's `normalise` and `spread_less_softmax`.
+
+A large gradient's memory is reserved in the forward pass. Until the backward pass, it holds the
+posteriors and the scores of the columns in use, and the rest of its pages stay untouched. The
+gradient is then written from its last frame to its first, over what it no longer needs.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+from lattice.kernels.cpu.arrays import Array, empty, flat, packed
+from lattice.kernels.cpu.launch import columns_in_use
+from lattice.kernels.cpu.picks.frames import Frames, add_up_shifts, gradient_tile, normalise_tile
+from lattice.kernels.cpu.picks.tiles import LogitTile, for_each_tile
+from lattice.kernels.interface import GradientShape, Narrowed, Normalised, Sweep
+
+Tensor = torch.Tensor
+
+_WORTH_RESERVING = 2**18
+"""The fewest logits whose gradient's memory is reserved."""
+
+_SET_ASIDE = 2**15
+"""How many posteriors are copied at a time, where the gradient would overwrite them too early."""
+
+_ALL_COLUMNS = np.zeros((1, 0), np.int64)
+
+
+def normalise(sweep: Sweep, width: int, reserve: bool) -> Normalised:
+    """See `FusingBackend.normalise`."""
+    logits = sweep.scores
+    size, steps, classes = logits.shape
+    dtype, time_major = np.dtype(f"f{max(logits.itemsize, 4)}"), logits.stride(0) < logits.stride(1)
+    shape, posteriors = (size, steps, -(-width // 8) * 8), None  # A sweep loads whole vectors.
+    is_smaller = width * dtype.itemsize < classes * logits.itemsize
+    if reserve and is_smaller and logits.numel() > _WORTH_RESERVING:
+        count = size * steps * width
+        room = np.empty(max(-(-logits.nbytes // dtype.itemsize), count + math.prod(shape)), dtype)
+        room[:count] = 0
+        posteriors = _by_sequence(torch.from_numpy(room)[:count], size, steps, time_major)
+        scores = room[count : count + math.prod(shape)].reshape(shape)
+    else:
+        scores = np.empty(shape, dtype)
+    normalisers, shifts, lengths = np.empty((size, steps, 2)), np.empty(size), packed(sweep.lengths)
+    frames = Frames(
+        time_major=time_major,
+        classes=classes,
+        columns=_ALL_COLUMNS if width == classes else columns_in_use(sweep, width),
+        normalisers=normalisers,
+        narrow=scores.ravel(),
+        batch_stride=steps * shape[2],
+        step_stride=shape[2],
+    )
+    for_each_tile(_as_grid(logits, time_major), lambda tile: normalise_tile(tile, frames, lengths))
+    add_up_shifts(normalisers, shifts)
+    narrowed = Narrowed(classes, width, posteriors)
+    sweep = sweep._replace(scores=torch.from_numpy(scores), narrowed=narrowed)
+    return Normalised(sweep, torch.from_numpy(shifts), torch.from_numpy(normalisers))
+
+
+def spread_less_softmax(
+    logits: Tensor,
+    normalisers: Tensor,
+    values: Tensor,
+    columns: Tensor,
+    upstream: Tensor,
+    shape: GradientShape,
+    overwrite: bool,
+) -> Tensor:
+    """See `FusingBackend.spread_less_softmax`."""
+    (size, steps, classes), dtype, time_major = shape
+    grid, scales = _as_grid(logits, time_major), packed(upstream)
+    in_place = overwrite and _is_reserved(values, shape)
+    if in_place:
+        storage = torch.empty(0, dtype=dtype, device="cpu").set_(values.untyped_storage())
+        result = storage[: grid.numel()].view(grid.shape)
+    else:
+        result = empty(grid.shape, dtype)
+    frames = Frames(
+        time_major=time_major,
+        classes=classes,
+        columns=packed(columns),
+        normalisers=packed(normalisers),
+        narrow=flat(values),
+        batch_stride=values.stride(0),
+        step_stride=values.stride(1),
+    )
+
+    def write(part: range, source: Frames, origin: int) -> None:
+        def work(tile: LogitTile) -> None:
+            own = slice(tile.begin * classes, tile.end * classes)
+            if dtype.itemsize > 2:
+                gradient_tile(tile, source, origin, scales, flat(result)[own])
+                return
+            gradient_tile(tile, source, origin, scales, tile.logits)  # That is the tile's own copy.
+            with torch.inference_mode():  # Then any thread can write to any kind of tensor.
+                result.view(-1)[own].copy_(torch.from_numpy(tile.logits))
+
+        for_each_tile(grid, work, part)
+
+    if not in_place:
+        write(range(size * steps), frames, 0)
+    width, end = values.shape[2], size * steps * in_place
+    while end > 0:
+        # The gradient of the frames from `begin` on lies past all posteriors that are still needed.
+        begin = -(-end * width * values.itemsize // (classes * dtype.itemsize))
+        if (end - begin) * width >= _SET_ASIDE:
+            write(range(begin, end), frames, 0)
+        else:
+            begin = max(end - _SET_ASIDE // width - 1, 0)
+            aside: Array = frames.narrow[begin * width : end * width].copy()
+            write(range(begin, end), frames._replace(narrow=aside), -begin * width)
+        end = begin
+    return _by_sequence(result, size, steps, time_major, classes)
+
+
+def _is_reserved(values: Tensor, shape: GradientShape) -> bool:
+    """Return whether `values` begin a storage that can hold the gradient, in the same order."""
+    ordered = values.transpose(0, 1) if shape.time_major else values
+    return (
+        ordered.is_contiguous()
+        and values.storage_offset() == 0
+        and values.nbytes
+        < math.prod(shape.sizes) * shape.dtype.itemsize
+        <= values.untyped_storage().nbytes()
+    )
+
+
+def _as_grid(logits: Tensor, time_major: bool) -> Tensor:
+    """Return [B, T, 1, C] or [T, B, 1, C], whichever has the frames in memory's order."""
+    return (logits.transpose(0, 1) if time_major else logits).unsqueeze(2)
+
+
+def _by_sequence(
+    memory: Tensor, size: int, steps: int, time_major: bool, width: int = -1
+) -> Tensor:
+    """Return contiguous `memory` as [B, T, width]."""
+    if time_major:
+        return memory.view(steps, size, width).transpose(0, 1)
+    return memory.view(size, steps, width)
