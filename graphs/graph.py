@@ -98,45 +98,44 @@ class Graph(Remembers):
         symbols: Symbols = None,
         output_symbols: Symbols = None,
     ) -> None:
-        try:
-            self._set_arcs(src, dst, label, output_labels, start)
-            self._set(
-                weight=weight,
-                start=start,
-                final=final,
-                leak=leak,
-                symbols=symbols,
-                output_symbols=output_symbols,
-            )
-        except NoValuesError as error:
-            self.__dict__ = vars(_derived(Unbuilt(error), {}))
+        fields = {"src": src, "dst": dst, "label": label, "output_labels": output_labels}
+        others = {"leak": leak, "symbols": symbols, "output_symbols": output_symbols}
+        self.__dict__ = vars(self._filled(fields, weight, start, final, others))
 
-    def _set_arcs(self, src: Any, dst: Any, label: Any, output_labels: Any, start: Any) -> None:
-        """Check and take the fields that `replace` cannot change."""
-        self._num_states = size = len(values.weights(start, "start", None, "state")[0])
-        src = values.indices(src, "src", high=size - 1)
-        dst = values.indices(dst, "dst", len(src), high=size - 1)
-        label = values.indices(label, "label", len(src), low=EPSILON)
-        self._num_arcs = len(src)
-        self._given = Arcs(src, dst, label, *[np.zeros(0)] * 3)  # Learned weights are 0 here.
-        if output_labels is not None:
-            output_labels = values.indices(output_labels, "output_labels", len(src), low=EPSILON)
-        self._output_labels: IntArray | None = output_labels
-        self._has_epsilons = bool((label == EPSILON).any())
+    @builds_graph
+    def _filled(
+        self, fields: dict[str, Any], weight: Any, start: Any, final: Any, others: dict[str, Any]
+    ) -> "Graph":
+        """Check and take the arguments of the constructor."""
+        starts = values.weights(start, "start", None, "state")
+        size = len(starts[0])
+        src = values.indices(fields["src"], "src", high=size - 1)
+        dst = values.indices(fields["dst"], "dst", len(src), high=size - 1)
+        label = values.indices(fields["label"], "label", len(src), low=EPSILON)
+        if (output := fields["output_labels"]) is not None:
+            output = values.indices(output, "output_labels", len(src), low=EPSILON)
+        self._set_arcs(Arcs(src, dst, label, np.zeros(0), starts[0], np.zeros(0)), output)
+        self._set_weights("weight", *values.weights(weight, "weight", len(src), "arc"))
+        self._set_weights("start", *starts)
+        self._set(final=final, **others)
+        return self
+
+    def _set_arcs(self, arcs: Arcs, output_labels: IntArray | None) -> None:
+        """Take checked arrays, among them the fields that `replace` cannot change."""
+        self._num_states, self._num_arcs = len(arcs.start), len(arcs.src)
+        self._given = arcs  # Learned weights are 0 here.
+        self._output_labels = output_labels
+        self._has_epsilons = bool(arcs.label.min(initial=0) == EPSILON)
         self._learned: dict[str, Learned] = {}
         self._of_structure: dict[Hashable, Any] = {}  # What `replace` cannot change is cached here.
+        self._of_arcs: dict[Hashable, Any] = {}  # And here, what only new arc weights change.
         self._device = torch.device("cpu")
 
     def _set(self, **fields: Any) -> None:
         """Check and take the fields that `replace` can change."""
         self._learned = {name: each for name, each in self._learned.items() if name not in fields}
         for name in [name for name in FIELDS if name in fields]:
-            array, learned = values.weights(fields[name], name, *self._length_of(name))
-            if learned is not None and self._has_epsilons:
-                array, learned = self._as_constant(learned, name), None
-            self._given = self._given._replace(**dict[str, Any]({name: array}))
-            if learned is not None:
-                self._learned[name] = learned
+            self._set_weights(name, *values.weights(fields[name], name, *self._length_of(name)))
         if "leak" in fields:
             leak = fields["leak"]
             size = self.num_states
@@ -146,9 +145,16 @@ class Graph(Remembers):
         if "output_symbols" in fields:
             self._output_symbols = as_table(fields["output_symbols"])
         if "weight" in fields:
-            self._of_arcs: dict[Hashable, Any] = {}  # Caches what only new arc weights change.
+            self._of_arcs = {}
         self._memo = {}
         self._handle = new_handle(self)
+
+    def _set_weights(self, name: str, array: FloatArray, learned: Learned | None) -> None:
+        if learned is not None and self._has_epsilons:
+            array, learned = self._as_constant(learned, name), None
+        self._given = self._given._replace(**dict[str, Any]({name: array}))
+        if learned is not None:
+            self._learned[name] = learned
 
     def _length_of(self, name: str) -> tuple[int, str]:
         return (self.num_arcs, "arc") if name == "weight" else (self.num_states, "state")
@@ -435,6 +441,17 @@ def require_graph(graph: object, name: str) -> None:
     """Refuse anything but a `Graph`."""
     if not isinstance(graph, Graph):
         raise InputError(f"{name} must be a Graph, but is {type(graph).__name__}")
+
+
+def unchecked_graph(arcs: Arcs, output_labels: IntArray | None, like: Graph) -> Graph:
+    """Return a graph that owns these arrays, which are parts of `like`, and has its symbols.
+
+    For a small graph, the constructor's checks take longer than all else.
+    """
+    graph = Graph.__new__(Graph)
+    graph._set_arcs(arcs, output_labels)
+    graph._set(leak=None, symbols=like.symbols, output_symbols=like.output_symbols)
+    return graph
 
 
 def _derived(source: Graph | Unbuilt, learned: dict[str, Learned]) -> Graph:

@@ -1,5 +1,6 @@
-"""Union, concatenation and closure."""
+"""Union and its inverse, concatenation and closure."""
 
+import itertools
 from collections.abc import Iterable
 
 import numpy as np
@@ -8,8 +9,8 @@ import torch
 from lattice.errors import InputError
 from lattice.graphs.algebra.draft import Draft, draft_of, finish, possible
 from lattice.graphs.algebra.tables import common, output_table
-from lattice.graphs.core.arcs import EPSILON, IntArray
-from lattice.graphs.graph import Graph, builds_graph, require_graph
+from lattice.graphs.core.arcs import EPSILON, Arcs, IntArray, stable_order
+from lattice.graphs.graph import Graph, builds_graph, require_graph, unchecked_graph
 
 
 @builds_graph
@@ -24,6 +25,33 @@ def union(*graphs: Graph | Iterable[Graph]) -> Graph:
     """
     listed = _listed(graphs)
     return _finish(_side_by_side(listed)[0], listed)
+
+
+def separate(graph: Graph, first: IntArray) -> list[Graph]:
+    """Undo `union`: return the graphs that begin at the states `first`, which rise from 0."""
+    states = [*first.tolist(), graph.num_states]
+    owner = np.arange(len(first)).repeat(np.diff(states))[graph._given.src]
+    order = stable_order(owner)
+    arcs = [0, *np.bincount(owner, minlength=len(first)).cumsum().tolist()]
+    bounds = zip(itertools.pairwise(states), itertools.pairwise(arcs), strict=True)
+    whole, output = graph._given, graph._output_labels
+    learned = draft_of(graph) if graph._is_learned else None
+    parts = []
+    for (low, high), (begin, end) in bounds:
+        own = order[begin:end]
+        part = Arcs(
+            src=whole.src[own] - low,
+            dst=whole.dst[own] - low,
+            label=whole.label[own],
+            weight=whole.weight[own],
+            start=whole.start[low:high].copy(),
+            final=whole.final[low:high].copy(),
+        )
+        parts.append(unchecked_graph(part, None if output is None else output[own], graph))
+        if learned is not None:
+            ends = {"start": learned.start[low:high], "final": learned.final[low:high]}
+            parts[-1] = parts[-1].replace(weight=learned.weight[torch.from_numpy(own)], **ends)
+    return parts
 
 
 @builds_graph

@@ -14,6 +14,8 @@ FloatArray = NDArray[np.float64]
 EPSILON = -1
 LARGEST_INDEX = 2**31 - 2
 """States and labels are stored as 32-bit integers."""
+_FEW = 256
+"""No way to sort this many numbers is worth looking for."""
 
 
 class Arcs(NamedTuple):
@@ -55,9 +57,45 @@ def log_sum_by(group: IntArray, weight: FloatArray, size: int) -> FloatArray:
     return total
 
 
+def stable_order(numbers: IntArray) -> IntArray:
+    """Return the indices that sort `numbers`, equal ones in the order in which they stand."""
+    if len(numbers) > _FEW and numbers.min() >= 0 and numbers.max() < 2**16:
+        return numbers.astype(np.uint16).argsort(kind="stable")  # That takes linear time.
+    return numbers.argsort(kind="stable")
+
+
+def inverse(order: IntArray) -> IntArray:
+    """Return where each index stands in the permutation `order`."""
+    place = np.empty_like(order)
+    place[order] = np.arange(len(order))
+    return place
+
+
+def distinct(numbers: IntArray) -> IntArray:
+    """Return `np.unique(numbers)`. That hashes them first, which takes several times as long."""
+    ordered = np.sort(numbers)
+    result: IntArray = ordered[_is_new(ordered)]
+    return result
+
+
+def numbered_values(numbers: IntArray) -> tuple[IntArray, IntArray]:
+    """Return the `distinct` numbers, and each one's place among them: quickly, if nearly sorted."""
+    order = stable_order(numbers)
+    ordered = numbers[order]
+    is_new, place = _is_new(ordered), np.empty_like(order)
+    place[order] = is_new.cumsum() - 1
+    return ordered[is_new], place
+
+
+def _is_new(ordered: IntArray) -> NDArray[np.bool_]:
+    is_new = np.ones(len(ordered), bool)
+    is_new[1:] = ordered[1:] != ordered[:-1]
+    return is_new
+
+
 def rank_within(group: IntArray) -> IntArray:
     """Return, for each element, how many earlier ones are in the same `group`."""
-    order = np.argsort(group, kind="stable")
+    order = stable_order(group)
     ordered = group[order]
     rank = np.empty_like(order)
     rank[order] = np.arange(len(group)) - np.searchsorted(ordered, ordered)
@@ -77,10 +115,15 @@ def join(
 
     `check` is given their number before they are made, and may raise.
     """
-    order = np.argsort(right, kind="stable")
-    ordered = right[order]
-    begin = np.searchsorted(ordered, left, side="left")
-    count = np.searchsorted(ordered, left, side="right") - begin
+    order = stable_order(right)
+    size = int(max(left.max(initial=0), right.max(initial=0))) + 1
+    if size <= len(left) + len(right) and min(left.min(initial=0), right.min(initial=0)) == 0:
+        counts = np.bincount(right, minlength=size)  # A table is quicker than searching.
+        begin, count = (counts.cumsum() - counts)[left], counts[left]
+    else:
+        ordered = right[order]
+        begin = np.searchsorted(ordered, left, side="left")
+        count = np.searchsorted(ordered, left, side="right") - begin
     if check is not None:
         check(int(count.sum()))
     i, place = ranges(begin, count)

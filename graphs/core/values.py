@@ -58,10 +58,10 @@ def indices(
 ) -> IntArray:
     """Return whole numbers from `low` to `high`; if `size` is given, one for each arc."""
     array = _numbers(values, name)
-    good = (array >= low) & (array <= high)
-    if array.dtype.kind == "f":
-        good &= array == np.floor(array)
-    _refuse(~good, array, name, f"a whole number from {low} to {high}")
+    is_float = array.dtype.kind == "f"
+    if is_float or (len(array) and not low <= int(array.min()) <= int(array.max()) <= high):
+        good = (array >= low) & (array <= high) & (not is_float or array == np.floor(array))
+        _refuse(~good, array, name, f"a whole number from {low} to {high}")
     return _sized(array.astype(np.int64, copy=False), name, size, "arc")
 
 

@@ -19,8 +19,10 @@ from lattice.graphs.core.arcs import (
     LARGEST_INDEX,
     Arcs,
     IntArray,
+    inverse,
     join,
     links,
+    numbered_values,
     running_total,
 )
 from lattice.graphs.core.building import require_readable
@@ -69,8 +71,9 @@ def _expanded(graph: Graph, unit: Unit) -> Draft:
     output = outputs(graph)
     real, epsilon = np.flatnonzero(arcs.label != EPSILON), np.flatnonzero(arcs.label == EPSILON)
     base = int(arcs.label.max(initial=0)) + 2
-    visits, visit_of = np.unique(arcs.dst[real] * base + arcs.label[real], return_inverse=True)
-    at, units, first = visits // base, visits % base, np.arange(len(visits)) * size
+    visits, visit_of = numbered_values(arcs.dst[real] * base + arcs.label[real])
+    at, first = visits // base, np.arange(len(visits)) * size
+    units = visits - at * base
     rests = np.flatnonzero(arcs.start != -np.inf)
     rests = rests if unit.blank is None else np.union1d(rests, at)
     rest = len(visits) * size + np.arange(len(rests))
@@ -81,7 +84,8 @@ def _expanded(graph: Graph, unit: Unit) -> Draft:
         count_arcs(len(rests) + len(visits) * len(unit.leave))
 
     def paid(units: Any, place: Any) -> torch.Tensor:
-        return table[units % len(table), place]
+        row = units if len(table) > 1 else np.zeros_like(units)
+        return table.take(torch.from_numpy(row * table.shape[1] + place))
 
     def into(state: int, visit: Any = slice(None)) -> tuple[IntArray, IntArray]:
         return first[visit] + state, units[visit] * unit.scale[state] + unit.shift[state]
@@ -121,7 +125,7 @@ def _expanded(graph: Graph, unit: Unit) -> Draft:
 
     # In the order of the graph of units, so that a band stays one.
     order = np.argsort(np.concatenate([at.repeat(size), rests, junctions // base]), kind="stable")
-    number, nowhere = np.argsort(order), weight.new_full((len(order),), -np.inf)
+    number, nowhere = inverse(order), weight.new_full((len(order),), -np.inf)
     src, dst, label, output_labels = (
         np.concatenate([np.broadcast_to(getattr(part, field), len(part.src)) for part in parts])
         for field in ("src", "dst", "label", "output")
@@ -154,7 +158,10 @@ def _joined(*groups: Any) -> _Exits:
 
 def _junctions(epsilons: Arcs, exits: _Exits, base: int) -> IntArray:
     """Return `state * base + barred + 1`, sorted, for all that epsilons can lead to."""
-    found, new = np.zeros(0, np.int64), np.unique(exits.at * base + exits.barred + 1)
+    found = np.zeros(0, np.int64)
+    if not len(epsilons.src):
+        return found
+    new = np.unique(exits.at * base + exits.barred + 1)
     for _ in range(_SHALLOW):
         way, arc = join(new // base, epsilons.src, _require_arcs)
         new = np.setdiff1d(epsilons.dst[arc] * base + new[way] % base, found)

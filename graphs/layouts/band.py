@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from lattice._tensors import constant
-from lattice.graphs.core.arcs import ArcList, Arcs, rank_within
+from lattice.graphs.core.arcs import ArcList, Arcs, distinct, rank_within
 
 MOST_SLOTS = 8
+_SAMPLE = 1024
 
 
 class Band(NamedTuple):
@@ -53,10 +54,13 @@ class Band(NamedTuple):
 def slots_needed(arcs: Arcs) -> Counter[int] | None:
     """Return how many slots each offset needs, or None if there are too many offsets."""
     offset = arcs.dst - arcs.src
-    distinct = np.unique(offset)
-    if len(distinct) > MOST_SLOTS:
+    # Most graphs that are no band show it in their last few arcs.
+    if (
+        len(distinct(offset[-_SAMPLE:])) > MOST_SLOTS
+        or len(offsets := distinct(offset)) > MOST_SLOTS
+    ):
         return None
-    return Counter({int(o): int(np.bincount(arcs.dst[offset == o]).max()) for o in distinct})
+    return Counter({int(o): int(np.bincount(arcs.dst[offset == o]).max()) for o in offsets})
 
 
 def common_offsets(needs: Iterable[Counter[int] | None]) -> tuple[int, ...] | None:

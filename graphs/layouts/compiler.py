@@ -6,8 +6,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from lattice._tensors import moved
-from lattice.graphs.core.arcs import Arcs, IntArray
+from lattice.graphs.core.arcs import Arcs, IntArray, distinct
 from lattice.graphs.core.stand_ins import summed_arcs
 from lattice.graphs.graph import Graph
 from lattice.graphs.layouts.band import Band, common_offsets, make_band, slots_needed
@@ -31,9 +30,6 @@ class GraphTensors(NamedTuple):
         ends = change(self.num_states), change(self.start), change(self.final)
         return GraphTensors(*ends, self.arcs.map(change))
 
-    def to(self, device: torch.device) -> "GraphTensors":
-        return self.map(lambda part: moved(part, device))
-
     def repeated(self, size: int) -> "GraphTensors":
         """Return `size` graphs, where there is one for all."""
         if len(self.num_states) == size:
@@ -50,7 +46,7 @@ def compile_graphs(graphs: Sequence[Graph]) -> GraphTensors:
     folded = [summed_arcs(graph) for graph in graphs]
     start = stack([arcs.start for arcs in folded], -np.inf)
     final = stack([arcs.final for arcs in folded], -np.inf)
-    labels = [label for label in each(_state_labels) if label is not None]
+    labels = [label for label in each(state_labels) if label is not None]
     state_label = stack(labels, -1).long() if len(labels) == len(graphs) else None
     offsets = common_offsets(each(slots_needed))
     layout: Band | Sparse
@@ -77,10 +73,10 @@ def analysis(graph: Graph, analyse: Callable[[Arcs], Result]) -> Result:
 
 def distinct_labels(arcs: Arcs) -> IntArray:
     """Return the labels in use, sorted."""
-    return np.unique(arcs.label)
+    return distinct(arcs.label)
 
 
-def _state_labels(arcs: Arcs) -> IntArray | None:
+def state_labels(arcs: Arcs) -> IntArray | None:
     """Return the label of the arcs into each state (-1 for none), or None if they differ."""
     label = np.full(len(arcs.start), -1, dtype=np.int64)
     label[arcs.dst] = arcs.label

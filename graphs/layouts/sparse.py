@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lattice.graphs.core.arcs import ArcList, Arcs, FloatArray, IntArray, rank_within
+from lattice.graphs.core.arcs import ArcList, Arcs, FloatArray, IntArray, inverse, stable_order
 
 SLICE = 32
 """States in a slice."""
@@ -68,7 +68,7 @@ class Sparse(NamedTuple):
 
 
 class HostSlices(NamedTuple):
-    """The fields of `Slices` for one graph."""
+    """The fields of `Slices`, as arrays. For one graph, they lack the first axis."""
 
     state: NDArray[np.int32]
     degree: NDArray[np.int32]
@@ -78,12 +78,35 @@ class HostSlices(NamedTuple):
     weight: FloatArray
 
 
+class _Union(NamedTuple):
+    """G graphs with A arcs in all. Each has a place for every rank: its states, then spare ones."""
+
+    ranks: IntArray  # [G]
+    state: NDArray[np.int32]  # [places] its number in its graph, or -1
+    label: NDArray[np.int32]  # [A]
+    weight: FloatArray  # [A]
+
+
 _PADDING = {"state": -1, "degree": 0, "first": 2**62, "other": 0, "label": -1, "weight": -np.inf}
 
 
 def slice_arcs(arcs: Arcs) -> tuple[HostSlices, HostSlices]:
     """Return one graph's incoming and outgoing arcs."""
-    return _slice(arcs, arcs.dst, arcs.src), _slice(arcs, arcs.src, arcs.dst)
+    sides = slice_union(arcs, np.array([len(arcs.start)]))
+    incoming, outgoing = (HostSlices(*(field[0] for field in side)) for side in sides)
+    return incoming, outgoing
+
+
+def slice_union(arcs: Arcs, sizes: IntArray) -> tuple[HostSlices, HostSlices]:
+    """Return the incoming and outgoing arcs of G graphs side by side, with `sizes` states each."""
+    ranks = np.maximum(1, -(-sizes // SLICE)) * SLICE
+    number = np.arange(len(arcs.start)) - (sizes.cumsum() - sizes).repeat(sizes)
+    place = number + (ranks.cumsum() - ranks).repeat(sizes)
+    state = np.full(ranks.sum(), -1, np.int32)
+    state[place] = number
+    src, dst = place[arcs.src], place[arcs.dst]
+    union = _Union(ranks, state, arcs.label.astype(np.int32), arcs.weight)
+    return _slice(union, dst, src), _slice(union, src, dst)
 
 
 def make_sparse(
@@ -106,27 +129,41 @@ def stack(vectors: Sequence[NDArray[Any]], padding: float) -> torch.Tensor:
     return torch.from_numpy(result)
 
 
-def _slice(arcs: Arcs, own: IntArray, other: IntArray) -> HostSlices:
-    """Group the arcs by the state at their `own` end."""
-    size = len(arcs.start)
-    ranks = max(1, -(-size // SLICE)) * SLICE
-    degree = np.bincount(own, minlength=ranks)
-    state = np.argsort(-degree, kind="stable")
-    degree, rank = degree[state], np.argsort(state)[own]
-    state[size:] = -1
-    first = np.concatenate([[0], np.cumsum(degree[::SLICE] * SLICE)])
-    slot = first[rank // SLICE] + rank_within(rank) * SLICE + rank % SLICE
+def _slice(union: _Union, own: IntArray, other: IntArray) -> HostSlices:
+    """Group the arcs by the place at their `own` end."""
+    count, slices = len(union.ranks), union.ranks // SLICE
+    degree = np.bincount(own, minlength=len(union.state))
+    ranked = stable_order(
+        (np.arange(1, count + 1) * degree.max(initial=1) * 2).repeat(union.ranks) - degree
+    )
+    is_slice = np.arange(slices.max()) < slices[:, None]
+    first = np.zeros((count, slices.max() + 1), np.int64)
+    first[:, 1:][is_slice] = degree[ranked[::SLICE]] * SLICE
+    first = first.cumsum(1)
+    slots = max(1, first.max())
+    # Sorted by place, an arc lies `SLICE` slots after the one before it, unless it is the first.
+    begin = (first[:, :-1] + slots * np.arange(count)[:, None])[is_slice]
+    origin = (begin[:, None] + np.arange(SLICE)).ravel()[inverse(ranked)]
+    origin -= (degree.cumsum() - degree) * SLICE
+    slot = np.empty_like(own)
+    slot[stable_order(own)] = origin.repeat(degree) + np.arange(0, len(own) * SLICE, SLICE)
+    first[:, 1:][~is_slice] = _PADDING["first"]
 
-    def by_slot(name: str, values: NDArray[Any], dtype: Any) -> NDArray[Any]:
-        slots = np.full(first[-1], _PADDING[name], dtype=dtype)
-        slots[slot] = values
-        return slots
+    def by_rank(name: str, values: NDArray[Any]) -> NDArray[np.int32]:
+        matrix = np.full((*is_slice.shape, SLICE), _PADDING[name], np.int32)
+        matrix[is_slice] = values[ranked].reshape(-1, SLICE)
+        return matrix.reshape(count, -1)
+
+    def by_slot(name: str, values: NDArray[Any]) -> NDArray[Any]:
+        vector = np.full(count * slots, _PADDING[name], values.dtype)
+        vector[slot] = values
+        return vector.reshape(count, slots)
 
     return HostSlices(
-        state=state.astype(np.int32),
-        degree=degree.astype(np.int32),
+        state=by_rank("state", union.state),
+        degree=by_rank("degree", degree),
         first=first,
-        other=by_slot("other", other, np.int32),
-        label=by_slot("label", arcs.label, np.int32),
-        weight=by_slot("weight", arcs.weight, np.float64),
+        other=by_slot("other", union.state[other]),
+        label=by_slot("label", union.label),
+        weight=by_slot("weight", union.weight),
     )
