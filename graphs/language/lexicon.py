@@ -5,15 +5,14 @@ from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
-import numpy as np
 import torch
 
 from lattice.errors import InputError
-from lattice.graphs.core.arcs import EPSILON, FloatArray, IntArray, ranges
 from lattice.graphs.core.building import untraced
-from lattice.graphs.graph import FORMAT_VERSION, Graph, check_version
+from lattice.graphs.graph import FORMAT_VERSION, Graph, Symbols, check_version
+from lattice.graphs.language.spelling import make_spellings, spell_all, word_loop
 from lattice.graphs.language.text import canonical, canonical_labels
-from lattice.graphs.symbols import SymbolTable
+from lattice.graphs.symbols import SymbolTable, as_table
 
 Words = str | Iterable[str]
 """A transcript: a list of words, or a string with spaces between them."""
@@ -30,14 +29,22 @@ class Lexicon:
             with spaces between its phones, or a list of phones.
         silence: a phone that may stand once before, between and after the words.
         silence_probability: how likely it is in each of those places.
+        unknown: the word that stands for any that the lexicon lacks. If `pronunciations` lack it
+            too, it is added, and pronounced as one phone of the same name.
+        phones: a model's own token table, whose labels are kept: a list, `{token: column}` or a
+            `SymbolTable`. It may have tokens that no word uses, such as the blank.
 
-    `words` numbers the words in the order given. `phones` numbers the phones in sorted order.
+    `words` numbers the words in the order given. `phones` numbers the phones, by default in sorted
+    order.
 
     >>> lexicon = Lexicon({"to": "T UW", "the": ["DH AH", "DH IY"]}, silence="SIL")
     >>> list(lexicon.phones)
     ['AH', 'DH', 'IY', 'SIL', 'T', 'UW']
     >>> lexicon.spell("to the").num_arcs
     12
+    >>> lexicon = Lexicon({"no": "n o"}, unknown="?", phones=["-", "o", "n", "?"])
+    >>> lexicon.spell("no way").label
+    tensor([2, 1, 3])
     """
 
     @untraced
@@ -47,28 +54,56 @@ class Lexicon:
         *,
         silence: str | None = None,
         silence_probability: float = 0.5,
+        unknown: str | None = None,
+        phones: Symbols = None,
     ) -> None:
-        if not (silence is None or (isinstance(silence, str) and silence.split() == [silence])):
+        self._table = table = _read_table(phones)
+        is_phone = isinstance(silence, str) and (
+            silence.split() == [silence] or silence in (table or ())
+        )
+        if not (silence is None or is_phone):
             raise InputError(f"silence is {silence!r}, but must be one phone, or None")
         is_number = isinstance(silence_probability, (float, Real))
         if not (is_number and 0 <= silence_probability <= 1):
             raise InputError(f"silence_probability is {silence_probability!r}, but must be 0 to 1")
+        if not (unknown is None or (isinstance(unknown, str) and unknown.split() == [unknown])):
+            raise InputError(f"unknown is {unknown!r}, but must be one word, or None")
         self._choices = _read_choices(pronunciations)
+        if unknown is not None and canonical(unknown) not in map(canonical, self._choices):
+            self._choices[unknown] = {(unknown,): 1.0}
         self._silence, self._silence_probability = silence, float(silence_probability)
-        spellings = [phones for choices in self._choices.values() for phones in choices]
-        used = [phone for phones in spellings for phone in phones]
+        self._unknown = unknown
+        spellings = [spelling for choices in self._choices.values() for spelling in choices]
+        used = [phone for spelling in spellings for phone in spelling]
         self.words = SymbolTable(list(self._choices))
         self._canonical = canonical_labels(self.words)
-        self.phones = SymbolTable(sorted({*used} if silence is None else {*used, silence}))
-        # Word w has _count[w] pronunciations from _first[w]. Each has _length phones from _begin.
-        self._count = np.array([len(choices) for choices in self._choices.values()])
-        self._first = self._count.cumsum() - self._count
-        self._length = np.array([len(phones) for phones in spellings])
-        self._begin = self._length.cumsum() - self._length
-        self._phone = np.array(self.phones.encode(used))
-        odds = np.array([p for choices in self._choices.values() for p in choices.values()])
-        self._weight = np.log(odds) - np.log(np.add.reduceat(odds, self._first)).repeat(self._count)
+        names = sorted({*used} if silence is None else {*used, silence})
+        self.phones = SymbolTable(names) if table is None else table
+        self._labels = self._labels_of(names)  # of the phones in use
+        self._spellings = make_spellings(
+            choices=[len(choices) for choices in self._choices.values()],
+            length=[len(spelling) for spelling in spellings],
+            phone=[self._labels[phone] for phone in used],
+            odds=[odds for choices in self._choices.values() for odds in choices.values()],
+            silence=None if silence is None else self._labels[silence],
+            silence_probability=self._silence_probability,
+        )
         self._graph: Graph | None = None
+
+    def _labels_of(self, names: list[str]) -> dict[str, int]:
+        alike = canonical_labels(self.phones)
+        labels = {name: self.phones.get(name, alike.get(canonical(name), -1)) for name in names}
+        if missing := [name for name, label in labels.items() if label < 0]:
+            more = f", and {len(missing) - 1} more: {missing[1:6]}" if missing[1:] else ""
+            raise InputError(f"phones lacks {self._describe(missing[0])}{more}")
+        return labels
+
+    def _describe(self, phone: str) -> str:
+        """Name a phone in an error, with a word that has it."""
+        for word, choices in self._choices.items():
+            if any(phone in spelling for spelling in choices):
+                return f"{phone!r}, a phone of the word {word!r}"
+        return f"{phone!r}, the silence"
 
     @untraced
     def graph(self) -> Graph:
@@ -77,82 +112,58 @@ class Lexicon:
         It takes any number of words, and weighs only their pronunciations and the silences.
         """
         if self._graph is None:
-            words = np.arange(len(self.words))
-            self._graph = self._build(words, np.zeros_like(words), is_loop=True)
+            loop = word_loop(self._spellings)
+            tables = {"symbols": self.phones, "output_symbols": self.words}
+            self._graph = Graph(**loop.arcs._asdict(), output_labels=loop.word, **tables)
         return self._graph
 
     @untraced
     def spell(self, words: Words) -> Graph:
         """Return an acceptor of the phones of one transcript. Its paths' probabilities sum to 1."""
+        arcs = spell_all(self._spellings, [self._encode(words)]).arcs
+        return Graph(**arcs._asdict(), symbols=self.phones)
+
+    def _encode(self, words: Words, lacking: list[str] | None = None) -> list[int]:
+        """Return the label of each word. Those that `unknown` stands for are added to `lacking`."""
         if not isinstance(words, Iterable):
             raise InputError(f"words must be a string or a list, but is {type(words).__name__}")
         listed = words.split() if isinstance(words, str) else list(words)
-        labels = np.array([self._label(word) for word in listed], np.int64)
-        return self._build(labels, np.arange(len(labels)), is_loop=False)
+        for word in listed:
+            if not isinstance(word, str):
+                raise InputError(f"the word {word!r} must be a string")
+        known = self.words._labels
+        return [known[word] if word in known else self._label(word, lacking) for word in listed]
 
-    def _label(self, word: object) -> int:
-        if not isinstance(word, str):
-            raise InputError(f"the word {word!r} must be a string")
-        label = self.words.get(word, self._canonical.get(canonical(word)))
-        if label is None:
-            alike = [each for each in self.words if each.casefold() == word.casefold()]
-            hint = f", which has {alike[0]!r}" if alike else ""
-            raise InputError(f"the word {word!r} is not in the lexicon{hint}")
-        return label
+    def _label(self, word: str, lacking: list[str] | None) -> int:
+        """Return the label of a word that the lexicon does not have as it is written."""
+        label = self._canonical.get(canonical(word))
+        if label is not None:
+            return label
+        if self._unknown is None:
+            raise InputError(self._absence(word))
+        if lacking is not None:
+            lacking.append(word)
+        return self._encode([self._unknown])[0]
 
-    def _build(self, words: IntArray, gap: IntArray, *, is_loop: bool) -> Graph:
-        """Put each word after its `gap` and before the next; a loop has only one gap.
-
-        A gap has a state from which words begin and, with silence, one before it for the silence.
-        A word's last phone leads to either, so that no epsilon is needed.
-        """
-        gaps, likely = 1 if is_loop else len(words) + 1, self._silence_probability
-        place, spelling = ranges(self._first[words], self._count[words])
-        owner, at = ranges(self._begin[spelling], self._length[spelling])
-        place, spelling = place[owner], spelling[owner]  # From here on, one for each phone.
-        is_first = at == self._begin[spelling]
-        is_last = at == self._begin[spelling] + self._length[spelling] - 1
-        pauses = self._silence is not None and likely > 0
-        width = 1 + pauses
-        inner = np.cumsum(~is_last) - 1 + width * (gap[place] + 1)
-        before = np.bincount(gap[place[~is_last]] + 1, minlength=gaps)[:gaps].cumsum()
-        ready = before + width * np.arange(1, gaps + 1) - 1
-        src = np.where(is_first, ready[gap[place]], np.roll(inner, 1))
-        dst = np.where(is_last, ready[(gap[place] + 1) % gaps], inner)
-        label, output = self._phone[at], np.where(is_first, words[place], EPSILON)
-        weight = np.where(is_first, self._weight[spelling], 0.0)
-        start: FloatArray = np.full(width * gaps + (~is_last).sum(), -np.inf)
-        final = start.copy()
-        start[ready[0]] = final[ready[-1]] = 0.0
-        if pauses and self._silence is not None:
-            pause, go_on = math.log(likely), math.log1p(-likely) if likely < 1 else -math.inf
-            start[ready[0] - 1], start[ready[0]] = pause, go_on
-            src = np.concatenate([src, src[is_last], ready - 1])
-            dst = np.concatenate([dst, dst[is_last] - 1, ready])
-            label = np.concatenate([label, label[is_last], [self.phones[self._silence]] * gaps])
-            output = np.concatenate([output, output[is_last], [EPSILON] * gaps])
-            weights = weight + np.where(is_last, go_on, 0), weight[is_last] + pause, [0.0] * gaps
-            weight = np.concatenate(weights)
-        real = weight > -np.inf
-        return Graph(
-            src=src[real],
-            dst=dst[real],
-            label=label[real],
-            weight=weight[real],
-            start=start,
-            final=final,
-            output_labels=output[real] if is_loop else None,
-            symbols=self.phones,
-            output_symbols=self.words if is_loop else None,
-        )
+    def _absence(self, word: str) -> str:
+        alike = [each for each in self.words if each.casefold() == word.casefold()]
+        hint = f", which has {alike[0]!r}" if alike else ""
+        return f"the word {word!r} is not in the lexicon{hint}"
 
     def __repr__(self) -> str:
         silence = "" if self._silence is None else f", silence {self._silence!r}"
-        sizes = f"{len(self.words)} words, {len(self._length)} pronunciations"
-        return f"Lexicon({sizes}, {len(self.phones)} phones{silence})"
+        unknown = "" if self._unknown is None else f", unknown {self._unknown!r}"
+        sizes = f"{len(self.words)} words, {len(self._spellings.length)} pronunciations"
+        return f"Lexicon({sizes}, {len(self.phones)} phones{silence}{unknown})"
 
     def __getstate__(self) -> dict[str, Any]:
-        options = {"silence": self._silence, "silence_probability": self._silence_probability}
+        given = {
+            "silence": self._silence,
+            "silence_probability": self._silence_probability,
+            "unknown": self._unknown,
+            "phones": self._table,
+        }
+        options = {name: value for name, value in given.items() if value is not None}
         return {"version": FORMAT_VERSION, "pronunciations": self._choices, "options": options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -161,6 +172,21 @@ class Lexicon:
 
 
 torch.serialization.add_safe_globals([Lexicon])
+
+
+def pronunciations_of(lexicon: Lexicon) -> tuple[dict[str, Choices], str | None]:
+    """Return each word's pronunciations with their unscaled odds, and the silence phone."""
+    return lexicon._choices, lexicon._silence
+
+
+def _read_table(phones: Symbols) -> SymbolTable | None:
+    is_listed = isinstance(phones, Iterable) and not isinstance(phones, (str, set, frozenset))
+    if not (phones is None or is_listed):
+        raise InputError(
+            f"phones must be a list of tokens in the order of their columns, or a dict from "
+            f"tokens to columns, but is {type(phones).__name__}"
+        )
+    return as_table(phones)
 
 
 def _read_choices(pronunciations: object) -> dict[str, Choices]:

@@ -5,6 +5,7 @@ import re
 
 from lattice.errors import InputError, warn
 from lattice.graphs.core.building import untraced
+from lattice.graphs.graph import Symbols
 from lattice.graphs.io.textfiles import (
     LINE_END,
     FilePath,
@@ -30,6 +31,8 @@ def read_lexicon(
     *,
     silence: str | None = None,
     silence_probability: float = 0.5,
+    unknown: str | None = None,
+    phones: Symbols = None,
     probabilities: bool | None = None,
     encoding: str | None = None,
 ) -> Lexicon:
@@ -62,14 +65,20 @@ def read_lexicon(
 
         for line, (word, *rest) in lines:
             odds, numbers = columns.read(rest, line)
-            phones = tuple(map(first_spelling, rest[numbers:]))
-            if not phones:
+            spoken = tuple(map(first_spelling, rest[numbers:]))
+            if not spoken:
                 raise InputError(f"line {line}: the word {word!r} has no phones")
             skipped += numbers > 1
             variant = _VARIANT.fullmatch(word)
             choices = words.setdefault(first_spelling(variant[1] if variant else word), {})
-            choices[phones] = max(odds, choices.get(phones, 0.0))
-        lexicon = Lexicon(words, silence=silence, silence_probability=silence_probability)
+            choices[spoken] = max(odds, choices.get(spoken, 0.0))
+        lexicon = Lexicon(
+            words,
+            silence=silence,
+            silence_probability=silence_probability,
+            unknown=unknown,
+            phones=phones,
+        )
     if skipped:
         warn(
             f"{path}: {skipped} lines give their word's own silence probabilities, which are not "
@@ -83,7 +92,9 @@ def read_lexicon(
 
 def _doubt(path: FilePath, lexicon: Lexicon, pattern: str, advice: str) -> None:
     """Warn of the first phone that matches `pattern`, as it may be meant as something else."""
-    if phone := next(filter(re.compile(pattern).fullmatch, lexicon.phones), None):
+    is_vouched_for = lexicon._table is not None
+    phone = next(filter(re.compile(pattern).fullmatch, lexicon.phones), None)
+    if phone and not is_vouched_for:
         warn(f"{path}: {phone!r} was read as a phone: {advice}")
 
 

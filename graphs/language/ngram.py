@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,12 +15,23 @@ from lattice.graphs.graph import Graph, builds_graph
 from lattice.graphs.symbols import SymbolTable
 from lattice.limits import require_within
 
-_BEGIN, _END = -2, -1
+BEGIN, END = -2, -1
 """The labels that stand before and after a transcript."""
 _MOST_WINDOWS = 1e30
 """Counts of windows stop here, so that they stay finite."""
 _ARCS_AT_ONCE = 200_000
 """Transcripts are counted in groups of about this size, so memory does not grow with a corpus."""
+
+
+class Counts(NamedTuple):
+    """N different n-grams, sorted. Each is one of H histories, and the label that follows it."""
+
+    histories: IntArray  # [H, order - 1], sorted; the first holds only `BEGIN`
+    src: IntArray  # [N] its history
+    dst: IntArray  # [N] the history after it, or -1 if its label is `END`
+    label: IntArray  # [N]
+    log_count: FloatArray  # [N] the log of how often it is expected
+    symbols: SymbolTable | None
 
 
 @builds_graph
@@ -35,6 +46,12 @@ def estimate_ngram(transcripts: Iterable[Iterable[int] | Graph], order: int) -> 
     >>> bigram.label, bigram.weight.exp()
     (tensor([0, 0, 1]), tensor([1.0000, 0.3333, 0.3333], dtype=torch.float64))
     """
+    counts = count_ngrams(transcripts, order)
+    return maximum_likelihood(counts, np.arange(len(counts.histories)))
+
+
+def count_ngrams(transcripts: Iterable[Iterable[int] | Graph], order: int) -> Counts:
+    """Count the n-grams of `transcripts`, which are as in `estimate_ngram`."""
     if not isinstance(order, Integral) or int(order) < 1:
         raise InputError(f"order is {order!r}, but must be a whole number, 1 or more")
     require_within("ngram_order", int(order), "order is {}")
@@ -44,7 +61,7 @@ def estimate_ngram(transcripts: Iterable[Iterable[int] | Graph], order: int) -> 
     ngrams, count = np.zeros((0, 1), np.int64), np.zeros(0)
     for group in _groups(transcripts):
         walk, visits, longest = _as_walks([arcs for arcs, _ in group], len(tables))
-        # A window that is wider than the longest transcript only holds more of `_BEGIN`.
+        # A window that is wider than the longest transcript only holds more of `BEGIN`.
         width = min(int(order), longest + 1)
         _refuse_too_many(walk, visits, width)
         new, more = _count(walk, visits, width)
@@ -53,18 +70,34 @@ def estimate_ngram(transcripts: Iterable[Iterable[int] | Graph], order: int) -> 
     if not tables:
         raise InputError("transcripts is empty, but must hold at least one")
     symbols = common(tables, "symbols", "transcripts")
-    is_end = ngrams[:, -1] == _END
-    histories, state = _number_rows(np.concatenate([ngrams[:, :-1], ngrams[~is_end, 1:]]))
-    src, dst = state[: len(ngrams)], state[len(ngrams) :]
-    weight = count - log_sum_by(src, count, histories)[src]
+    is_end = ngrams[:, -1] == END
+    size, history = _number_rows(np.concatenate([ngrams[:, :-1], ngrams[~is_end, 1:]]))
+    src, dst = history[: len(ngrams)], np.full(len(ngrams), -1)
+    dst[~is_end] = history[len(ngrams) :]
+    histories = np.empty((size, ngrams.shape[1] - 1), np.int64)
+    histories[src] = ngrams[:, :-1]
+    return Counts(histories, src, dst, ngrams[:, -1], count, symbols)
+
+
+def maximum_likelihood(counts: Counts, state: IntArray) -> Graph:
+    """Return the unsmoothed model in which each history has its `state`, [H].
+
+    Histories may share a state, if after any label they still do.
+    """
+    size, base = int(state.max()) + 1, int(counts.label.max()) - END + 1
+    key = state[counts.src] * base + counts.label - END
+    _, first, arc = np.unique(key, return_index=True, return_inverse=True)
+    src, label = state[counts.src[first]], counts.label[first]
+    count, is_end = log_sum_by(arc, counts.log_count, len(first)), label == END
+    weight = count - log_sum_by(src, count, size)[src]
     return Graph(
         src=src[~is_end],
-        dst=dst,
-        label=ngrams[~is_end, -1],
+        dst=state[counts.dst[first[~is_end]]],
+        label=label[~is_end],
         weight=weight[~is_end],
-        start=np.where(np.arange(histories) == 0, 0.0, -np.inf),
-        final=log_sum_by(src[is_end], weight[is_end], histories),
-        symbols=symbols,
+        start=np.where(np.arange(size) == 0, 0.0, -np.inf),
+        final=log_sum_by(src[is_end], weight[is_end], size),
+        symbols=counts.symbols,
     )
 
 
@@ -82,11 +115,11 @@ def _groups(transcripts: Iterable[Any]) -> Iterator[list[tuple[Arcs, SymbolTable
 
 
 def _stacked(*parts: IntArray) -> IntArray:
-    """Return all the rows of `parts`, the narrower ones with `_BEGIN` before them."""
+    """Return all the rows of `parts`, the narrower ones with `BEGIN` before them."""
     width = max(part.shape[1] for part in parts)
     return np.concatenate(
         [
-            np.pad(part, [(0, 0), (width - part.shape[1], 0)], constant_values=_BEGIN)
+            np.pad(part, [(0, 0), (width - part.shape[1], 0)], constant_values=BEGIN)
             for part in parts
         ]
     )
@@ -117,7 +150,7 @@ def _as_walks(parts: list[Arcs], first: int) -> tuple[Arcs, FloatArray, int]:
     The third result is the most arcs on any path, its ending included.
 
     The arcs out of a state sum to 1, and so do a transcript's starts. Ending is an arc, labelled
-    `_END`, to one last state.
+    `END`, to one last state.
     """
     sizes = [len(part.start) for part in parts]
     size, owner = sum(sizes), np.repeat(np.arange(len(parts)), sizes)
@@ -139,7 +172,7 @@ def _as_walks(parts: list[Arcs], first: int) -> tuple[Arcs, FloatArray, int]:
     walk = Arcs(
         src=np.append(src, ends),
         dst=np.append(dst, np.full_like(ends, size)),
-        label=np.append(label, np.full_like(ends, _END)),
+        label=np.append(label, np.full_like(ends, END)),
         weight=np.append(weight + beta[dst], final[ends]),
         start=start + beta,
         final=final,
@@ -179,7 +212,7 @@ def _count(walk: Arcs, visits: FloatArray, order: int) -> tuple[IntArray, FloatA
     """Return the [N, order] n-grams and the logs of their expected counts.
 
     A window opens at every state, and grows by one arc in each round. Windows that open before a
-    transcript join later, at its start, filled with `_BEGIN`.
+    transcript join later, at its start, filled with `BEGIN`.
     """
     starts, base = np.flatnonzero(walk.start > -np.inf), int(walk.label.max()) + 2
     state = np.flatnonzero(visits > -np.inf)
@@ -197,17 +230,17 @@ def _count(walk: Arcs, visits: FloatArray, order: int) -> tuple[IntArray, FloatA
         rounds.append(keys)
     ngrams, shorter = np.empty((size, order), np.int64), np.arange(size)
     for column, keys in reversed(list(enumerate(rounds))):
-        # The window after a round's last is the one that holds only `_BEGIN`.
+        # The window after a round's last is the one that holds only `BEGIN`.
         has_label = shorter < len(keys)
         key = keys[np.where(has_label, shorter, 0)]
-        ngrams[:, column] = np.where(has_label, key % base - 1, _BEGIN)
+        ngrams[:, column] = np.where(has_label, key % base - 1, BEGIN)
         shorter = np.where(has_label, key // base, np.iinfo(np.int64).max)
     return ngrams, log_sum_by(window, weight, size)
 
 
 def _number_rows(rows: IntArray) -> tuple[int, IntArray]:
     """Return how many different rows there are, and each row's rank among them."""
-    number, base = np.zeros(len(rows), np.int64), int(rows.max(initial=0)) - _BEGIN + 1
+    number, base = np.zeros(len(rows), np.int64), int(rows.max(initial=0)) - BEGIN + 1
     for column in rows.T:
-        number = np.unique(number * base + column - _BEGIN, return_inverse=True)[1]
+        number = np.unique(number * base + column - BEGIN, return_inverse=True)[1]
     return int(number.max()) + 1, number
