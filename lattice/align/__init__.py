@@ -2,5 +2,6 @@
 
 from lattice.align.ctc import TokenSpan, forced_align, merge_tokens
 from lattice.align.rnnt import rnnt_align
+from lattice.align.segments import align_segments
 
-__all__ = ["TokenSpan", "forced_align", "merge_tokens", "rnnt_align"]
+__all__ = ["TokenSpan", "align_segments", "forced_align", "merge_tokens", "rnnt_align"]
