@@ -10,6 +10,7 @@ RUN := $(VENV)/bin/python
 # The processes fill the cores, and threads that wait for one another would spin.
 PYTEST := OMP_NUM_THREADS=1 $(RUN) -m pytest -q -n $(JOBS) --dist worksteal --max-worker-restart 0
 OLD_TRITON := $(VENV)/triton-3.6
+ON_OLD_TRITON := $(if $(LATTICE_TEST_FULL),,tests/kernels/compiled)
 # The peers need a torch that torchaudio was built for, so they get an environment of their own.
 BENCH_VENV ?= .venv-bench
 
@@ -27,13 +28,14 @@ endif
 test: $(VENV)/test.done
 	$(PYTEST) -m "not slow"
 
-# Compiling for a GPU and interpreting cannot share a process.
+# Compiling for a GPU and interpreting cannot share a process. Without a GPU, the compiled kernels
+# run on the emulator. LATTICE_TEST_FULL puts every test through the interpreter too.
 test-slow: $(VENV)/test.done
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow$(if $(LATTICE_TEST_FULL),, and not on_triton)"
 	if [ -d $(OLD_TRITON) ]; then \
-		TRITON_INTERPRET=0 $(PYTEST) tests/kernels/compiled && \
-		TRITON_INTERPRET=0 PYTHONPATH=$(OLD_TRITON) $(PYTEST) tests/kernels/compiled && \
-		PYTHONPATH=$(OLD_TRITON) $(PYTEST) $(if $(LATTICE_TEST_FULL),-k triton,tests/losses/test_contract.py -k "triton and (unnormalised or half)"); \
+		TRITON_INTERPRET=0 $(PYTEST) -m on_triton && \
+		TRITON_INTERPRET=0 PYTHONPATH=$(OLD_TRITON) $(PYTEST) -m on_triton $(ON_OLD_TRITON) && \
+		PYTHONPATH=$(OLD_TRITON) $(PYTEST) tests/losses/test_contract.py -k "triton and unnormalised"; \
 	fi
 
 test-full:

@@ -56,7 +56,8 @@ def launch(function: Any, *, programs: int, threads: int, **arguments: Any) -> N
         return
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         target = _driver(device).get_current_target()
-        options = {"num_warps": max(threads // target.warp_size, 1), "enable_fp_fusion": True}
+        # Were a product fused into a sum across threads, they would not all get the same bits.
+        options = {"num_warps": max(threads // target.warp_size, 1), "enable_fp_fusion": False}
         if target.backend == "cuda":
             # Without a stated limit, ptxas spills registers so that more programs fit at once.
             options["maxnreg"] = min(_REGISTERS // threads, 255)

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 
 import pytest
 import torch
@@ -11,24 +12,39 @@ import lattice
 BACKENDS = ("reference", "cpu", "triton")
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
+IS_EMULATED = HAS_TRITON and not HAS_GPU and os.environ.get("TRITON_INTERPRET") != "1"
+"""Whether Triton compiles its kernels, and `tests/support/emulator` runs them."""
+
+emulator_only = pytest.mark.skipif(not IS_EMULATED, reason="needs TRITON_INTERPRET=0 and no GPU")
 
 
 def is_interpreted(backend):
-    return backend == "triton" and not HAS_GPU
+    return backend == "triton" and not (HAS_GPU or IS_EMULATED)
 
 
 @contextlib.contextmanager
 def running_on(backend):
-    """Use `backend`, and yield the device that it computes on. Interpreted kernels are checked."""
+    """Use `backend`, and yield the device that it computes on."""
     if backend == "triton" and not HAS_TRITON:
         pytest.skip("Triton is not installed")
     with contextlib.ExitStack() as stack:
         stack.enter_context(lattice.use_backend(backend))
         if is_interpreted(backend):
-            from tests.support.checker import checked
+            from tests.support.interpreter import interpreting
 
-            stack.enter_context(checked())
-        yield torch.device("cuda" if backend == "triton" and HAS_GPU else "cpu")
+            stack.enter_context(interpreting())
+        if backend == "triton" and IS_EMULATED:
+            yield _emulated_device()
+        else:
+            yield torch.device("cuda" if backend == "triton" and HAS_GPU else "cpu")
+
+
+def _emulated_device():
+    from tests.support.emulator import driver, native
+
+    if native.COMPILER is None:
+        pytest.skip("the PTX emulator needs a C compiler: install one, or name it in CC")
+    return driver.emulator().get_active_torch_device()
 
 
 def on(backend, function):

@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), 166_912),
+    "sm_89": (GPUTarget("cuda", 89, 32), 101_376),
     "sm_90": (GPUTarget("cuda", 90, 32), 232_448),
     "sm_100": (GPUTarget("cuda", 100, 32), 232_448),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 65_536),
@@ -79,11 +80,12 @@ def compiling_for(target):
     """Send launches to a stand-in for `target`, and yield it. It lists only new variants."""
     driver = _stand_in(target)
     driver.variants, driver.launches = [], []
+    before = triton.runtime.driver._active
     triton.runtime.driver.set_active(driver)
     try:
         yield driver
     finally:
-        triton.runtime.driver.set_active(None)
+        triton.runtime.driver.set_active(before)
 
 
 def resources(variant):

@@ -22,11 +22,11 @@ def covering(*options):
     return [tuple(values[at] for values, at in zip(options, row, strict=True)) for row in rows]
 
 
-def needless_interpreted(items):
-    """Return the tests under Triton's slow interpreter that a sample of pairs can do without.
+def needless_on_triton(items):
+    """Return the tests of the Triton back end, slow without a GPU, that a sample can do without.
 
-    Where a test also runs on another back end, that one covers the pairs of its other options. The
-    interpreter then needs each value of each option only once.
+    Where a test also runs on another back end, that one covers the pairs of its other options.
+    Triton then needs each value of each option only once.
     """
     by_test, needless = {}, []
     for item in items:
