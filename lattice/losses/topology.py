@@ -91,7 +91,7 @@ class TopologyLoss(LossModule):
     tensor(4.)
     """
 
-    fused_log_softmax = False  # A module that an earlier release pickled lacks this option.
+    fused_log_softmax = False  # Only a module that sets this option stores and prints it.
 
     def __init__(
         self,
@@ -108,9 +108,9 @@ class TopologyLoss(LossModule):
             topology=topology,
             reduction=read_reduction(reduction),
             zero_infinity=zero_infinity,
-            fused_log_softmax=fused_log_softmax,
             delay_penalty=delay_penalty,
             validate=validate,
+            **({} if fused_log_softmax is False else {"fused_log_softmax": fused_log_softmax}),
         )
 
     def forward(

@@ -124,15 +124,15 @@ def test_a_bad_logit_that_no_arc_reads_still_spoils_its_frame(backend, poison):
 
 def test_a_topology_loss_from_logits():
     logits, batch = torch.randn(2, 12, 30), ([[1, 2], [3, 0]], [12, 9], [2, 1])
-    fused, plain = (TopologyLoss(topologies.hmm(3), fused_log_softmax=each) for each in (1, 0))
+    fused, plain = (
+        TopologyLoss(topologies.hmm(3), fused_log_softmax=each) for each in (True, False)
+    )
     expected = value_and_gradient(
         "reference", lambda x: plain(x.log_softmax(2), *batch), logits.double()
     )
     assert_accurate(value_and_gradient("cpu", fused, logits, *batch), expected)
 
-    # A module from an earlier release lacks the option, until it is set.
-    del plain.fused_log_softmax
-    plain._option_names = tuple(set(plain._option_names) - {"fused_log_softmax"})
+    assert "fused_log_softmax" not in vars(plain)  # Nor has one from an earlier release.
     old = pickle.loads(pickle.dumps(plain))
     torch.testing.assert_close(old(logits.log_softmax(2), *batch), expected[0].float())
     old.fused_log_softmax = True
