@@ -11,13 +11,16 @@ from lattice import InputError
 
 try:
     from aligner.formats import FORMATS, Alignment
-    from aligner.model import DEFAULT_MODEL, Model
+    from aligner.labels import label_segments
+    from aligner.model import DEFAULT_MODEL, WINDOW, Model
+    from aligner.numerals import require_language
     from aligner.picture import PICTURE_TYPES, draw_words
     from aligner.sound import read_recording
-    from aligner.spelling import require_language
-    from aligner.transcript import read_transcript
-    from aligner.words import WINDOW, align_words
+    from aligner.transcript import read_transcript, split_segments
+    from aligner.words import Timing, align_strictly, align_words
 except ModuleNotFoundError as missing:
+    if (missing.name or "").startswith("aligner"):
+        sys.exit(f"{missing}: align.py needs its folder `aligner` beside it, so copy that too")
     sys.exit(f"{missing}: this example needs `pip install 'lattice-fb[align]'`")
 
 
@@ -29,10 +32,18 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("-o", "--output", type=Path, action="append", default=[], metavar="FILE",
         help="a .ctm, .json or .TextGrid file; may be repeated (default: print)")  # fmt: skip
     add("--format", type=str.lower, choices=FORMATS, help="if no file's name says (default: ctm)")
+    add("--verbatim", action="store_true", help="keep punctuation and numerals in CTM")
+    add("--segments", choices=("sentences", "lines"), default="sentences",
+        help="what may be skipped if it is not spoken (default: %(default)s)")  # fmt: skip
+    add("--strict", action="store_true", help="skip nothing, and allow no speech without text")
     add("--picture", type=Path, metavar="FILE", help="a .png, .svg or .pdf file: up to a minute")
     add("--picture-from", type=float, default=0, metavar="SECONDS", help="where that begins")
     add("--model", default=DEFAULT_MODEL, help="a name or a folder (default: %(default)s)")
-    add("--language", default="en", help="in which numbers are read (default: %(default)s)")
+    add(
+        "--language",
+        default="en",
+        help="of the transcript, for numbers and case (default: %(default)s)",
+    )
     add("--encoding", help="of the transcript, such as gbk (default: Unicode)")
     add("--channel", type=int, help="counting from 1 (default: the mean of all)")
     add("--window", type=float, default=WINDOW, metavar="SECONDS",
@@ -57,6 +68,22 @@ def check_output(
     return kind
 
 
+def note_flaws(timing: Timing) -> None:
+    """Say where the transcript and the audio differ, in the order of time."""
+    notes = [
+        (time, f"line {line} is not heard near {time:.2f} s, and is skipped: {text[:60]}")
+        for text, line, time in timing.skipped
+    ]
+    notes += [
+        (a, f"the speech from {a:.2f} to {b:.2f} s has no text") for a, b in timing.untranscribed
+    ]
+    for _, note in sorted(notes, key=lambda each: each[0]):
+        print(f"note: {note}", file=sys.stderr)
+    if not timing.words:
+        advice = "check the files and --model, or force an alignment with --strict"
+        print(f"note: none of the transcript is heard: {advice}", file=sys.stderr)
+
+
 def run(options: argparse.Namespace) -> None:
     inputs = options.audio, options.transcript
     outputs = {path: check_output(path, FORMATS, options.format, inputs) for path in options.output}
@@ -73,16 +100,22 @@ def run(options: argparse.Namespace) -> None:
         )
 
     model = Model(options.model, options.device)
-    words = align_words(model, recording, text, options.language, options.window)
+    written = split_segments(text, by_lines=options.segments == "lines")
+    segments = label_segments(model, written, options.language)
+    align = align_strictly if options.strict else align_words
+    timing = align(model, recording, segments, options.window)
+    note_flaws(timing)
 
     name = os.fsencode(options.audio.stem).decode(errors="replace")
-    alignment = Alignment(name, options.channel or 1, recording.seconds, words)
+    alignment = Alignment(
+        name, options.channel or 1, recording.seconds, timing, options.language, options.verbatim
+    )
     for path, kind in outputs.items():
         path.write_bytes(FORMATS[kind](alignment).encode())
     if not outputs:
         sys.stdout.buffer.write(FORMATS[options.format or "ctm"](alignment).encode())
     if options.picture:
-        draw_words(recording, words, options.picture, options.picture_from)
+        draw_words(recording, timing, options.picture, options.picture_from)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,8 +1,8 @@
-"""A Hugging Face CTC model: its labels, and its scores for audio of any length."""
+"""A Hugging Face CTC model: its tokens, and its scores for audio of any length."""
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,13 @@ from aligner.sound import Samples
 from lattice import InputError
 
 DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
+WINDOW = 20.0
+"""The seconds that the model hears at once."""
 
 BLANK, ANYTHING = 0, 1
 """The first columns of `Model.scores`. `ANYTHING` matches whatever is heard, or silence."""
 
-_COST_OF_ANYTHING = 0.25
+COST_OF_ANYTHING = 0.25
 """For each frame. It keeps that column from spreading over the pauses and words beside it."""
 
 _CONTEXT = 0.1
@@ -28,10 +30,19 @@ _PROBE = 10_240
 
 
 class Model:
-    """`name` is a model of the Hugging Face Hub, or a folder that holds one."""
+    """`name` is a model of the Hugging Face Hub, or a folder that holds one.
+
+    Attributes:
+        rate: the samples in a second that it expects.
+        hop: the samples of a frame.
+        tokens: the name of each of its C classes.
+        blank: the blank's class.
+        delimiter: the token between words, or None if it has none, as with word pieces.
+        tokenizer: its Hugging Face tokenizer.
+    """
 
     def __init__(self, name: str, device: str = "cpu") -> None:
-        self._network, self._features, self._tokenizer = _load(name)
+        self._network, self._features, self.tokenizer = _load(name)
         try:
             self._network.to(device)
         except (AssertionError, RuntimeError) as error:
@@ -41,41 +52,45 @@ class Model:
         short, long = (self._run(np.zeros(size, np.float32)) for size in (_PROBE, 2 * _PROBE))
         self.hop = round(_PROBE / (len(long) - len(short)))
 
-        # A tokenizer may have added tokens that the network has no class for.
-        vocabulary = self._tokenizer.get_vocab()
-        self._labels = {token: at for token, at in vocabulary.items() if at < short.shape[1]}
-        delimiter = getattr(self._tokenizer, "word_delimiter_token", None)
-        self._is_by_letter = delimiter is not None
-        gaps = [self._labels[token] for token in (str(delimiter), " ") if token in self._labels]
-        self.gap = gaps[:1] if self._is_by_letter else []
-        self.alphabet = {token for token in self._labels if len(token) == 1}
-        self._blanks = self._find_blanks(short.shape[1])
+        # A tokenizer may have tokens that the network has no class for, and the other way round.
+        names = {at: token for token, at in self.tokenizer.get_vocab().items()}
+        self.tokens: list[str] = [names.get(at, f"<{at}>") for at in range(short.shape[1])]
+        named = getattr(self.tokenizer, "word_delimiter_token", None)
+        delimiters = [] if named is None else [str(named), " "]
+        self.delimiter = next((each for each in delimiters if each in self.tokens), None)
+        self.blank, *self._other_blanks = self._find_blanks()
 
-    def _find_blanks(self, classes: int) -> list[int]:
+    def _find_blanks(self) -> list[int]:
         """The blank is the padding token, but models converted from fairseq may use `<s>`."""
-        tokenizer, config = self._tokenizer, self._network.config
-        named = {config.pad_token_id, tokenizer.pad_token_id, tokenizer.bos_token_id}
-        letters = {self._labels[letter] for letter in self.alphabet if letter.isalpha()}
-        if blanks := sorted((named & set(range(classes))) - letters - set(self.gap)):
+        tokenizer, config = self.tokenizer, self._network.config
+        named = config.pad_token_id, tokenizer.pad_token_id, tokenizer.bos_token_id
+        known = {at: self.tokens[at] for at in named if at in range(len(self.tokens))}
+        letters = {token for token in known.values() if len(token) == 1 and token.isalpha()}
+        if blanks := [at for at, token in known.items() if token not in {*letters, self.delimiter}]:
             return blanks
         raise InputError("the model names no padding token, so its blank is unknown")
 
-    def encode(self, spelling: str) -> list[int]:
-        """Return the labels of a text in `alphabet`."""
-        if not self._is_by_letter:
-            return list(self._tokenizer.encode(spelling, add_special_tokens=False))
-        each = (self.gap if letter == " " else [self._labels[letter]] for letter in spelling)
-        return [label for labels in each for label in labels]
+    def log_probs(self, samples: Samples, window: float = WINDOW) -> torch.Tensor:
+        """Return [T, C] log-probabilities of `tokens`. Frame t begins at sample `t * hop`."""
+        return torch.cat(list(self.listen(samples, window)))
 
     def scores(self, samples: Samples, labels: Sequence[int], window: float) -> torch.Tensor:
-        """Return [T, 2 + len(labels)] log-probabilities: `BLANK`, `ANYTHING`, then `labels`.
+        """Return some of `log_probs`, [T, 2 + len(labels)]: `BLANK`, `ANYTHING`, `labels`."""
+        parts = []
+        for heard in self.listen(samples, window):
+            anything = heard.amax(1, keepdim=True) - COST_OF_ANYTHING
+            parts.append(torch.cat([heard[:, [self.blank]], anything, heard[:, labels]], 1))
+        return torch.cat(parts)
 
-        Frame t begins at sample `t * hop`. Each window of `window` seconds begins on a frame too,
-        so however many there are, no time is gained or lost.
+    def listen(self, samples: Samples, window: float = WINDOW) -> Iterator[torch.Tensor]:
+        """Yield `log_probs` piece by piece, with a progress bar.
+
+        Each window of `window` seconds begins on a frame, so however many there are, no time is
+        gained or lost.
         """
         frames = math.ceil(len(samples) / self.hop)
         size = max(round(window * self.rate / self.hop), 1)
-        context, done, parts = math.ceil(size * _CONTEXT), 0, []
+        context, done = math.ceil(size * _CONTEXT), 0
         seconds = math.ceil(len(samples) / self.rate)
         with tqdm(total=seconds, desc="Listening", unit="s") as progress:
             while done < frames:
@@ -86,12 +101,11 @@ class Model:
                 if end <= done or (end < frames and len(heard) < end - first):
                     raise InputError(f"--window is {window}, which is too short for this model")
                 heard = heard[done - first : end - first]
-                blank = heard[:, self._blanks].logsumexp(1, keepdim=True)
-                anything = heard.amax(1, keepdim=True) - _COST_OF_ANYTHING
-                parts.append(torch.cat([blank, anything, heard[:, labels]], 1))
+                heard[:, self.blank] = heard[:, [self.blank, *self._other_blanks]].logsumexp(1)
+                heard[:, self._other_blanks] = -math.inf
+                yield heard
                 done = end
                 progress.update(seconds * done // frames - progress.n)
-        return torch.cat(parts)
 
     @torch.no_grad()
     def _run(self, samples: Samples) -> torch.Tensor:

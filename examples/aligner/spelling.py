@@ -1,43 +1,17 @@
 """Turning a word as it is written into the letters that a model knows."""
 
-import re
 import unicodedata
 from collections.abc import Collection
 
 from anyascii import anyascii
-from num2words import num2words
 
-from lattice import InputError
+from aligner.numerals import language_code, require_language, write_out
+
+__all__ = ["lost_letters", "require_language", "say", "spell", "without_punctuation"]
 
 _APOSTROPHES = str.maketrans(dict.fromkeys("\u2018\u2019\u02bc\u00b4`", "'"))
-_SIGNS = {
-    "&": "and",
-    "%": "percent",
-    "+": "plus",
-    "=": "equals",
-    "@": "at",
-    "°": "degrees",
-    "$": "dollars",
-    "£": "pounds",
-    "€": "euros",
-}
-_PRICE = re.compile(r"([$£€])(\d+(?:[.,]\d+)*)")
-_ENGLISH_NUMBER = re.compile(
-    r"(?P<whole>\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.(?P<fraction>\d+)|(?P<nth>st|nd|rd|th)\b)?",
-    re.IGNORECASE,
-)
-_NUMBER = re.compile(r"\d{1,3}(?:[.,]\d{3})+(?!\d)|\d+")
-_MOST_DIGITS = 12
-"""A longer number is a code, and is read digit by digit."""
-
-
-def require_language(language: str) -> None:
-    try:
-        num2words(1, lang=language)
-    except NotImplementedError:
-        raise InputError(
-            f"--language is {language!r}, but must be one that num2words has, such as en, de or fr"
-        ) from None
+_DOTTED_I, _DOTLESS_I = "\u0130", "\u0131"
+_TURKIC_LOWER = str.maketrans({"I": _DOTLESS_I, _DOTTED_I: "i"})
 
 
 def say(word: str, language: str) -> str:
@@ -46,37 +20,34 @@ def say(word: str, language: str) -> str:
     >>> say("$1,200", "en").split(), say("21", "de").split()
     (['one', 'thousand,', 'two', 'hundred', 'dollars'], ['einundzwanzig'])
     """
-    word = "".join(
-        unicodedata.normalize("NFKC", char) if char.isnumeric() else char
-        for char in word.translate(_APOSTROPHES)
-    )
-    if not language.startswith("en"):
-        return _NUMBER.sub(lambda match: f" {_whole_number(match[0], language)} ", word)
-    word = _ENGLISH_NUMBER.sub(_english_number, _PRICE.sub(r"\2\1", word))
-    return "".join(f" {_SIGNS[char]} " if char in _SIGNS else char for char in word)
+    word = write_out(word.translate(_APOSTROPHES), language)
+    # Python's own case mapping knows no language, and would put a dot on the Turkish I.
+    return word.translate(_TURKIC_LOWER) if language_code(language) in ("tr", "az") else word
 
 
-def _english_number(match: re.Match[str]) -> str:
-    whole = match["whole"]
-    if match["fraction"]:
-        return f" {_whole_number(whole, 'en')} point {_digits(match['fraction'], 'en')} "
-    is_year = re.fullmatch(r"(1[1-9]|20)\d\d", whole)
-    kind = "ordinal" if match["nth"] else "year" if is_year else "cardinal"
-    return f" {_whole_number(whole, 'en', kind)} "
+def _is_inside(text: str, at: int) -> bool:
+    """Inside a word an apostrophe is spelling, and outside it is a quotation mark."""
+    return text[at - 1 : at].isalpha() and text[at + 1 : at + 2].isalpha()
 
 
-def _whole_number(written: str, language: str, kind: str = "cardinal") -> str:
-    digits = re.sub(r"\D", "", written)
-    if len(digits) > _MOST_DIGITS or int(digits[0]) == 0:
-        return _digits(digits, language)
-    try:
-        return str(num2words(int(digits), lang=language, to=kind))
-    except (OverflowError, TypeError):  # Some languages have no words for some numbers.
-        return _digits(digits, language)
+def without_punctuation(word: str, language: str) -> str:
+    """Return `word` as one token of letters, with its numbers written out and its parts hyphenated.
+
+    >>> [without_punctuation(each, "en") for each in ("(Don't!)", "well-known,", "$5")]
+    ["Don't", 'well-known', 'five-dollars']
+    """
+    said = write_out(word.translate(_APOSTROPHES), language)
+    kept = [
+        char if _kind(char) in "LMN" or (char == "'" and _is_inside(said, at)) else " "
+        for at, char in enumerate(said)
+        if unicodedata.category(char) != "Cf"
+    ]
+    return "-".join("".join(kept).split())
 
 
-def _digits(digits: str, language: str) -> str:
-    return " ".join(num2words(int(digit), lang=language) for digit in digits)
+def _kind(char: str) -> str:
+    """Return L for a letter, M for a mark on one, N for a numeral, and so on."""
+    return unicodedata.category(char)[0]
 
 
 def spell(said: str, alphabet: Collection[str]) -> str:
@@ -87,19 +58,26 @@ def spell(said: str, alphabet: Collection[str]) -> str:
     """
     letters = []
     for at, char in enumerate(said):
-        kind = unicodedata.category(char)
-        if kind[0] in "LM":
+        if char == "\u03a3" and char not in alphabet:  # A small sigma has its own form at the end.
+            char = said[max(at - 1, 0) : at + 2].lower()[min(at, 1)]  # noqa: PLW2901
+        if _kind(char) in "LM" or (_kind(char) == "N" and char in alphabet):
             letters.append(_nearest(char, alphabet))
-        elif char == "'":  # Inside a word it is spelling, and outside a quotation mark.
-            is_inside = said[at - 1 : at].isalpha() and said[at + 1 : at + 2].isalpha()
-            letters.append(char if is_inside and char in alphabet else "")
-        elif kind != "Cf":  # Soft hyphens and joiners part nothing.
+        elif char == "'":
+            letters.append(char if _is_inside(said, at) and char in alphabet else "")
+        elif unicodedata.category(char) != "Cf":  # Soft hyphens and joiners part nothing.
             letters.append(" ")
     return " ".join("".join(letters).split())
 
 
+def lost_letters(said: str, alphabet: Collection[str]) -> list[str]:
+    """Return the letters and numerals that `spell` leaves out."""
+    return [char for char in said if _kind(char) in "LN" and not spell(char, alphabet)]
+
+
 def _nearest(letter: str, alphabet: Collection[str]) -> str:
     """Return the letter in any case, or else without its accent, or else in Latin letters."""
+    if letter == "i" and "i" not in alphabet and _DOTTED_I in alphabet:
+        return _DOTTED_I
     parts = unicodedata.normalize("NFKD", letter)
     bare = "".join(part for part in parts if not unicodedata.combining(part))
     for form in letter, parts, bare, "".join(filter(str.isalpha, anyascii(letter))):

@@ -1,8 +1,11 @@
-"""Reading a transcript, and cutting it into words."""
+"""Reading a transcript, and cutting it into segments and words."""
 
+import itertools
 import re
 import sys
 import unicodedata
+from collections.abc import Callable
+from typing import NamedTuple
 
 from lattice import InputError
 from lattice.graphs import read_text
@@ -14,6 +17,18 @@ _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 
 _AFTER_A_DASH = r"(?:(?<=[—…])|(?<=--)|(?<=\.\.\.))(?=[^\w—….-]?\w)"
 _BREAK = re.compile(rf"{_AFTER_A_DASH}|(?<=[{_UNSPACED}])(?=\w)|(?=[{_UNSPACED}])")
+
+_SENTENCE_END = re.compile(r"[.!?…\u3002\uff01\uff1f\u0964\u0965\u061f\u06d4\u1362][^\w,;:]*$")
+_ABBREVIATION = re.compile(r"\W*(?:(?:\w\.){2,}|[A-HJ-Z]\.|(?i:[b-df-hj-np-tv-xz]{2,4})\.)")
+"""Initials, or a few consonants, as in "Mrs."."""
+
+
+class Written(NamedTuple):
+    """A word as the transcript has it."""
+
+    text: str
+    line: int  # counting from 1
+    is_unspaced: bool  # whether it follows the word before it directly, as in Chinese
 
 
 def read_transcript(path: str, encoding: str | None = None) -> str:
@@ -28,3 +43,46 @@ def split_words(text: str) -> list[str]:
     """Return the pieces between spaces, dashes and ellipses, each with its punctuation."""
     pieces = _GAP.split(unicodedata.normalize("NFC", text))
     return [word for piece in pieces for word in _BREAK.split(piece) if word]
+
+
+def split_segments(text: str, by_lines: bool = False) -> list[list[Written]]:
+    """Return the words of each line, or by default of each sentence.
+
+    Text without full stops has no sentences, so there the default gives lines too.
+    """
+    words = []
+    for number, line in enumerate(text.splitlines(), start=1):
+        for piece in map(split_words, _GAP.split(line)):
+            is_unspaced = bool(re.search(f"[{_UNSPACED}]", "".join(piece)))
+            words += [
+                Written(each, number, is_unspaced and at > 0) for at, each in enumerate(piece)
+            ]
+    if by_lines:
+        return _cut(words, lambda a, b: a.line != b.line)
+    has_capitals = text != text.lower()
+
+    def ends_sentence(word: Written, following: Written) -> bool:
+        goes_on = (
+            has_capitals and _first_letter(following).islower() and following.line == word.line
+        )
+        is_end = _SENTENCE_END.search(word.text[-20:]) and not _ABBREVIATION.fullmatch(word.text)
+        return following.line > word.line + 1 or bool(is_end and not goes_on)
+
+    return [part for sentence in _cut(words, ends_sentence) for part in _unless_wrapped(sentence)]
+
+
+def _unless_wrapped(words: list[Written]) -> list[list[Written]]:
+    """Cut at the ends of lines, but not where a proper sentence runs on in small letters."""
+    is_proper = _first_letter(words[0]).isupper() and _SENTENCE_END.search(words[-1].text[-20:])
+    return _cut(
+        words, lambda a, b: a.line != b.line and not (is_proper and _first_letter(b).islower())
+    )
+
+
+def _first_letter(word: Written) -> str:
+    return next(filter(str.isalnum, word.text), "")
+
+
+def _cut(words: list[Written], is_cut: Callable[[Written, Written], bool]) -> list[list[Written]]:
+    cuts = [at for at in range(1, len(words)) if is_cut(words[at - 1], words[at])]
+    return [words[a:b] for a, b in itertools.pairwise([0, *cuts, len(words)]) if a < b]

@@ -1,20 +1,27 @@
 """Finding the time of each word: the one place where lattice is used."""
 
 import itertools
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from aligner.model import ANYTHING, BLANK, Model
+from aligner.labels import Labelled
+from aligner.model import ANYTHING, BLANK, COST_OF_ANYTHING, Model
 from aligner.sound import Recording
-from aligner.spelling import say, spell
-from aligner.transcript import split_words
 from lattice import InputError
-from lattice.align import forced_align, merge_tokens
+from lattice.align import TokenSpan, align_segments, forced_align, merge_tokens
 
-WINDOW = 20.0
+Segment = Sequence[Labelled]
+
+_GAP_PENALTY = 2.5
+_UNSPELLED_SPEECH, _UNSPELLED_PAUSE = _GAP_PENALTY - 0.25, 0.1
+"""What a frame of a word that cannot be spelled costs. Much less than a gap, and a sentence that is
+not spoken would be kept for the speech that this word can swallow."""
+
+_LONGEST_PAUSE, _FEWEST_TOKENS = 2.0, 3
+"""A stretch of speech without text ends at a pause of so many seconds, and needs so many tokens."""
 
 
 class Word(NamedTuple):
@@ -26,69 +33,136 @@ class Word(NamedTuple):
     score: float
 
 
+class Skipped(NamedTuple):
+    """A segment that is not spoken, with the line on which it begins."""
+
+    text: str
+    line: int
+    time: float  # at which the last word before it ends
+
+
+class Stretch(NamedTuple):
+    """Speech that has no text."""
+
+    start: float
+    end: float
+
+
+class Timing(NamedTuple):
+    words: list[Word]
+    skipped: list[Skipped]
+    untranscribed: list[Stretch]
+
+
+class _Targets(NamedTuple):
+    """A segment's columns of the scores, and where each of its words lies among them."""
+
+    columns: list[int]
+    places: list[slice]
+
+
+class _Aligner:
+    """What both ways of aligning share."""
+
+    def __init__(self, model: Model, recording: Recording, segments: Sequence[Segment]) -> None:
+        self._model, self._recording, self._frame = model, recording, model.hop / model.rate
+        gap = [] if model.delimiter is None else [model.tokens.index(model.delimiter)]
+        # Only the classes in use get a column: a vocabulary may have thousands.
+        used = {label for segment in segments for word in segment for label in word.labels}
+        self._labels = sorted(used.union(gap))
+        self._column = {label: at for at, label in enumerate(self._labels, start=2)}
+        self.gap = [self._column[label] for label in gap]
+        self.num_columns = 2 + len(self._labels)
+
+    def targets(self, segment: Segment, unspelled: int) -> _Targets:
+        """A word that the model cannot spell reads the column `unspelled`."""
+        columns, places = list[int](), []
+        for written, labels in segment:
+            columns += self.gap if columns and not written.is_unspaced else []
+            places.append(slice(len(columns), len(columns) + max(len(labels), 1)))
+            columns += [self._column[label] for label in labels] or [unspelled]
+        return _Targets(columns, places)
+
+    def scores(self, least: Sequence[int], window: float) -> torch.Tensor:
+        """Return `Model.scores`, if the audio has room for the columns `least`."""
+        recording = self._recording
+        self._require_room(least, recording.seconds / self._frame + 1)  # Before the long wait.
+        scores = self._model.scores(recording.at_rate(self._model.rate), self._labels, window)
+        self._require_room(least, len(scores))
+        return scores
+
+    def _require_room(self, columns: Sequence[int], frames: float) -> None:
+        if (needed := _frames_needed(columns)) > frames:
+            raise InputError(
+                f"the transcript is too long for the audio: its letters need more than "
+                f"{needed * self._frame:.2f} s, but the audio has {self._recording.seconds:.2f} s"
+            )
+
+    def seconds(self, frame: int) -> float:
+        return round(min(frame * self._frame, self._recording.seconds), 6)
+
+    def words(self, segment: Segment, targets: _Targets, spans: list[TokenSpan]) -> list[Word]:
+        words = []
+        for (written, labels), place in zip(segment, targets.places, strict=True):
+            letters = spans[place]
+            start, end = self.seconds(letters[0].start), self.seconds(letters[-1].end)
+            score = sum(letter.score for letter in letters) / len(letters) if labels else 0.0
+            words.append(Word(written.text, start, end, round(score, 3)))
+        return words
+
+    def stretches(self, heard: torch.Tensor) -> list[Stretch]:
+        """Return where the [T] columns `heard` have speech. Words must be blanked out with -1."""
+        columns = heard.numpy()
+        frames = np.flatnonzero(~np.isin(columns, [-1, BLANK, *self.gap]))
+        is_new_token = np.diff(columns, prepend=BLANK) != 0
+        is_after_pause = np.diff(frames) * self._frame > _LONGEST_PAUSE
+        is_after_words = np.diff((columns < 0).cumsum()[frames]) > 0
+        return [
+            Stretch(self.seconds(int(run[0])), self.seconds(int(run[-1]) + 1))
+            for run in np.split(frames, np.flatnonzero(is_after_pause | is_after_words) + 1)
+            if is_new_token[run].sum() >= _FEWEST_TOKENS
+        ]
+
+
+def _frames_needed(columns: Sequence[int]) -> int:
+    """Each token takes a frame, and so does the blank between two that are equal."""
+    return len(columns) + sum(a == b for a, b in itertools.pairwise(columns))
+
+
 def align_words(
-    model: Model, recording: Recording, text: str, language: str = "en", window: float = WINDOW
-) -> list[Word]:
-    """Return the words of `text` as they are written, with their times in `recording`."""
-    words = _labelled_words(model, text, language)
-    # Only the classes in use get a column: a vocabulary may have thousands.
-    labels = sorted({label for _, own in words for label in own}.union(model.gap))
-    column = {label: at for at, label in enumerate(labels, start=2)}
-    targets, places = list[int](), []
-    for _, own in words:
-        places.append(slice(len(targets), len(targets) + max(len(own), 1)))
-        targets += [column[label] for label in own] or [ANYTHING]
-        targets += [column[label] for label in model.gap]
+    model: Model, recording: Recording, segments: Sequence[Segment], window: float
+) -> Timing:
+    """Return the times of the segments that are spoken, the others, and the speech between."""
+    aligner = _Aligner(model, recording, segments)
+    targets = [aligner.targets(each, unspelled=aligner.num_columns) for each in segments]
+    columns = [each.columns for each in targets]
+    scores = aligner.scores(min(columns, key=_frames_needed) + aligner.gap, window)
+    best = scores[:, ANYTHING] + COST_OF_ANYTHING
+    unspelled = torch.maximum(scores[:, BLANK] - _UNSPELLED_PAUSE, best - _UNSPELLED_SPEECH)
+    scores = torch.cat([scores, unspelled[:, None]], 1)
+    found = align_segments(scores, columns, BLANK, gap_penalty=_GAP_PENALTY)
 
-    frame = model.hop / model.rate
-    _require_room(targets, recording.seconds / frame + 1, frame, recording)  # Before the long wait.
-    scores = model.scores(recording.at_rate(model.rate), labels, window)
-    _require_room(targets, len(scores), frame, recording)
-    tokens, log_probs = forced_align(scores[None], torch.tensor([targets]), blank=BLANK)
+    words, skipped, heard = list[Word](), [], scores.argmax(1)
+    for segment, own, spans in zip(segments, targets, found, strict=True):
+        if spans is None:
+            written = [word.written for word in segment]
+            text = "".join(" " * (not word.is_unspaced) + word.text for word in written).lstrip()
+            skipped.append(Skipped(text, written[0].line, words[-1].end if words else 0.0))
+        else:
+            words += aligner.words(segment, own, spans)
+            heard[spans[0].start : spans[-1].end] = -1
+    return Timing(words, skipped, aligner.stretches(heard))
+
+
+def align_strictly(
+    model: Model, recording: Recording, segments: Sequence[Segment], window: float
+) -> Timing:
+    """Return a time for every word, taking the transcript to be all that is said."""
+    aligner = _Aligner(model, recording, segments)
+    whole = [word for segment in segments for word in segment]
+    targets = aligner.targets(whole, unspelled=ANYTHING)
+    columns = targets.columns + aligner.gap
+    scores = aligner.scores(columns, window)
+    tokens, log_probs = forced_align(scores[None], torch.tensor([columns]), blank=BLANK)
     spans = merge_tokens(tokens[0], log_probs[0].exp(), blank=BLANK)
-
-    timed = []
-    for (word, own), place in zip(words, places, strict=True):
-        letters = spans[place]
-        start, end = letters[0].start * frame, min(letters[-1].end * frame, recording.seconds)
-        score = sum(letter.score for letter in letters) / len(letters) if own else 0.0
-        timed.append(Word(word, round(start, 6), round(end, 6), round(score, 3)))
-    return timed
-
-
-def _labelled_words(model: Model, text: str, language: str) -> list[tuple[str, list[int]]]:
-    """Return each word that is spoken, with its labels: none if the model cannot spell it."""
-    said = ((word, say(word, language)) for word in split_words(text))
-    words = [
-        (word, model.encode(spell(spoken, model.alphabet)))
-        for word, spoken in said
-        if any(map(str.isalnum, spoken))
-    ]
-    if not words:
-        raise InputError("the transcript has no words")
-    unspelled = list(dict.fromkeys(word for word, labels in words if not labels))
-    examples = ", ".join(unspelled[:5]) + ", ..." * (len(unspelled) > 5)
-    if not any(labels for _, labels in words):
-        raise InputError(
-            f"the model can spell no word of the transcript ({examples}): "
-            "choose one for its language with --model"
-        )
-    if unspelled:
-        warnings.warn(
-            f"the model cannot spell {examples}: each gets the speech between its neighbours, "
-            "and a score of 0",
-            stacklevel=1,
-        )
-    return words
-
-
-def _require_room(
-    targets: Sequence[int], frames: float, frame: float, recording: Recording
-) -> None:
-    """Each label takes a frame, and so does the blank between two that are equal."""
-    needed = len(targets) + sum(a == b for a, b in itertools.pairwise(targets))
-    if needed > frames:
-        raise InputError(
-            f"the transcript is too long for the audio: its letters need more than "
-            f"{needed * frame:.2f} s, but the audio has {recording.seconds:.2f} s"
-        )
+    return Timing(aligner.words(whole, targets, spans), [], [])

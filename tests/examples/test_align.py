@@ -29,6 +29,7 @@ VOCABULARIES = {
     "lower, blank last": [*"eton'w|", "<unk>", "[PAD]"],
     "no gap": [*"et", "<pad>", *"onw'"],
 }
+PHONES = ["<pad>", "<unk>", "|", "k\u02b0", "a\u02d0", "t\u0283", "a", "t"]
 TEXT = '“Not” — 2 "née-one",\r\n\r\nwon\u2019t <$to^$>\\ 10.'
 WORDS = ["“Not”", "2", '"née-one",', "won\u2019t", "<$to^$>\\", "10."]
 SPOKEN = ["not", "two", "nee|one", "won't", "o|to|o", "ten"]  # Of "dollars" the models know "o".
@@ -69,10 +70,12 @@ def require_times(words, times):
     np.testing.assert_allclose([(word["start"], word["end"]) for word in words], times, atol=0.041)
 
 
+@pytest.mark.parametrize("options", [[], ["--strict"]])
 @pytest.mark.parametrize("kind", VOCABULARIES)
-def test_words_get_their_times(models, kind):
+def test_words_get_their_times(models, kind, options, capsys):
     times = record(kind=kind)
-    words = aligned(models[kind])
+    words = aligned(models[kind], *options)
+    assert not re.search("is skipped|has no text", capsys.readouterr().err)
     assert [word["word"] for word in words] == WORDS
     require_times(words, times)
     assert all(0.5 < word["score"] <= 1 for word in words)
@@ -106,12 +109,112 @@ def test_windows_give_the_frames_of_one_pass(models, size):
     torch.testing.assert_close(found.log_softmax(1), expected.log_softmax(1), atol=1e-3, rtol=1e-3)
 
 
+def test_the_model_names_its_columns(models):
+    model = Model(models["lower, blank last"])
+    assert (model.tokens, model.blank, model.delimiter) == (
+        VOCABULARIES["lower, blank last"],
+        8,
+        "|",
+    )
+    log_probs = model.log_probs(speak([[2, 3, 0]], blank=8, gap=[])[0])
+    assert {model.tokens[at] for at in log_probs.argmax(1)} >= {*"one", "[PAD]"}
+    torch.testing.assert_close(log_probs.exp().sum(1), torch.ones(len(log_probs)))
+
+
 def test_a_word_without_letters_gets_the_speech_between_its_neighbours(models, capsys):
     times = record(["one", "wet|toe", "two"], "one ЩУ two")
     words = aligned(models["upper"])
     require_times(words, times)
     assert (words[1]["word"], words[1]["score"]) == ("ЩУ", 0)
     assert "note: the model cannot spell ЩУ" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("options", [[], ["--strict"]])
+@pytest.mark.parametrize("language", ["zh", "hi", "el-GR"])
+def test_a_number_that_its_language_cannot_spell_is_noted(models, capsys, language, options):
+    times = record(["wet", "one", "two"], "42 one two")
+    require_times(aligned(models["upper"], "--language", language, *options), times)
+    assert "note: the model cannot spell 42" in capsys.readouterr().err
+
+
+def test_unspaced_words_need_no_delimiter(tmp_path):
+    tokens = ["<pad>", "<unk>", "|", *"你好天气"]
+    model = save_model(tmp_path, letter_tokenizer(tmp_path, tokens), len(tokens), 0)
+    samples, times = speak([[3], [4], [5], [6]] * 3, blank=0, gap=[])
+    soundfile.write("a.wav", samples, RATE)
+    Path("a.txt").write_text("你好天气你好。天气你好天气。", "utf-8")
+    words = aligned(model, "--language=zh")
+    require_times(words, times)
+
+
+@pytest.mark.parametrize("kind", ["letters", "phones"])
+def test_tokens_of_several_characters(tmp_path, capsys, kind):
+    tokenizer = letter_tokenizer(tmp_path, PHONES)
+    if kind == "phones":  # This one expects spaces between the phones.
+        options = {"do_phonemize": False, "word_delimiter_token": "|"}
+        tokenizer = transformers.Wav2Vec2PhonemeCTCTokenizer(tmp_path / "vocab.json", **options)
+    words = [[3, 4], [5, 6, 7], [4, 6]]
+    samples, times = speak(words, blank=0, gap=[2])
+    soundfile.write("a.wav", samples, RATE)
+    text = " ".join("".join(PHONES[label] for label in word) for word in words)
+    Path("a.txt").write_text(text + "z", "utf-8")
+    found = aligned(save_model(tmp_path, tokenizer, len(PHONES), 0))
+    require_times(found, times)
+    assert all(word["score"] > 0.5 for word in found)
+    assert "note: the model cannot spell z: words are aligned without" in capsys.readouterr().err
+
+
+def test_a_flawed_transcript(models, capsys):
+    spoken = ["net", "net", "not", "one", "tent", "tee", "ten", "won", "net"]
+    text = "Woowoo wow. Not one. Wow, woowoo\nwoowoo! Woowoo ЩУ woowoo.\nTen won\n"
+    times = record(spoken, text)
+    with pytest.importorskip("matplotlib").rc_context({"svg.fonttype": "none"}):
+        words = aligned(models["upper"], "--picture=out.svg")
+    assert [word["word"] for word in words] == ["Not", "one.", "Ten", "won"]
+    require_times(words, [times[at] for at in (2, 3, 6, 7)])
+
+    result, notes = json.loads(Path("out.json").read_bytes()), capsys.readouterr().err
+    assert [tuple(each.values()) for each in result["skipped"]] == [
+        ("Woowoo wow.", 1, 0),
+        ("Wow, woowoo woowoo!", 1, words[1]["end"]),
+        ("Woowoo ЩУ woowoo.", 2, words[1]["end"]),
+    ]
+    stretches = [(times[first][0], times[last][1]) for first, last in [(0, 1), (4, 5), (8, 8)]]
+    found = [(each["start"], each["end"]) for each in result["untranscribed"]]
+    # The edges of the delimiter's tone may be heard as letters.
+    np.testing.assert_allclose(found, stretches, atol=0.3)
+    assert (notes.count("is skipped"), notes.count("has no text")) == (3, 3)
+    assert "line 1 is not heard near 0.00 s, and is skipped: Woowoo wow" in notes
+    drawn = [text.text.strip() for text in ElementTree.parse("out.svg").findall(".//{*}text")]
+    assert {"no text", "skipped: Wow, woowoo woowoo! (and 1 more)"} <= set(drawn)
+
+    assert len(aligned(models["upper"], "--strict")) == len(text.split())
+    aligned(models["upper"], "--segments=lines")
+    assert json.loads(Path("out.json").read_bytes())["skipped"][0]["text"] == text.split("\n")[0]
+
+
+def test_a_transcript_of_other_audio(models, capsys):
+    record(["ten", "ten"], "Woo woo.\n" * 50)
+    assert aligned(models["upper"], "-o", "out.TextGrid", "--picture=out.png") == []
+    assert "none of the transcript is heard" in capsys.readouterr().err
+
+
+def test_ctm_has_only_what_nists_tools_allow(models):
+    record(name="my café.v2.wav")
+    aligned(models["upper"], "-o", "out.ctm", name="my café.v2.wav")
+    lines = [line.split() for line in Path("out.ctm").read_text("utf-8").splitlines()]
+    assert {line[0] for line in lines} == {"my_cafe_v2"}
+    expected = ["Not", "two", "née-one", "won't", "dollars-to-dollars", "ten"]
+    assert [line[4] for line in lines] == expected
+
+
+def test_a_copy_without_its_folder_says_so(monkeypatch):
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if each != str(EXAMPLES)])
+    for name in [each for each in sys.modules if each.split(".")[0] == "aligner"]:
+        monkeypatch.delitem(sys.modules, name)
+    Path("align.py").write_bytes((EXAMPLES / "align.py").read_bytes())
+    with pytest.raises(SystemExit, match="needs its folder `aligner`"):
+        runpy.run_path("align.py")
 
 
 def test_a_model_of_word_pieces(tmp_path):
@@ -130,6 +233,7 @@ def test_all_formats_hold_the_same_words(models, capsys):
     name = ";; my talk.wav"
     record(name=name)
     options = "-o", "out.TextGrid", "-o", "out.ctm", "--picture", "out.svg", "--picture-from=3"
+    options += ("--verbatim",)
     with pytest.importorskip("matplotlib").rc_context({"svg.fonttype": "none"}):
         words = [tuple(word.values()) for word in aligned(models["upper"], *options, name=name)]
 
@@ -155,7 +259,7 @@ def test_all_formats_hold_the_same_words(models, capsys):
     assert drawn & set(WORDS) == set(WORDS[3:])
 
     assert capsys.readouterr().out == ""
-    main([name, "a.txt", "--model", models["upper"]])
+    main([name, "a.txt", "--model", models["upper"], "--verbatim"])
     printed = capsys.readouterr()
     assert printed.out == Path("out.ctm").read_text("utf-8") and "100%" in printed.err
 

@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 
 from aligner import spelling
 from aligner.spelling import say, spell
-from aligner.transcript import read_transcript, split_words
+from aligner.transcript import read_transcript, split_segments, split_words
 
 ENGLISH = string.ascii_uppercase + "'"
 TEXT = "“Café,” she\nsaid.\n"
@@ -46,6 +46,19 @@ TEXT = "“Café,” she\nsaid.\n"
         ("5%", "FIVE PERCENT"),
         ("R&D", "R AND D"),
         ("B2", "B TWO"),
+        ("B52", "B FIFTY TWO"),
+        ("EM3985771", "EM THREE NINE EIGHT FIVE SEVEN SEVEN ONE"),
+        ("mid-1984", "MID NINETEEN EIGHTY FOUR"),
+        ("£13.60,", "THIRTEEN POUNDS SIXTY PENCE"),
+        ("$1.01", "ONE DOLLAR ONE CENT"),
+        ("€0.50", "FIFTY CENTS"),
+        ("$0", "ZERO DOLLARS"),
+        ("$2.5", "TWO POINT FIVE DOLLARS"),
+        ("-5", "MINUS FIVE"),
+        ("(\u22120.5°)", "MINUS ZERO POINT FIVE DEGREES"),
+        ("-$3.00", "MINUS THREE DOLLARS"),
+        ("3-5", "THREE FIVE"),
+        ("1.5.2020", "ONE FIVE TWENTY TWENTY"),
         ("🙂", ""),
     ],
     ids=lambda value: value[:12],
@@ -56,6 +69,45 @@ def test_english(word, expected):
 
 def test_a_number_too_large_for_its_language_is_read_as_digits():
     assert say("9" * 12, "kn").split() == say("9", "kn").split() * 12
+
+
+@pytest.mark.parametrize(
+    ("word", "language", "expected"),
+    [
+        ("3,5", "de", "drei komma fünf"),
+        ("0,125", "de", "null komma eins zwei fünf"),
+        ("-1.000,5", "de-AT", "minus eintausend komma fünf"),
+        ("3,5", "fr", "trois virgule cinq"),
+        ("IŞIK", "tr", "\u0131ş\u0131k"),
+        ("İZMİR", "tr", "izmir"),
+        ("izmir", "tr", "İZMİR"),
+        ("ΣΟΦΟΣ", "el", "σοφος"),
+        ("42", "zh", "42"),
+    ],
+)
+def test_other_languages(word, language, expected):
+    spelling.require_language(language)
+    assert spell(say(word, language), {*expected, "i" if expected.islower() else "I"}) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Mr. J. Li came. “Why?” he said. So did I. No!", [4, 3, 3, 1]),
+        ("A HEADING\nIt runs on\nand on. Next\n\nparagraph.", [2, 5, 1, 1]),
+        ("NO MARKS\r\nAT ALL HERE\rSO\n", [2, 3, 1]),
+        ("I said\nno marks\nat all", [2, 2, 2]),
+        ("all small. with marks.", [2, 2]),
+        ("你好。好吗\uff1f", [2, 2]),
+        (" \n", []),
+    ],
+)
+def test_segments_are_sentences_or_else_lines(text, expected):
+    segments = split_segments(text)
+    assert [len(each) for each in segments] == expected
+    assert [word.text for each in segments for word in each] == split_words(text)
+    by_lines = [[word.text for word in each] for each in split_segments(text, by_lines=True)]
+    assert by_lines == [split_words(line) for line in text.splitlines() if line.strip()]
 
 
 def test_other_languages_and_alphabets():
