@@ -5,6 +5,7 @@ first unit, and in a blank, a path rests at q. An epsilon leads to a junction, w
 so that no path is counted twice. From each of the three, a path goes on along the arcs out of q.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from scipy.sparse.csgraph import breadth_first_order
 
 from lattice.errors import InputError
-from lattice.graphs.algebra.draft import Draft, finish, outputs
+from lattice.graphs.algebra.draft import Draft, finish, outputs, pick
 from lattice.graphs.algebra.tables import output_table
 from lattice.graphs.core.arcs import (
     EPSILON,
@@ -61,13 +62,14 @@ def expand_graph(graph: Graph, unit: Unit) -> Graph:
     for tensor in graph._learned_tensors():
         require_readable(tensor, "weight")
     symbols = _column_symbols(graph.symbols, unit)
-    return finish(_expanded(graph, unit), False, symbols, output_table(graph)).to(graph._device)
+    expanded = finish(_expanded(graph, unit), False, symbols, output_table(graph))
+    return expanded if expanded._device == graph._device else expanded.to(graph._device)
 
 
 def _expanded(graph: Graph, unit: Unit) -> Draft:
     arcs, size, table = graph._arcs, len(unit.scale), unit.weight_table(torch.device("cpu"))
     _check_units(arcs.label, unit)
-    weight, start, final = graph.weight.cpu(), graph.start.cpu(), graph.final.cpu()
+    weight, start, final = (pick(graph, name) for name in ("weight", "start", "final"))
     output = outputs(graph)
     real, epsilon = np.flatnonzero(arcs.label != EPSILON), np.flatnonzero(arcs.label == EPSILON)
     base = int(arcs.label.max(initial=0)) + 2
@@ -84,8 +86,9 @@ def _expanded(graph: Graph, unit: Unit) -> Draft:
         count_arcs(len(rests) + len(visits) * len(unit.leave))
 
     def paid(units: Any, place: Any) -> torch.Tensor:
-        row = units if len(table) > 1 else np.zeros_like(units)
-        return table.take(torch.from_numpy(row * table.shape[1] + place))
+        if len(table) == 1 and isinstance(place, int):
+            return table[0, place].expand(len(units))
+        return _take(table, units * table.shape[1] + place if len(table) > 1 else place)
 
     def into(state: int, visit: Any = slice(None)) -> tuple[IntArray, IntArray]:
         return first[visit] + state, units[visit] * unit.scale[state] + unit.shift[state]
@@ -106,28 +109,34 @@ def _expanded(graph: Graph, unit: Unit) -> Draft:
     junctions = _junctions(arcs.select(epsilon), exits, base)
     _require_states(len(visits) * size + len(rests) + len(junctions))
     junction = len(visits) * size + len(rests) + np.arange(len(junctions))
-    exits = _joined(exits, (junction, junctions // base, junctions % base - 1, 0, CERTAIN))
+    if len(junctions):
+        exits = _joined(exits, (junction, junctions // base, junctions % base - 1, 0, CERTAIN))
     leaving = paid(exits.unit, exits.place)
 
     ways = np.bincount(exits.at, minlength=len(arcs.start))[arcs.src]
     count_arcs(int(ways[epsilon].sum()) + int(ways[real].sum()) * len(unit.enter))
-    arc, way = join(arcs.src[epsilon], exits.at)
-    arc = epsilon[arc]
-    dst = junction[np.searchsorted(junctions, arcs.dst[arc] * base + exits.barred[way] + 1)]
-    parts.append(_Part(exits.state[way], dst, EPSILON, output[arc], leaving[way] + weight[arc]))
+    if len(junctions):
+        arc, way = join(arcs.src[epsilon], exits.at)
+        arc = epsilon[arc]
+        dst = junction[np.searchsorted(junctions, arcs.dst[arc] * base + exits.barred[way] + 1)]
+        through = _take(leaving, way) + _take(weight, arc)
+        parts.append(_Part(exits.state[way], dst, EPSILON, output[arc], through))
     arc, way = join(arcs.src[real], exits.at)
-    is_allowed = exits.barred[way] != arcs.label[real[arc]]
-    visit, arc, way = visit_of[arc[is_allowed]], real[arc[is_allowed]], way[is_allowed]
+    if unit.blank_between_repeats:
+        is_allowed = exits.barred[way] != arcs.label[real][arc]
+        arc, way = arc[is_allowed], way[is_allowed]
+    visit, arc = visit_of[arc], real[arc]
     for j, place in unit.enter.items():
-        through = leaving[way] + weight[arc] + paid(units[visit], place)
+        through = _take(leaving, way) + _take(weight, arc) + paid(units[visit], place)
         parts.append(_Part(exits.state[way], *into(j, visit), output[arc], through))
-    del arc, way, visit, is_allowed  # Each is as large as the result.
+    del arc, way, visit  # Each is as large as the result.
 
     # In the order of the graph of units, so that a band stays one.
     order = np.argsort(np.concatenate([at.repeat(size), rests, junctions // base]), kind="stable")
     number, nowhere = inverse(order), weight.new_full((len(order),), -np.inf)
+    sizes = [len(part.src) for part in parts]
     src, dst, label, output_labels = (
-        np.concatenate([np.broadcast_to(getattr(part, field), len(part.src)) for part in parts])
+        _concatenated([getattr(part, field) for part in parts], sizes)
         for field in ("src", "dst", "label", "output")
     )
     return Draft(
@@ -136,9 +145,9 @@ def _expanded(graph: Graph, unit: Unit) -> Draft:
         label=label,
         output=output_labels,
         weight=torch.cat([part.weight for part in parts]),
-        start=nowhere.index_put((torch.from_numpy(number[rest]),), start[rests]),
+        start=nowhere.index_put((torch.from_numpy(number[rest]),), _take(start, rests)),
         final=nowhere.index_put(
-            (torch.from_numpy(number[exits.state]),), leaving + final[exits.at]
+            (torch.from_numpy(number[exits.state]),), leaving + _take(final, exits.at)
         ),
     )
 
@@ -152,8 +161,22 @@ def _column_symbols(symbols: SymbolTable | None, unit: Unit) -> SymbolTable | No
 
 
 def _joined(*groups: Any) -> _Exits:
-    fields = zip(*(np.broadcast_arrays(*group) for group in groups), strict=True)
-    return _Exits(*map(np.concatenate, fields))
+    sizes = [len(states) for states, *_ in groups]
+    return _Exits(*(_concatenated(field, sizes) for field in zip(*groups, strict=True)))
+
+
+def _concatenated(parts: Sequence[IntArray | int], sizes: list[int]) -> IntArray:
+    """Return `parts` one after another. A single number stands for its part's size of them."""
+    whole, begin = np.empty(sum(sizes), np.int64), 0
+    for part, size in zip(parts, sizes, strict=True):
+        whole[begin : begin + size] = part
+        begin += size
+    return whole
+
+
+def _take(values: torch.Tensor, index: IntArray) -> torch.Tensor:
+    """Return `values.flatten()[index]`, in a third of the time."""
+    return values.flatten().index_select(0, torch.from_numpy(index))
 
 
 def _junctions(epsilons: Arcs, exits: _Exits, base: int) -> IntArray:
