@@ -1,6 +1,6 @@
 """A graph as plain NumPy arrays: what the algorithms on the host work with."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,6 +45,16 @@ class ArcList(NamedTuple):
     dst: torch.Tensor  # [G, N] int64
     label: torch.Tensor  # [G, N] int64
     weight: torch.Tensor  # [G, N] float64
+
+
+def side_by_side(parts: Sequence[Arcs]) -> Arcs:
+    """Return one or more graphs as one, in which each one's states follow those before it."""
+    if len(parts) == 1:
+        return parts[0]
+    sizes = [len(part.start) for part in parts]
+    whole = Arcs(*map(np.concatenate, zip(*parts, strict=True)))
+    shift = np.repeat(np.cumsum(sizes) - sizes, [len(part.src) for part in parts])
+    return whole._replace(src=whole.src + shift, dst=whole.dst + shift)
 
 
 def log_sum_by(group: IntArray, weight: FloatArray, size: int) -> FloatArray:

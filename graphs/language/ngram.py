@@ -10,7 +10,15 @@ import torch
 from lattice.errors import InputError
 from lattice.graphs.algebra.tables import common
 from lattice.graphs.core import values
-from lattice.graphs.core.arcs import Arcs, FloatArray, IntArray, join, log_sum_by, ranges
+from lattice.graphs.core.arcs import (
+    Arcs,
+    FloatArray,
+    IntArray,
+    join,
+    log_sum_by,
+    ranges,
+    side_by_side,
+)
 from lattice.graphs.graph import Graph, builds_graph
 from lattice.graphs.symbols import SymbolTable
 from lattice.limits import require_within
@@ -154,9 +162,7 @@ def _as_walks(parts: list[Arcs], first: int) -> tuple[Arcs, FloatArray, int]:
     """
     sizes = [len(part.start) for part in parts]
     size, owner = sum(sizes), np.repeat(np.arange(len(parts)), sizes)
-    src, dst, label, weight, start, final = map(np.concatenate, zip(*parts, strict=True))
-    shift = np.repeat(np.cumsum(sizes) - sizes, [len(part.src) for part in parts])
-    src, dst = src + shift, dst + shift
+    src, dst, label, weight, start, final = side_by_side(parts)
     levels = _levels(src, dst, first + owner)
     beta = final.copy()
     for arcs in reversed(levels):

@@ -1,7 +1,7 @@
 """Choosing a layout for some graphs, from their structure alone, and filling it."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from lattice.graphs.core.arcs import Arcs, IntArray, distinct
 from lattice.graphs.core.stand_ins import summed_arcs
 from lattice.graphs.graph import Graph
 from lattice.graphs.layouts.band import Band, common_offsets, make_band, slots_needed
-from lattice.graphs.layouts.sparse import Sparse, make_sparse, slice_arcs, stack
+from lattice.graphs.layouts.sparse import HostSlices, Sparse, make_sparse, slice_arcs, stack
 
 Result = TypeVar("Result")
 
@@ -39,19 +39,16 @@ class GraphTensors(NamedTuple):
 
 def compile_graphs(graphs: Sequence[Graph]) -> GraphTensors:
     """Return `graphs` in the band layout if they all fit one band, else in the sparse layout."""
-
-    def each(analyse: Callable[[Arcs], Result]) -> list[Result]:
-        return [analysis(graph, analyse) for graph in graphs]
-
     folded = [summed_arcs(graph) for graph in graphs]
     start = stack([arcs.start for arcs in folded], -np.inf)
     final = stack([arcs.final for arcs in folded], -np.inf)
-    labels = [label for label in each(state_labels) if label is not None]
+    each = [analysis(graph, state_labels) for graph in graphs]
+    labels = [label for label in each if label is not None]
     state_label = stack(labels, -1).long() if len(labels) == len(graphs) else None
-    offsets = common_offsets(each(slots_needed))
+    offsets = common_offsets(analysis(graph, slots_needed) for graph in graphs)
     layout: Band | Sparse
     if offsets is None:
-        layout = make_sparse(each(slice_arcs), state_label)
+        layout = make_sparse(_sliced(graphs), state_label)
     else:
         layout = make_band(folded, offsets, start.shape[1], state_label)
     num_states = np.array([len(arcs.start) for arcs in folded], dtype=np.int64)
@@ -63,12 +60,28 @@ def analysis(graph: Graph, analyse: Callable[[Arcs], Result]) -> Result:
 
     It must not read the start or final weights: graphs that differ only in those share it.
     """
-    if not (graph._has_epsilons or graph._is_learned):
-        if analyse not in graph._of_arcs:
-            graph._of_arcs[analyse] = analyse(graph._folded())
-        result: Result = graph._of_arcs[analyse]
-        return result
-    return graph._remember(analyse, lambda: analyse(summed_arcs(graph)))
+    cache = _cache_of(graph)
+    if analyse not in cache:
+        cache[analyse] = analyse(summed_arcs(graph))
+    result: Result = cache[analyse]
+    return result
+
+
+def _cache_of(graph: Graph) -> dict[Hashable, Any]:
+    """Return where to keep what follows from a graph's arcs. Nothing is kept of a learned one."""
+    if graph._is_learned:
+        return {}
+    return graph._memo if graph._has_epsilons else graph._of_arcs
+
+
+def _sliced(graphs: Sequence[Graph]) -> list[tuple[HostSlices, HostSlices]]:
+    """Return `slice_arcs` of the graphs. Like an `analysis`, it is computed once for each."""
+    caches = [_cache_of(graph) for graph in graphs]
+    new = {id(cache): at for at, cache in enumerate(caches) if slice_arcs not in cache}.values()
+    if new:
+        for at, each in zip(new, slice_arcs([summed_arcs(graphs[at]) for at in new]), strict=True):
+            caches[at][slice_arcs] = each
+    return [cache[slice_arcs] for cache in caches]
 
 
 def distinct_labels(arcs: Arcs) -> IntArray:

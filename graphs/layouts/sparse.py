@@ -7,7 +7,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lattice.graphs.core.arcs import ArcList, Arcs, FloatArray, IntArray, inverse, stable_order
+from lattice.graphs.core.arcs import (
+    ArcList,
+    Arcs,
+    FloatArray,
+    IntArray,
+    inverse,
+    side_by_side,
+    stable_order,
+)
 
 SLICE = 32
 """States in a slice."""
@@ -90,11 +98,29 @@ class _Union(NamedTuple):
 _PADDING = {"state": -1, "degree": 0, "first": 2**62, "other": 0, "label": -1, "weight": -np.inf}
 
 
-def slice_arcs(arcs: Arcs) -> tuple[HostSlices, HostSlices]:
-    """Return one graph's incoming and outgoing arcs."""
-    sides = slice_union(arcs, np.array([len(arcs.start)]))
-    incoming, outgoing = (HostSlices(*(field[0] for field in side)) for side in sides)
-    return incoming, outgoing
+def slice_arcs(graphs: Sequence[Arcs]) -> list[tuple[HostSlices, HostSlices]]:
+    """Return each graph's incoming and outgoing arcs. Small graphs are far quicker together."""
+    sizes = np.array([len(arcs.start) for arcs in graphs])
+    incoming, outgoing = slice_union(side_by_side(graphs), sizes)
+    return [(_row(incoming, at, size), _row(outgoing, at, size)) for at, size in enumerate(sizes)]
+
+
+def _row(side: HostSlices, at: int, states: int) -> HostSlices:
+    """Return one graph without its padding. It is a copy, so that it keeps no other alive."""
+    slices = max(1, -(-states // SLICE))
+    slots = side.first[at, slices]
+
+    def cut(matrix: NDArray[Any], end: int) -> NDArray[Any]:
+        return matrix[at, :end] if len(matrix) == 1 else matrix[at, :end].copy()
+
+    return HostSlices(
+        state=cut(side.state, slices * SLICE),
+        degree=cut(side.degree, slices * SLICE),
+        first=cut(side.first, slices + 1),
+        other=cut(side.other, slots),
+        label=cut(side.label, slots),
+        weight=cut(side.weight, slots),
+    )
 
 
 def slice_union(arcs: Arcs, sizes: IntArray) -> tuple[HostSlices, HostSlices]:

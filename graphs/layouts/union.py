@@ -1,7 +1,7 @@
 """A batch of graphs that were built side by side, as one `union`.
 
-For a few dozen small graphs, making a `Graph` of each and laying it out takes longer than sweeping
-them. So the union is laid out in one pass, and its parts are made only if someone asks for them.
+For a few dozen small graphs, cutting them apart and joining them again for the layout takes as long
+as building them. So the union is laid out as it is, and its parts are made only when asked for.
 """
 
 import functools

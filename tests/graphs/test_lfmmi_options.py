@@ -5,6 +5,7 @@ import itertools
 import math
 import pickle
 from collections import Counter, defaultdict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -295,6 +296,14 @@ def test_the_options_are_read_and_stored(tmp_path):
         assert (repr(copy), copy.lexicon.phones) == (repr(graphs), lexicon.phones)
         assert arc_list(copy.denominator) == arc_list(graphs.denominator)
         assert arc_list(copy.numerators(["on yes"])[0]) == arc_list(graphs.numerator("on <unk>"))
+
+
+def test_graphs_that_the_first_release_stored_build_numerators():
+    stored = Path(__file__).parents[1] / "releases/3fc1be4/samples.pickle"
+    graphs, texts = pickle.loads(stored.read_bytes())["LFMMIGraphs"], ["on", "no on"]
+    for words, graph in zip(texts, graphs.numerators(texts), strict=True):
+        expected = summed(paths(composed(graphs, words), 5))
+        assert expected and summed(paths(graph, 5)) == pytest.approx(expected)
 
 
 def test_bad_options_are_named():
