@@ -9,6 +9,8 @@ import torch
 
 from lattice import Graph, InputError, size_limits
 from lattice.graphs import compose, estimate_ngram, read_arpa
+from lattice.graphs.io.fields import Fields, WordIndex
+from tests.support.arpa import back_off_score, random_arpa, short_sentences
 from tests.support.relations import (
     arc_list,
     as_users_save,
@@ -96,34 +98,12 @@ def test_graphs_with_too_many_ngrams_are_refused_before_they_are_counted():
         estimate_ngram([choices], 12)
 
 
-def back_off_score(text, words):
-    """The ARPA format's definition, straight from the text."""
-    table, order = {}, 0
-    for row in text.splitlines():
-        if row.endswith("-grams:"):
-            order += 1
-        elif order and len(fields := row.split()) > 1:
-            table[tuple(fields[1 : order + 1])] = float(fields[0]), float([*fields, 0][order + 1])
-
-    def score(ngram):
-        if ngram in table:
-            return table[ngram][0]
-        return table.get(ngram[:-1], (0, 0))[1] + score(ngram[1:])
-
-    padded = ("<s>", *words, "</s>")
-    return math.log(10) * sum(score(padded[:end][-order:]) for end in range(2, len(padded) + 1))
-
-
 def check_scores(path, sentences):
     exact, compact, text = read_arpa(path), read_arpa(path, exact=False), path.read_text()
     for words in sentences:
         labels, expected = exact.symbols.encode(words), pytest.approx(back_off_score(text, words))
         assert weights(exact, labels) == [expected]
         assert expected in weights(compact, labels)
-
-
-def short_sentences(words, most):
-    return [x for length in range(most + 1) for x in itertools.product(words, repeat=length)]
 
 
 @pytest.mark.parametrize("name", ["input", "missing_backoffs", "unused_backoffs"])
@@ -136,20 +116,6 @@ def test_a_real_arpa_file(data):
     rows = [row.split()[1:] for row in path.read_text().split("3-grams:")[1].splitlines()]
     rows = [[word for word in row if "s>" not in word] for row in rows]
     check_scores(path, [rows[i] + rows[j] for i, j in rng.integers(len(rows), size=(30, 2))])
-
-
-def random_arpa(rng, order):
-    """A model pruned at random, so that histories and suffixes are missing."""
-    head, body = "\\data\\\n", ""
-    for n in range(1, order + 1):
-        every = itertools.product(["<s>", "a", "b", "</s>"], repeat=n)
-        kept = [ngram for ngram in every if n == 1 or rng.random() < 0.3]
-        head += f"ngram {n}={len(kept)}\n"
-        body += f"\n\\{n}-grams:\n"
-        for ngram in kept:
-            back_off = f"\t{rng.normal():.3f}" * (rng.random() < 0.8)
-            body += f"{-rng.random():.3f}\t{' '.join(ngram)}{back_off}\n"
-    return f"{head}{body}\n\\end\\\n"
 
 
 @pytest.mark.parametrize("order", [1, 2, 3, 4])
@@ -276,3 +242,39 @@ def test_damaged_arpa_files_are_read_or_refused(tmp_path):
     for end in range(len(ARPA) - 1):
         with pytest.raises(InputError):
             read(tmp_path, ARPA[:end])
+
+
+@pytest.mark.parametrize("block", [1, 64])
+def test_lines_are_named_in_any_block(tmp_path, monkeypatch, block):
+    text = random_arpa(np.random.default_rng(0), 3)
+    clean, lines = read(tmp_path, text), text.split("\n")
+    monkeypatch.setattr("lattice.graphs.language.arpa_text._BLOCK", block)
+    assert arc_list(read(tmp_path, text)) == arc_list(clean)
+    with pytest.raises(InputError, match=f"line {len(lines) - 3} has 'x-"):
+        read(tmp_path, "\n".join([*lines[:-4], f"x{lines[-4]}", *lines[-3:]]))
+    with pytest.warns(UserWarning, match=f"line {len(lines) - 3}: .* twice"):
+        read(tmp_path, "\n".join([*lines[:-4], lines[-9], *lines[-3:]]))
+
+
+def test_fields_are_converted_as_python_converts_them():
+    rng = np.random.default_rng(0)
+    texts = [
+        "".join(rng.choice(list("0123456789..--+e_x"), rng.integers(1, 6))) for _ in range(3000)
+    ]
+    texts += [f"{rng.normal() * 10.0 ** rng.integers(-9, 9):.{at % 19}f}" for at in range(3000)]
+    texts += ["-inf", "nan", "1\0", "999999999999999", "9999999999999999", "-.5", "5.", "-"]
+    fields = Fields(" \t".join(texts).encode())
+
+    def number(text):
+        try:
+            return float(text)
+        except ValueError:
+            return math.nan
+
+    np.testing.assert_array_equal(fields.numbers(np.arange(len(texts))), list(map(number, texts)))
+
+
+def test_words_of_any_length_are_told_apart():
+    words = [b"a" * size + end for size in range(100) for end in (b"a", b"b", b"\0")]
+    fields, index = Fields(b"\n".join(words[::-1])), WordIndex(words[:250])
+    assert index.find(fields, fields.first).tolist() == [-1] * 50 + list(range(250))[::-1]
