@@ -1,5 +1,8 @@
 """Sums over all paths through weighted graphs, and the sequence losses that are made of them."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from lattice import _moved, align, compat, graphs, losses
 from lattice.engine.backends import use_backend
 from lattice.engine.best_path import BestPath
@@ -31,6 +34,7 @@ __all__ = [
     "align",
     "best_path",
     "compat",
+    "decode",
     "entropy",
     "expected_cost",
     "forward_scores",
@@ -46,3 +50,13 @@ __all__ = [
 ]
 
 _moved.keep_old_paths()
+
+if TYPE_CHECKING:
+    from lattice import decode
+else:
+
+    def __getattr__(name):
+        """Import `decode` at its first use, as it imports Numba."""
+        if name != "decode":
+            raise AttributeError(f"module 'lattice' has no attribute {name!r}")
+        return importlib.import_module("lattice.decode")

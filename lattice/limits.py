@@ -15,6 +15,7 @@ class _InForce(threading.local):
         self.arcs: float = 10**8
         self.duration: float = 1000
         self.ngram_order: float = 100
+        self.candidates: float = 10**7
 
 
 _limits = _InForce()
@@ -28,6 +29,7 @@ def size_limits(
     arcs: float | None = None,
     duration: float | None = None,
     ngram_order: float | None = None,
+    candidates: float | None = None,
 ) -> Iterator[None]:
     """Change the sizes past which this thread's calls raise `InputError`. `math.inf` lifts one.
 
@@ -39,6 +41,7 @@ def size_limits(
         arcs: made by folding epsilons, composing, expanding or counting n-grams.
         duration: the frames of a TDT duration or a big blank.
         ngram_order: of `estimate_ngram`.
+        candidates: that a decoder has room for at one step, or in its trace of earlier steps.
 
     >>> import lattice
     >>> with lattice.size_limits(states=9):
@@ -47,7 +50,7 @@ def size_limits(
     lattice.errors.InputError: the graph would have 10 states, but the limit is 9: ...
     """
     given = {"unzipped_bytes": unzipped_bytes, "states": states, "arcs": arcs}
-    given.update(duration=duration, ngram_order=ngram_order)
+    given.update(duration=duration, ngram_order=ngram_order, candidates=candidates)
     changes = {
         name: number(value, name, least=0, finite=False)
         for name, value in given.items()

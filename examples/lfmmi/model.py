@@ -1,4 +1,4 @@
-"""The recogniser: the graphs and the loss, the network, and Viterbi decoding."""
+"""The recogniser: the graphs and the loss, the network, and decoding."""
 
 import math
 from collections.abc import Sequence
@@ -10,11 +10,13 @@ from torch import nn
 
 import lattice
 from lattice import Graph
+from lattice.decode import Decoder
 from lattice.graphs import Lexicon, LFMMIGraphs, topologies
 from lattice.losses import lfmmi_loss
 
 Words = tuple[str, ...]
 WORD_PENALTY = 2.0  # in decoding, against inserted words
+BEAM = 30.0  # in decoding; wide, as a small vocabulary is cheap to search
 STRIDE = 3  # frames for each step of the network's output
 DILATIONS = 1, 2, 3, 2
 GRAPH_FIELDS = "src", "dst", "label", "weight", "start", "final", "output_labels"
@@ -124,13 +126,13 @@ class Recogniser(NamedTuple):
 
     @torch.no_grad()
     def transcribe(self, recordings: Sequence[Samples], batch_size: int = 16) -> list[list[str]]:
-        hypotheses = []
+        decoder, hypotheses = Decoder(self.graph, beam=BEAM), []
         for at in range(0, len(recordings), batch_size):
             features = [log_mel(samples) for samples in recordings[at : at + batch_size]]
             scores, lengths = self.network(features)
             # CTC's log-softmax would shift all paths alike, so the best one needs none.
-            best = lattice.best_path(scores, self.graph, lengths)
-            hypotheses += [[self.words[word] for word in path] for path in best.output_labels]
+            paths = [found[0].output_labels if found else [] for found in decoder(scores, lengths)]
+            hypotheses += [[self.words[word] for word in path] for path in paths]
         return hypotheses
 
     def state_dict(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from functools import partial
 import torch
 
 from lattice.align import forced_align
+from lattice.decode import ctc_decoder
 from lattice.graphs import topologies, transducer_grid
 from lattice.graphs.graph import Graph
 from lattice.losses import ctc_loss, rnnt_loss, tdt_loss
@@ -55,6 +56,12 @@ def _expectations(scores: Callable[..., torch.Tensor]) -> None:
     _on_every_layout(entropy, scores)
 
 
+def _decoding(scores: Callable[..., torch.Tensor]) -> None:
+    decoder, log_probs = ctc_decoder("-|ab"), scores(1, _STEPS, 4)
+    decoder(log_probs, nbest=2)
+    decoder.stream().feed(log_probs[0])
+
+
 def _on_every_layout(query: Query, scores: Callable[..., torch.Tensor]) -> None:
     """A shared graph's kernel also depends on whether the batch is tiny, small or large."""
     for graph in _kinds_of_graph():
@@ -79,6 +86,7 @@ _PARTS = {
     "graphs": (_graphs, "LF-MMI, and totals and posteriors of any graph"),
     "paths": (_paths, "best paths of any graph"),
     "expectations": (_expectations, "entropies, expected costs and second derivatives"),
+    "decoding": (_decoding, "the decoders' search"),
 }
 
 

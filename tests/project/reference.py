@@ -1,5 +1,6 @@
 """Makes docs/reference.md from the public names' signatures and docstrings: `make reference`."""
 
+import functools
 import inspect
 import itertools
 import re
@@ -23,6 +24,9 @@ def entries():
         is_semiring = value.__module__ == "lattice.semirings"
         for member, each in vars(value).items() if isinstance(value, type) else []:
             is_method = inspect.isroutine(each) or isinstance(each, property)
+            is_attribute = isinstance(each, functools.cached_property) and not each.__doc__
+            if is_attribute and f"\n    {member}: " in docstring(value):
+                continue
             if is_method and member[0] != "_" and member != "forward" and not is_semiring:
                 yield f"{name}.{member}", getattr(value, member)
 

@@ -18,13 +18,15 @@ from pathlib import Path
 import torch
 
 import lattice
-from lattice import Graph, GraphBatch, graphs, losses
+from lattice import Graph, GraphBatch, decode, graphs, losses
 from lattice.compat import pychain
 
 ROOT = Path(__file__).parents[2]
 TRANSCRIPTS = [[1, 2], [2, 0]], [5, 4], [2, 1]  # targets, lengths, target lengths
+ARPA = "\\data\\\nngram 1=4\nngram 2=1\n\\1-grams:\n-99 <s> -0.2\n-1 </s>\n-0.4 yes -0.1\n-0.5 no\n"
+ARPA += "\\2-grams:\n-0.3 yes no\n\\end\\\n"
 WEIGHTS_ONLY = (Graph, GraphBatch, graphs.SymbolTable, graphs.Topology, graphs.Lexicon)
-WEIGHTS_ONLY += (graphs.LFMMIGraphs,)
+WEIGHTS_ONLY += (graphs.LFMMIGraphs, decode.LanguageModel, decode.Decoder, decode.Hypothesis)
 
 
 def numbers(*shape):
@@ -65,6 +67,10 @@ def make_samples():
         {"no": "N O", "on": {"O N": 0.75, "O": 0.25}}, silence="S", silence_probability=0.25
     )
     chain = pychain.ChainGraph(plain, "leaky", "ones")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "lm.arpa").write_text(ARPA)
+        lm = decode.LanguageModel(Path(folder, "lm.arpa"))
+    letters = decode.ctc_decoder("|-nosy", lm, blank=1, lm_weight=0.25, unknown_score=-0.5)
     return {
         "graph": plain,
         "graph with symbols, outputs, a leak and an epsilon": named,
@@ -82,6 +88,10 @@ def make_samples():
         "error": lattice.InputError("a message"),
         "span": lattice.align.TokenSpan(3, 1, 4, 0.5),
         "best path": lattice.best_path(numbers(2, 5, 6), named, [5, 3]),
+        "LanguageModel": lm,
+        "Decoder": decode.Decoder(named, lm, word_score=2.0, beam=9.0, silence=[0]),
+        "CTC decoder": letters,
+        "Hypothesis": letters(numbers(1, 9, 6), hotwords=["no"])[0][0],
         "ChainGraph": chain,
         "ChainGraphBatch": pychain.ChainGraphBatch(chain, 2),
         "ChainLoss": pychain.ChainLoss(chain, 0.01, avg=False),
@@ -104,6 +114,10 @@ def _answer(sample):
     line = Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 3)], final=1)
     total = functools.partial(lattice.total_score, scores, semiring=lattice.Leaky(0.1))
     lines = pychain.ChainGraphBatch(pychain.ChainGraph(line, log_domain=True), 2)
+
+    def decoded():
+        return scores.new_tensor([each.score for each in sample(scores, nbest=3)[0]])
+
     answers = {
         "Graph": lambda: total(sample),
         "GraphBatch": lambda: total(sample),
@@ -114,6 +128,10 @@ def _answer(sample):
         "Leaky": lambda: total(line, semiring=sample),
         "Tropical": lambda: total(line, semiring=sample),
         "BestPath": lambda: torch.tensor([each for row in sample.output_labels for each in row]),
+        "LanguageModel": lambda: torch.tensor(sample.score("yes no no so"), dtype=torch.float64),
+        "Decoder": decoded,
+        "_CTCDecoder": decoded,
+        "Hypothesis": lambda: scores.new_tensor([*sample.confidences, *sum(sample.spans, ())]),
         "ChainGraph": lambda: pychain.ChainLoss(sample)(scores, lengths[0], lines),
         "ChainGraphBatch": lambda: pychain.ChainFunction.apply(scores, lengths[0], sample),
         "ChainLoss": lambda: sample(scores, lengths[0], lines),

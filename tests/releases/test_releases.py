@@ -43,7 +43,8 @@ def test_every_stored_object_loads_whole(release, file):
 @every_release
 def test_graphs_and_allowed_modules_load_with_weights_only(release):
     loaded = torch.load(release / "weights_only.pt", weights_only=True)
-    assert {type(each) for each in loaded.values()} == set(samples.WEIGHTS_ONLY)
+    stored = pickle.loads((release / "samples.pickle").read_bytes()).items()
+    assert set(loaded) == {name for name, each in stored if isinstance(each, samples.WEIGHTS_ONLY)}
     with torch.serialization.safe_globals([lattice.losses.RNNTLoss]):
         loaded["RNNTLoss"] = torch.load(release / "module.pt", weights_only=True)
     assert_as_recorded(release, loaded)
@@ -72,7 +73,8 @@ def test_pickled_functions_are_todays(release):
 def test_every_public_class_has_a_sample():
     classes = {value for _, value in samples.public() if isinstance(value, type)}
     sampled = {type(each) for each in samples.make_samples().values()}
-    assert classes - sampled == {lattice.compat.pychain.ChainFunction}  # It has no instances.
+    # The first has no instances, and the second refuses to be pickled.
+    assert classes - sampled == {lattice.compat.pychain.ChainFunction, lattice.decode.Stream}
 
 
 @every_release

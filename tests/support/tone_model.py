@@ -21,8 +21,11 @@ def letter_tokenizer(folder, tokens):
     return transformers.Wav2Vec2CTCTokenizer(str(folder / "vocab.json"), pad_token=pad)
 
 
-def save_model(folder, tokenizer, classes, blank, **options):
-    """The encoder is random, and sees only its own frame. The head is solved for."""
+def save_model(folder, tokenizer, classes, blank, edges=False, **options):
+    """The encoder is random, and sees only its own frame. The head is solved for.
+
+    With `edges`, it also knows the frames that overlap a tone and a silence.
+    """
     torch.manual_seed(0)
     config = {
         "vocab_size": classes,
@@ -40,9 +43,14 @@ def save_model(folder, tokenizer, classes, blank, **options):
     network = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**config, **options)).eval()
     with torch.no_grad():
         tones = torch.tensor(np.stack([tone(label, blank, 8) for label in range(classes)]))
+        labels = [*range(classes)]
+        if edges:
+            is_early = torch.arange(tones.shape[1]) < 2 * FRAME * RATE
+            tones = torch.cat([tones, tones * is_early, tones * ~is_early])
+            labels += labels + [blank] * classes
         heard = network.wav2vec2(tones).last_hidden_state[:, 1]
-        heard = torch.cat([heard, torch.ones(classes, 1)], 1)
-        head = 10 * torch.linalg.pinv(heard).T
+        heard = torch.cat([heard, torch.ones(len(labels), 1)], 1)
+        head = 10 * (torch.linalg.pinv(heard) @ torch.eye(classes)[labels]).T
         network.lm_head.weight.copy_(head[:, :-1])
         network.lm_head.bias.copy_(head[:, -1])
     features = transformers.Wav2Vec2FeatureExtractor(sampling_rate=RATE, do_normalize=False)

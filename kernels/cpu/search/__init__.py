@@ -1,0 +1,17 @@
+"""The pruned search: one step at a time, it keeps the best candidates and a trace of their words.
+
+A candidate is the best way found so far into one state of the graph, with one state of each of the
+automata that read the graph's outputs: the spelling, the language model and the hotwords. Ways that
+meet have the same future, so only the better goes on, and the trace keeps the other as a rival.
+
+| Part | What it holds |
+|---|---|
+| `records.py` | What a search is given, and what it stores |
+| `launch.py` | `Search`, which owns the memory and calls the kernels |
+| `step.py` | The kernels that take steps, and that finish |
+| `words.py` | Spelling a word, and scoring it |
+| `candidates.py` | The table in which ways meet, and pruning it |
+| `order.py` | Searching, sorting and selecting |
+| `trace.py` | Reading the trace, and dropping what no candidate needs |
+| `rivals.py` | How close each output came to losing |
+"""

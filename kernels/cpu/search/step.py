@@ -1,0 +1,206 @@
+"""The kernels that take steps, and that finish."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from lattice.kernels.cpu.arrays import Array
+from lattice.kernels.cpu.jit import inline, kernel
+from lattice.kernels.cpu.search.candidates import ROUNDS, keep_survivors, offer, trim, write
+from lattice.kernels.cpu.search.order import first_at_least, list_columns, pop
+from lattice.kernels.cpu.search.records import (
+    DONE,
+    NEEDS_CANDIDATES,
+    NEEDS_EVENTS,
+    NONE,
+    PAUSED,
+    Memory,
+    Problem,
+    wide,
+)
+from lattice.kernels.cpu.search.words import count_words, end_spelling, score_end, score_word, spell
+
+_FEW_ARCS = 16
+"""A state with more arcs is left by the step's likeliest columns, until those fall out of reach."""
+_PAUSE_AFTER = 1 << 20
+"""Candidates and scores. Python then has a chance to heed Ctrl-C."""
+_NEGLIGIBLE = 6.0
+"""A score this far below its step's best counts as probability 0 in a confidence."""
+
+
+@kernel
+def advance(problem: Problem, memory: Memory, frames: Array) -> int:
+    """Take a step for each row of `frames` [T, C], and return DONE or why it stopped before.
+
+    A step that runs out of memory changes nothing that lasts but the table, and can be taken again.
+    """
+    progress, work = memory.progress[0], 0
+    for row in range(len(frames)):
+        if work > _PAUSE_AFTER or progress.events >= progress.collect_at:
+            return PAUSED
+        frame, top, total = frames[row], -np.inf, 0.0
+        for score in frame:
+            top = score if score > top else top
+        for column in range(len(frame)):
+            memory.odds[column] = 0.0
+            if frame[column] > top - _NEGLIGIBLE:
+                memory.odds[column] = 1.0 if frame[column] == top else math.exp(frame[column] - top)
+                total += memory.odds[column]
+        events, serial = progress.events, progress.serial
+        status = _step(problem, memory, frame, top, 1 / total)
+        if status != DONE:
+            progress.events, progress.serial = events, serial
+            return status
+        keep_survivors(problem, memory)
+        progress.step += 1
+        work += progress.fresh + len(frame)
+    return DONE
+
+
+@inline
+def _begin_step(problem: Problem, memory: Memory) -> None:
+    progress = memory.progress[0]
+    progress.fresh = progress.queued = 0
+    progress.best = progress.cutoff = -np.inf
+    progress.trim_at = 2 * problem.max_active
+
+
+@inline
+def _step(problem: Problem, memory: Memory, frame: Array, top: float, scale: float) -> int:
+    """Follow the arcs of the live candidates, and then the epsilons of the fresh ones.
+
+    Epsilons are followed in the order of their states' ranks, so that all ways into a state have
+    met before any leaves it. One loop serves both kinds of arc, as its body is slow to compile.
+    `top` is the frame's best score, and `scale` turns `Memory.odds` into probabilities.
+    """
+    progress, graph, columns = memory.progress[0], problem.graph, memory.columns
+    _begin_step(problem, memory)
+    # `columns[:listed]` are all that score `floor` or more.
+    done, listed, floor, widenings = 0, 0, np.inf, 0
+    while done < progress.live or progress.queued:
+        takes_step = done < progress.live
+        if takes_step:
+            source, rounds = memory.live[done], 0
+            state = graph.states[source.state]
+            at, end = wide(state.first), wide(state.end)
+            done += 1
+        else:
+            due = pop(memory.queue, progress.queued, memory.turns)
+            source, rounds = memory.fresh[due], memory.turns[due] % ROUNDS + 1
+            memory.turns[due] = NONE
+            state = graph.states[source.state]
+            at, end = wide(state.end), wide(state.epsilons_end)
+            progress.queued -= 1
+        by_column, tried = takes_step and end - at > _FEW_ARCS, 0
+        end = at if by_column else end
+        while at < end or by_column:
+            if at == end:
+                needed = progress.cutoff - (source.score + state.best_weight + problem.gain)
+                if tried < listed:
+                    column = wide(columns[tried])
+                    if frame[column] < needed:
+                        break
+                    last = wide(state.end)
+                    at = end = first_at_least(graph.arcs["label"], wide(state.first), last, column)
+                    while end < last and graph.arcs[end].label == column:
+                        end += 1
+                    tried += 1
+                elif floor > needed and listed < len(frame):
+                    # First the best column, then those near it: their cutoff spares most others.
+                    near = top if widenings == 0 else top - problem.beam
+                    lower = max(needed, near) if widenings < 2 else needed
+                    listed, floor = list_columns(frame, lower, floor, columns, listed), lower
+                    widenings += 1
+                else:
+                    break
+                continue
+            arc = graph.arcs[at]
+            at += 1
+            score = source.score + arc.weight + (frame[arc.label] if takes_step else 0.0)
+            writes = arc.output != NONE and (graph.loops_write or arc.dst != source.state)
+            is_inner = not takes_step and graph.states[arc.dst].rank == state.rank
+            if score + problem.gain * writes < progress.cutoff or is_inner * rounds > state.rounds:
+                continue
+            heard = memory.odds[arc.label] * scale if takes_step else 0.0
+            status = _take(problem, memory, source, arc, score, heard, writes, is_inner * rounds)
+            if status != DONE:
+                return status
+    return DONE
+
+
+@inline
+def _shortage(memory: Memory) -> int:
+    """Return DONE if there is room for one more candidate, its output and a meeting."""
+    if memory.progress[0].fresh == len(memory.fresh):
+        return NEEDS_CANDIDATES
+    return NEEDS_EVENTS if memory.progress[0].events + 2 > len(memory.trace) else DONE
+
+
+@inline
+def _take(
+    problem: Problem,
+    memory: Memory,
+    source: Any,
+    arc: Any,
+    score: float,
+    heard: float,
+    writes: bool,
+    rounds: int,
+) -> int:
+    """Offer what `arc` makes of `source`: a candidate for each word that may end there.
+
+    `score` lacks only what the output adds. `heard` is the label's probability.
+    """
+    progress, spelling, output = memory.progress[0], problem.spelling, wide(arc.output)
+    is_spelled = writes and len(spelling.ends_word) > 0
+    ends_word = is_spelled and spelling.ends_word[output]
+    for choice in range(max(count_words(problem, source), 1) if ends_word else 1):
+        if _shortage(memory) != DONE:
+            return _shortage(memory)
+        memory.fresh[progress.fresh] = source
+        draft, events, word = memory.fresh[progress.fresh], progress.events, NONE
+        draft.state, draft.score = arc.dst, score
+        if ends_word or (writes and not is_spelled):
+            word = end_spelling(problem, draft, choice, False) if ends_word else output
+            word = score_word(problem, draft, word)
+        if is_spelled:
+            spell(problem, draft, output)
+        if not (draft.score >= progress.cutoff and draft.score > -np.inf):
+            continue
+        if writes:
+            write(memory, draft, output, word, progress.step + (arc.label == NONE))
+        if arc.label != NONE and not problem.graph.is_silence[arc.label]:
+            draft.end = progress.step + 1
+            draft.sounded += 1
+            draft.heard += heard
+        if not offer(problem, memory, rounds):
+            progress.events = events
+        elif progress.fresh >= progress.trim_at:
+            trim(problem, memory)
+    return DONE
+
+
+@kernel
+def finish(problem: Problem, memory: Memory, anywhere: bool) -> int:
+    """End the sentence. All that can end meet in one fresh candidate, if any can.
+
+    With `anywhere`, every state is final, and letters that spell no word are dropped.
+    """
+    progress = memory.progress[0]
+    _begin_step(problem, memory)
+    for at in range(progress.live):
+        source = memory.live[at]
+        for choice in range(max(count_words(problem, source), 1)):
+            if _shortage(memory) != DONE:
+                return _shortage(memory)
+            memory.fresh[progress.fresh] = source
+            draft = memory.fresh[progress.fresh]
+            draft.score += 0.0 if anywhere else problem.graph.states[source.state].final
+            word = score_word(problem, draft, end_spelling(problem, draft, choice, anywhere))
+            score_end(problem, draft)
+            if draft.score > -np.inf:
+                draft.state = len(problem.graph.states) - 1
+                write(memory, draft, NONE, word, progress.step)
+                offer(problem, memory, 0)
+    return DONE

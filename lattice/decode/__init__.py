@@ -1,0 +1,10 @@
+"""From scores to words: a pruned search over any graph, with a language model and hotwords."""
+
+from lattice.decode.ctc import ctc_decoder
+from lattice.decode.decoder import Decoder
+from lattice.decode.hypothesis import Hypothesis
+from lattice.decode.language_model import LanguageModel
+from lattice.decode.mwer import mwer_loss
+from lattice.decode.stream import Stream
+
+__all__ = ["Decoder", "Hypothesis", "LanguageModel", "Stream", "ctc_decoder", "mwer_loss"]

@@ -1,0 +1,223 @@
+"""The decoder of any graph."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from lattice._checks import Integers, length_vector, number, whole
+from lattice.decode.decoding import Decoding, Setup, in_blocks
+from lattice.decode.hotwords import NO_HOTWORDS, GivenHotwords, compile_hotwords, read_hotwords
+from lattice.decode.hypothesis import Hypothesis
+from lattice.decode.language_model import LanguageModel, as_language_model
+from lattice.decode.scoring import Weights, check_words, score_words
+from lattice.decode.search_graph import arrange
+from lattice.decode.stored import FORMAT_VERSION, require_known_version
+from lattice.decode.stream import Stream, open_stream
+from lattice.decode.tree import BARE
+from lattice.decode.vocabulary import Vocabulary
+from lattice.engine.validation import require_lengths
+from lattice.errors import InputError
+from lattice.graphs.core.arcs import EPSILON, LARGEST_INDEX, Arcs
+from lattice.graphs.graph import Graph, require_graph
+from lattice.graphs.io.textfiles import FilePath
+from lattice.kernels.cpu import threads
+from lattice.kernels.cpu.arrays import Array
+from lattice.kernels.cpu.search.records import NONE, Problem, SearchGraph, Spelling
+from lattice.limits import limit_on, size_limits
+
+Result = TypeVar("Result")
+
+HOTWORD_WEIGHT = 12.0
+_OPERATIONS_FOR_EACH_STEP = 1000
+_WHOLE_WORDS = Spelling(
+    np.zeros(0, bool), np.zeros(1, np.int32), np.zeros(0, np.int32), BARE, -np.inf, 0.0
+)
+
+
+class Decoder:
+    """A pruned search for the best words that a graph writes.
+
+    A hypothesis scores its best path, plus `lm_weight` times the natural log of its probability in
+    `lm`, plus `word_score` for each word, plus its hotwords' bonuses. The search runs on the CPU,
+    with a batch's sequences on as many threads as torch uses. Scores on a GPU are copied.
+
+    `decoder(scores, lengths=None, *, nbest=1, hotwords=())` takes [B, T, C] scores, and returns for
+    each sequence a list of up to `nbest` hypotheses with distinct words, best first. The list is
+    empty if no path survives. A hotword is a word or a phrase, or a pair of that and its bonus.
+
+    Args:
+        graph: its output labels are the words, or its labels if it has none. It may have epsilons.
+            Its weights are read now, so make a new decoder when learned ones have changed.
+        lm: a `LanguageModel` or an ARPA file's path. Words are matched by the graph's symbols.
+        beam: at each step, what lies more than this below the best is dropped.
+        max_active: and so is all but this many. `None` sets no limit.
+        hotword_weight: the bonus of a hotword that has none of its own.
+        silence: labels that belong to no word, such as a blank. A word's span runs from the arc
+            that writes it to its last other label before the next word.
+
+    >>> arcs = [(0, 0, 0), (0, 1, 1), (1, 1, 1), (1, 0, 0)]
+    >>> graph = Graph.from_arcs(arcs, final=0, output_labels=[-1, 0, -1, -1], output_symbols=["hi"])
+    >>> scores = torch.tensor([[[0.0, -2], [-1, 0], [0, -3]]])
+    >>> Decoder(graph)(scores, nbest=2)
+    [[Hypothesis('hi', score=0), Hypothesis('', score=-1)]]
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        lm: LanguageModel | FilePath | None = None,
+        *,
+        lm_weight: float = 1.0,
+        word_score: float = 0.0,
+        beam: float = 16.0,
+        max_active: int | None = 2000,
+        hotword_weight: float = HOTWORD_WEIGHT,
+        silence: Iterable[int] = (),
+    ) -> None:
+        require_graph(graph, "graph")
+        weights = read_weights(lm_weight, word_score)
+        self._set_limits(beam, max_active, hotword_weight)
+        if not isinstance(silence, Iterable):
+            raise InputError(f"silence is {silence!r}, but must be a list of labels")
+        silence = [whole(label, "a label in silence") for label in silence]
+        lm = as_language_model(lm)
+        arcs = Arcs(*(getattr(graph, name).numpy(force=True) for name in Arcs._fields))
+        outputs, vocabulary = _words_of(graph, lm, weights)
+        self._set_words(
+            arrange(arcs, outputs, silence, None if lm else weights.word_score), vocabulary, weights
+        )
+        self._arguments |= {"graph": graph, "lm": lm, "silence": silence}
+
+    def _set_limits(self, beam: float, max_active: int | None, hotword_weight: float) -> None:
+        if not number(beam, "beam", finite=False) > 0:
+            raise InputError(f"beam is {beam!r}, but must be positive")
+        self._arguments: dict[str, Any] = {
+            "beam": float(beam),
+            "max_active": None if max_active is None else whole(max_active, "max_active", least=1),
+            "hotword_weight": number(hotword_weight, "hotword_weight"),
+        }
+
+    def _set_words(self, graph: SearchGraph, vocabulary: Vocabulary, weights: Weights) -> None:
+        self._arguments |= {"lm_weight": weights.lm_weight, "word_score": weights.word_score}
+        problem = Problem(
+            graph=graph,
+            spelling=vocabulary.spelling,
+            scoring=vocabulary.scoring,
+            hotwords=NO_HOTWORDS,
+            gain=max(
+                float(vocabulary.guesses.max() if vocabulary.pieces else weights.word_score), 0.0
+            ),
+            beam=self._arguments["beam"],
+            max_active=min(self._arguments["max_active"] or LARGEST_INDEX, LARGEST_INDEX),
+        )
+        self._plain = Setup(problem, vocabulary)
+        self._latest: tuple[dict[str, float], Setup] = {}, self._plain
+
+    def __call__(
+        self,
+        scores: torch.Tensor,
+        lengths: Integers | None = None,
+        *,
+        nbest: int = 1,
+        hotwords: GivenHotwords = (),
+    ) -> list[list[Hypothesis]]:
+        nbest = whole(nbest, "nbest", least=1)
+        finish = functools.partial(Decoding.hypotheses, nbest=nbest)
+        return self._search(scores, lengths, hotwords, nbest, finish)
+
+    def lattices(
+        self, scores: torch.Tensor, lengths: Integers | None = None, *, hotwords: GivenHotwords = ()
+    ) -> list[Graph]:
+        """Return for each sequence an acceptor of the words that came within `beam` of the best.
+
+        It has no cycles or epsilons. A hypothesis has one path, whose weights add up to its score.
+        Where scores are so flat that it would be vast, it is made with a narrower beam.
+        """
+        return self._search(scores, lengths, hotwords, None, Decoding.lattice)
+
+    def stream(self, hotwords: GivenHotwords = ()) -> Stream:
+        """Begin a sequence whose scores come in chunks."""
+        return open_stream(self._setup(hotwords))
+
+    def _setup(self, hotwords: GivenHotwords) -> Setup:
+        if not (bonuses := read_hotwords(hotwords, self._arguments["hotword_weight"])):
+            return self._plain
+        latest, setup = self._latest
+        if bonuses != latest:
+            problem, vocabulary = self._plain
+            compiled = compile_hotwords(bonuses, vocabulary)
+            problem = problem._replace(hotwords=compiled, gain=problem.gain + compiled.gain)
+            self._latest = bonuses, (setup := Setup(problem, vocabulary))
+        return setup
+
+    def _search(
+        self,
+        given: torch.Tensor,
+        lengths: Integers | None,
+        hotwords: GivenHotwords,
+        nbest: int | None,
+        finish: Callable[[Decoding], Result],
+    ) -> list[Result]:
+        scores = self._plain.read_scores(given, "scores", "B, T, C")
+        size, steps, _ = scores.shape
+        counts = [steps] * size
+        if lengths is not None:
+            values = length_vector(lengths, "lengths", size).numpy(force=True)
+            require_lengths(values, "lengths", steps, f"scores has {steps} steps")
+            counts = values.tolist()
+        setup, room = self._setup(hotwords), limit_on("candidates")
+        todo = iter(sorted(range(size), key=lambda at: -counts[at]))
+        results: dict[int, Result] = {}
+
+        def work(counter: Array) -> None:
+            def is_stopped() -> bool:
+                return bool(counter[0] >= threads.STOPPED)
+
+            with size_limits(candidates=room):  # Each thread has limits of its own.
+                for at in todo:
+                    decoding = Decoding(setup, nbest, counts[at])
+                    for block in in_blocks(scores[at, : counts[at]], f"scores[{at}, "):
+                        decoding.advance(block, is_stopped)
+                    if is_stopped():
+                        return
+                    results[at] = finish(decoding)
+
+        threads.run_items(work, size, sum(counts) * _OPERATIONS_FOR_EACH_STEP)
+        return [results[at] for at in range(size)]
+
+    def __repr__(self) -> str:
+        shown = {name: value for name, value in self._arguments.items() if name != "tokens"}
+        options = (f"{name}={value!r:.80}" for name, value in shown.items())
+        return f"Decoder({', '.join(options)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, "arguments": self._arguments}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        require_known_version(state, "decoder")
+        type(self).__init__(self, **state["arguments"])
+
+
+torch.serialization.add_safe_globals([Decoder])
+
+
+def read_weights(lm_weight: float, word_score: float) -> Weights:
+    return Weights(number(lm_weight, "lm_weight", least=0), number(word_score, "word_score"))
+
+
+def _words_of(graph: Graph, lm: LanguageModel | None, weights: Weights) -> tuple[Array, Vocabulary]:
+    """Return the number of the word that each arc writes, or NONE, and the words."""
+    written, symbols = graph.output_labels, graph.output_symbols
+    if written is None:
+        written, symbols = graph.label, graph.symbols
+    labels, outputs = np.unique(np.append(EPSILON, written.numpy(force=True)), return_inverse=True)
+    labels = labels[1:].tolist()
+    names = {label: name for name, label in (symbols or {}).items()}
+    words = [names.get(label, str(label)) for label in labels]
+    if lm is not None:
+        check_words(words, lm, "graph" if symbols else "graph, which has no output_symbols")
+    scoring, guesses = score_words(words, lm, weights)
+    return outputs[1:] + NONE, Vocabulary(words, scoring, guesses, _WHOLE_WORDS, labels, symbols)

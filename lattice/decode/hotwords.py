@@ -1,0 +1,135 @@
+"""Words and phrases that earn a bonus, as the search takes them."""
+
+import collections
+from collections.abc import Iterable, Mapping, Sequence
+
+from lattice._checks import number
+from lattice.decode.scoring import INDIFFERENT, automaton
+from lattice.decode.tree import BARE, build_tree
+from lattice.decode.vocabulary import Vocabulary
+from lattice.errors import InputError, warn
+from lattice.kernels.cpu.search.records import Automaton, Hotwords
+
+GivenHotwords = Iterable[str | tuple[str, float]] | Mapping[str, float] | str | None
+NO_HOTWORDS = Hotwords(INDIFFERENT, BARE, 0.0)
+
+
+def read_hotwords(given: GivenHotwords, default: float) -> dict[str, float]:
+    """Return each hotword's bonus."""
+    if given is None or isinstance(given, str):
+        given = [given] if given else []
+    if not isinstance(given, Iterable):
+        raise InputError(f"hotwords must be a list or a dict, but is {type(given).__name__}")
+    bonuses = {}
+    for each in given.items() if isinstance(given, Mapping) else given:
+        if isinstance(each, str):
+            bonuses[each] = default
+        elif isinstance(each, Sequence) and len(each) == 2 and isinstance(each[0], str):
+            bonuses[each[0]] = number(each[1], f"the weight of the hotword {each[0]!r}")
+        else:
+            raise InputError(f"the hotword {each!r} must be a string, or one and its weight")
+    return bonuses
+
+
+def compile_hotwords(bonuses: dict[str, float], vocabulary: Vocabulary) -> Hotwords:
+    """Leave out those that the search could never find, with a warning."""
+    others: dict[str, int] = {}  # Words that the vocabulary lacks are numbered after its own.
+    spellings: dict[int, Sequence[str]] = {}
+
+    def find(word: str) -> int | None:
+        found, ways = vocabulary.find(word), vocabulary.spell(word)
+        if not ways and (found is None or vocabulary.pieces):
+            return None
+        if found is None:
+            found = others.setdefault(ways[0], len(vocabulary.words) + len(others))
+        spellings[found] = ways
+        return found
+
+    phrases: dict[tuple[int, ...], float] = {}
+    refused = []
+    for text, bonus in bonuses.items():
+        words = _split(text, vocabulary)
+        numbers = tuple(found for found in map(find, words) if found is not None)
+        if len(numbers) < len(words):
+            refused.append(text)
+        elif numbers:
+            phrases[numbers] = bonus
+    if refused:
+        recased = (change(refused[0]) for change in (str.upper, str.lower))
+        fitting = [text for text in recased if None not in map(find, _split(text, vocabulary))]
+        cause = "the tokens cannot spell" if vocabulary.pieces else "the graph cannot write"
+        hint = f", though {fitting[0]!r} would do: mind the letter case" if fitting else ""
+        warn(f"{cause} the hotword {refused[0]!r}{hint}; left out: {len(refused)}")
+    return _compiled(phrases, spellings, vocabulary) if phrases else NO_HOTWORDS
+
+
+def _split(text: str, vocabulary: Vocabulary) -> list[str]:
+    if vocabulary.find(text) is not None:
+        return [text]
+    words = text.split()
+    if vocabulary.is_unspaced:
+        parts = ([word] if vocabulary.find(word) is not None else word for word in words)
+        return [each for part in parts for each in part]
+    return words
+
+
+def _compiled(
+    phrases: dict[tuple[int, ...], float],
+    spellings: dict[int, Sequence[str]],
+    vocabulary: Vocabulary,
+) -> Hotwords:
+    bonuses = _bonuses(phrases)
+    if not vocabulary.pieces:
+        return Hotwords(bonuses, BARE, max(float(bonuses.weight.max()), 0.0))
+    shares: dict[int, float] = {}
+    for words, bonus in phrases.items():
+        for word in words:
+            shares[word] = max(shares.get(word, 0.0), bonus / len(words))
+    owners = [word for word in shares for _ in spellings[word]]
+    ways = [way for word in shares for way in spellings[word]]
+    guesses = vocabulary.guesses.take(owners, mode="clip") + [shares[word] for word in owners]
+    tree = build_tree(ways, owners, [0.0] * len(ways), guesses, is_gradual=True)
+    longest = vocabulary.longest_piece
+    gains = guesses * [min(longest / len(way), 1.0) for way in ways]
+    return Hotwords(bonuses, tree, max(float(gains.max()), 0.0))
+
+
+def _bonuses(phrases: dict[tuple[int, ...], float]) -> Automaton:
+    """Return the automaton that pays for every occurrence of a phrase, word by word.
+
+    This is Aho and Corasick's: a state is the longest beginning of a phrase that the words so far
+    end with. Entering it pays an advance on that phrase, and backing off takes the advance back.
+    """
+    children: list[dict[int, int]] = [{}]
+    advance, earned = [0.0], [0.0]
+    for words, bonus in phrases.items():
+        state = 0
+        for done, word in enumerate(words):
+            advance[state] = max(advance[state], bonus * done / len(words))
+            state = children[state].setdefault(word, len(children))
+            if state == len(children):
+                children.append({})
+                advance.append(0.0)
+                earned.append(0.0)
+        earned[state] = bonus
+    shorter, queue = [0] * len(children), collections.deque(children[0].values())
+    while queue:
+        state = queue.popleft()
+        earned[state] += earned[shorter[state]]
+        advance[state] = max(advance[state], advance[shorter[state]])
+        for word, child in children[state].items():
+            other = shorter[state]
+            while other and word not in children[other]:
+                other = shorter[other]
+            shorter[child] = children[other].get(word, 0)
+            queue.append(child)
+    # A state that nothing continues is skipped, so that more candidates meet.
+    rest = list(range(len(children)))
+    for state in rest[1:]:
+        while rest[state] and not children[rest[state]]:
+            rest[state] = shorter[rest[state]]
+    arcs = [
+        [(word, earned[dst] + advance[dst] - paid, rest[dst]) for word, dst in own.items()]
+        for own, paid in zip(children, advance, strict=True)
+    ]
+    return automaton(arcs, [(dst, advance[dst] - advance[at]) for at, dst in enumerate(shorter)])

@@ -1,0 +1,118 @@
+"""Minimum word error rate training of a CTC model."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from lattice._checks import Integers, length_vector, scores_tensor
+from lattice._tensors import widened
+from lattice.decode.hypothesis import Hypothesis
+from lattice.engine.validation import require_lengths
+from lattice.errors import InputError
+from lattice.graphs import topologies
+from lattice.losses.common.reduction import read_reduction, reduce
+from lattice.queries import total_score
+
+
+def mwer_loss(
+    log_probs: torch.Tensor,
+    hypotheses: Sequence[Sequence[Hypothesis]],
+    references: Sequence[str | Iterable[str]],
+    lengths: Integers | None = None,
+    *,
+    reduction: str = "mean",
+) -> torch.Tensor:
+    """Return the expected number of word errors among each sequence's hypotheses.
+
+    Each hypothesis is scored by the sum over all CTC alignments of its tokens, and has the softmax
+    of those scores as its probability. The gradient moves probability to those with fewer errors.
+    A sequence none of whose hypotheses has a path counts its reference's words, with gradient 0.
+
+    Args:
+        log_probs: [B, T, C].
+        hypotheses: B lists, as a `ctc_decoder` returns them with `nbest`.
+        references: B transcripts, each a list of words or a string with spaces between them.
+        lengths: [B] frames of each sequence; T by default.
+        reduction: "none", "sum", or "mean" over the batch.
+
+    >>> from lattice.decode import ctc_decoder
+    >>> log_probs = torch.tensor([[[0.0, 0.0, 0.75, 0.25]]]).log()
+    >>> mwer_loss(log_probs, ctc_decoder("-|ab")(log_probs, nbest=2), ["b"])
+    tensor(0.7500)
+    """
+    scores, reduction = scores_tensor(log_probs, "log_probs", "B, T, C"), read_reduction(reduction)
+    size, steps, classes = scores.shape
+    lengths = length_vector([steps] * size if lengths is None else lengths, "lengths", size).cpu()
+    require_lengths(lengths.numpy(), "lengths", steps, f"log_probs has {steps} steps")
+    _require_batch(hypotheses, "hypotheses", size)
+    _require_batch(references, "references", size)
+    truths = [_words(each, f"references[{at}]") for at, each in enumerate(references)]
+    columns = [_columns(own, f"hypotheses[{at}]", classes) for at, own in enumerate(hypotheses)]
+
+    # Each hypothesis gets a copy of its sequence's scores, but only of the columns that it uses.
+    owners = [at for at, own in enumerate(hypotheses) for _ in own]
+    ranks = [rank for own in hypotheses for rank in range(len(own))]
+    listed = [each for own in hypotheses for each in own]
+    width, most = max(map(len, columns), default=1), max(ranks, default=0) + 1
+    index = [[*own, *[0] * (width - len(own))] for own in columns]
+    picks = torch.tensor(index, dtype=torch.int64, device=scores.device).view(size, 1, width)
+    used = widened(scores.gather(2, picks.expand(-1, steps, -1)))[owners]
+    targets = [
+        [columns[at][token] for token in each.output_labels]
+        for at, each in zip(owners, listed, strict=True)
+    ]
+    graphs = topologies.ctc().expand(targets, validate=False)
+    totals = used.new_full((size, most), -math.inf, dtype=torch.float64)
+    totals[owners, ranks] = total_score(
+        used, graphs, lengths[owners], validate=False, dtype=torch.float64
+    )
+
+    errors = torch.tensor([[len(truth)] * most for truth in truths], dtype=torch.float64)
+    errors = errors.view(size, most)
+    counted = [word_errors(each.words, truths[at]) for at, each in zip(owners, listed, strict=True)]
+    errors[owners, ranks] = errors.new_tensor(counted)
+    is_lost = (totals == -math.inf).all(1, keepdim=True)
+    expected = (totals.masked_fill(is_lost, 0.0).softmax(1) * errors.to(totals.device)).sum(1)
+    missed = expected.new_tensor([len(truth) for truth in truths])
+    return reduce(-torch.where(is_lost[:, 0], missed, expected), reduction).to(used.dtype)
+
+
+def word_errors(words: Sequence[str], truth: Sequence[str]) -> int:
+    """Return the fewest substitutions, insertions and deletions that turn `words` into `truth`."""
+    ramp, wanted = np.arange(len(truth) + 1), np.array(truth, object)
+    row = ramp
+    for word in words:
+        row = np.append(row[0] + 1, np.minimum(row[1:] + 1, row[:-1] + (wanted != word)))
+        row = np.minimum.accumulate(row - ramp) + ramp
+    return int(row[-1])
+
+
+def _require_batch(value: object, name: str, size: int) -> None:
+    if not isinstance(value, (list, tuple)) or len(value) != size:
+        found = f"has {len(value)}" if isinstance(value, (list, tuple)) else f"is {value!r:.40}"
+        raise InputError(f"{name} must be a list of {size}, one for each sequence, but {found}")
+
+
+def _words(reference: object, name: str) -> list[str]:
+    words = reference.split() if isinstance(reference, str) else reference
+    listed: list[Any] = list(words) if isinstance(words, Iterable) else [words]
+    if not all(isinstance(word, str) for word in listed):
+        raise InputError(f"{name} is {reference!r:.40}, but must be a string or a list of words")
+    return listed
+
+
+def _columns(hypotheses: object, name: str, classes: int) -> dict[int, int]:
+    """Number the columns that one sequence's hypotheses use, with the blank as 0."""
+    if not isinstance(hypotheses, (list, tuple)):
+        raise InputError(f"{name} must be a list, but is {type(hypotheses).__name__}")
+    used = []
+    for each in hypotheses:
+        if not isinstance(each, Hypothesis) or each._blank is None:
+            raise InputError(f"{name} holds {each!r:.40}, but needs what a ctc_decoder returned")
+        used += [each._blank, *each.output_labels]
+    if max(used, default=0) >= classes:
+        raise InputError(f"{name} has token {max(used)}, but log_probs has {classes} classes")
+    return {column: at for at, column in enumerate(dict.fromkeys(used or [0]))}

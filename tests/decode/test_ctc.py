@@ -1,0 +1,263 @@
+"""`ctc_decoder`."""
+
+import itertools
+import json
+import math
+import pickle
+import re
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import mannwhitneyu
+
+from lattice import InputError
+from lattice.align import forced_align
+from lattice.decode import LanguageModel, ctc_decoder
+from lattice.graphs import Lexicon
+from tests.support.arpa import random_arpa
+from tests.support.decoding import (
+    NO_BEAM,
+    best_of,
+    check_hypotheses,
+    edits,
+    lattice_paths,
+    model_of,
+    word_scores,
+)
+
+pytestmark = pytest.mark.filterwarnings("error")
+WORDS = ["a", "ab", "bb", "aba"]
+TOKENS = {
+    "letters": ["<pad>", "|", "a", "b", "<s>"],
+    "spaces": ["", "a", " ", "b"],
+    "sentencepiece": ["<blk>", "▁a", "b", "▁", "ab", "▁bb"],
+    "wordpiece": ["[PAD]", "a", "##b", "##ba", "bb"],
+}
+WEIGHTS = {"lm_weight": 0.6, "word_score": 0.4}
+
+
+def alignments(scores):
+    """Yield the score of each, and each run of a token but the blank: its column, start and end."""
+    table = scores.tolist()
+    for path in itertools.product(range(scores.shape[1]), repeat=len(table)):
+        starts = [at for at in range(len(path)) if at == 0 or path[at] != path[at - 1]]
+        runs = [(path[at], at, end) for at, end in itertools.pairwise([*starts, len(path)])]
+        score = sum(row[column] for row, column in zip(table, path, strict=True))
+        yield score, [run for run in runs if run[0]]
+
+
+def read_runs(runs, tokens):
+    """Return the words and their spans, by joining the tokens into a text."""
+    text, steps = "", []
+    for column, start, end in runs:
+        piece = re.sub("<.*>", "", tokens[column]).replace("|", " ").replace("▁", " ")
+        piece = f" {piece}".replace(" ##", "") if "##b" in tokens else piece
+        text, steps = text + piece, steps + [(start, end)] * len(piece)
+    words = list(re.finditer(r"\S+", text))
+    spans = [(steps[each.start()][0], steps[each.end() - 1][1]) for each in words]
+    return tuple(each[0] for each in words), spans
+
+
+def unigram_arpa(words):
+    """Every word is as likely as `<unk>`, which so needs no scaling. The longer n-grams differ."""
+    text = random_arpa(np.random.default_rng(len(words)), 3, [*words, "<unk>"])
+    head, tail = text.split("\\2-grams:")
+    head = re.sub(r"(?m)^-\S+(\t\S+).*$", r"-0.5\1\t-0.25", head)
+    return f"{head}\\2-grams:{tail}"
+
+
+def check(decoder, scores, best, hotwords=(), details=lambda each: each.spans):
+    for count in 1, 30:
+        (found,) = decoder(scores[None], nbest=count, hotwords=hotwords)
+        check_hypotheses(found, best, count, details)
+    (words,) = decoder.lattices(scores[None], hotwords=hotwords)
+    assert lattice_paths(words) == pytest.approx({key: best[key][0] for key in best})
+
+
+@pytest.mark.parametrize("kind", TOKENS)
+@pytest.mark.parametrize("knows", ["nothing", "lm", "list", "lm and hotwords", "list and hotwords"])
+def test_without_a_beam_the_n_best_are_those_of_all_alignments(tmp_path, kind, knows):
+    tokens, arpa = TOKENS[kind], unigram_arpa(WORDS) if "lm" in knows else None
+    hotwords = {"abb": 3.0, "a a": 1.0, "ab": -0.5, "bb abb": 2.0} if "hot" in knows else {}
+    named = {*WORDS, *" ".join(hotwords).split()}
+    decoder = ctc_decoder(
+        tokens,
+        model_of(tmp_path, arpa) if arpa else None,
+        lexicon=WORDS if "list" in knows else None,
+        unknown_score=-0.3,
+        **WEIGHTS,
+        **NO_BEAM,
+    )
+    penalty = -math.inf if "list" in knows else -0.3 if arpa else 0
+    for steps in 0, 1, 3, 9 - len(tokens) + (len(tokens) > 4):
+        scores, ways = torch.randn(steps, len(tokens), dtype=torch.float64), []
+        for score, runs in alignments(scores):
+            words, spans = read_runs(runs, tokens)
+            others = sum(penalty * len(word) for word in words if word not in named)
+            total = score + others + word_scores(words, arpa, hotwords=hotwords, **WEIGHTS)
+            labels = [column for column, *_ in runs if tokens[column] != "<s>"]
+            ways.append((words, total, (spans, labels)))
+        check(decoder, scores, best_of(ways), hotwords, lambda h: (h.spans, h.output_labels))
+
+
+def segmentations(columns, spellings):
+    """Yield the words and the weight of each way to cut `columns` into `spellings`."""
+    if not columns:
+        yield (), 0.0
+    for word, spelling, weight in spellings:
+        if columns[: len(spelling)] == spelling:
+            for words, rest in segmentations(columns[len(spelling) :], spellings):
+                yield ((word, *words) if word else words), weight + rest
+
+
+@pytest.mark.parametrize("silence", [None, "S"])
+def test_a_lexicon_of_phones_with_homophones(tmp_path, silence):
+    tokens, arpa = ["<blk>", "X", "Y", "S"], unigram_arpa(WORDS)
+    lexicon = Lexicon(
+        {"a": "X", "ab": {"X Y": 3, "Y": 1}, "bb": "X Y", "aba": "X X"}, silence=silence
+    )
+    spellings = [("a", [1], 0), ("ab", [1, 2], math.log(0.75)), ("ab", [2], math.log(0.25))]
+    spellings += [("bb", [1, 2], 0), ("aba", [1, 1], 0), *[("", [3], 0)] * bool(silence)]
+    decoder = ctc_decoder(tokens, model_of(tmp_path, arpa), lexicon=lexicon, **WEIGHTS, **NO_BEAM)
+    scores, hotwords = torch.randn(5, 4, dtype=torch.float64), {"bb": 1.0, "a ab": 2.0}
+    best = best_of(
+        (words, score + weight + word_scores(words, arpa, hotwords=hotwords, **WEIGHTS), None)
+        for score, runs in alignments(scores)
+        for words, weight in segmentations([run[0] for run in runs], spellings)
+    )
+    check(decoder, scores, best, hotwords, lambda _: None)
+
+
+def said(text, tokens, doubt=-9.0):
+    """Return [1, T, C] scores that favour one token of `text` at each step."""
+    columns = torch.tensor([list(tokens).index(each) for each in text])
+    return (doubt * (1 - torch.eye(len(tokens))[columns]))[None].log_softmax(2)
+
+
+def test_a_flashlight_lexicon_file(tmp_path):
+    (tmp_path / "lexicon").write_text("ab\ta b |\nB\tb |\nc\tc |\n")
+    with pytest.warns(UserWarning, match="1 words of lexicon, such as 'c', for want of 'c'"):
+        decoder = ctc_decoder("-|ab", lexicon=tmp_path / "lexicon")
+    assert decoder(said("ab|b", "-|ab"))[0][0].text == "ab B"
+    assert decoder(said("ba|b", "-|ab"), hotwords="ba")[0][0].text == "ba B"
+    ((best,),) = ctc_decoder("-|ab", lexicon=["abab"])(said("ab", "-|ab", -(math.e**9)))
+    assert (best.words, best.is_final) == ([], False)
+
+
+def test_text_without_spaces(tmp_path):
+    tokens, scores = "-你好吗", said("你好-吗", "-你好吗")
+    with pytest.warns(UserWarning, match="word_delimiter is '.', which is not among the tokens"):
+        assert ctc_decoder(tokens)(scores)[0][0].words == ["你好吗"]
+    decoder = ctc_decoder(tokens, word_delimiter=None)
+    ((best,),) = decoder(scores, hotwords={"好吗": 2})
+    assert (best.words, best.spans) == (["你", "好", "吗"], [(0, 1), (1, 2), (3, 4)])
+    assert best.score == pytest.approx(decoder(scores)[0][0].score + 2)
+    lm = model_of(tmp_path, unigram_arpa(["你好", "吗"]))
+    assert ctc_decoder(tokens, lm, word_delimiter=None)(scores)[0][0].words == ["你好", "吗"]
+
+
+@pytest.mark.parametrize("tokens", [["-", "|", "é"], ["-", "|", "e", "\u0301"]])
+@pytest.mark.parametrize("word", ["é", "e\u0301"])
+def test_accents_match_however_they_are_stored(tmp_path, tokens, word):
+    decoder = ctc_decoder(tokens, model_of(tmp_path, unigram_arpa([word])), unknown_score=-math.inf)
+    scores = said(tokens[2:], tokens)
+    ((best,),) = decoder(scores)
+    assert best.words == [word]
+    assert decoder(scores, hotwords={"é": 1})[0][0].score == pytest.approx(best.score + 1)
+
+
+def test_a_word_that_the_model_lacks_is_spelled_even_without_unk(tmp_path):
+    lm = model_of(tmp_path, random_arpa(np.random.default_rng(0), 2))
+    assert "<unk>" not in (tmp_path / "lm.arpa").read_text()
+    assert ctc_decoder("-|ab", lm)(said("a|bab|b", "-|ab", -20))[0][0].text == "a bab b"
+
+
+def test_a_hotword_survives_a_beam_that_is_narrower_than_its_bonus():
+    tokens, scores = "-|abcd", said("abab|ab", "-|abcd", -4)
+    decoder = ctc_decoder(tokens, beam=2)
+    assert decoder(scores, hotwords={"cdcd": 20})[0][0].text == "cdcd ab"
+    unfinished = ctc_decoder(tokens)(scores, hotwords=["ababcdcd", "abab cdcdcd"])
+    assert unfinished[0][0].score == pytest.approx(decoder(scores)[0][0].score)
+
+
+def test_a_close_rival_lowers_only_its_own_words_confidence():
+    tokens, scores = "-|ab", said("ab|a-|b", "-|ab", -30)
+    scores[0, 3, 2:] = torch.tensor([0.55, 0.45]).log()
+    first, second = ctc_decoder(tokens)(scores, nbest=2)[0]
+    assert (first.text, second.text) == ("ab a b", "ab b b")
+    assert first.confidences[::2] == second.confidences[::2] == pytest.approx([1, 1])
+    assert 0 < second.confidences[1] < first.confidences[1] < 0.55
+
+
+def test_thousands_of_pieces_give_the_greedy_result():
+    tokens = ["<blk>", *(f"{'▁' * (at % 2)}{at:x}." for at in range(3000))]
+    scores = torch.randn(2, 40, len(tokens)).log_softmax(2)
+    for (best,), row in zip(ctc_decoder(tokens)(scores), scores, strict=True):
+        assert best.output_labels == [c for c in row.argmax(1).unique_consecutive().tolist() if c]
+        assert best.score == pytest.approx(row.amax(1).sum().item())
+    assert len(ctc_decoder(tokens).lattices(scores[:1])) == 1
+
+
+def test_ways_to_name_the_tokens_and_the_blank():
+    scores = said("a-a|b", "|ab-")
+    decoders = [ctc_decoder("|ab-", blank=blank) for blank in (3, -1)]
+    decoders += [ctc_decoder("|ab", blank=3), ctc_decoder({"b": 2, "|": 0, "a": 1}, blank=3)]
+    for decoder in *decoders, pickle.loads(pickle.dumps(decoders[2])):
+        assert decoder(scores)[0][0].text == "aa b"
+
+
+def test_mistakes_are_named(tmp_path):
+    lm, decoder = model_of(tmp_path, unigram_arpa(WORDS)), ctc_decoder("-|ab")
+    for call, message in [
+        (lambda: decoder(torch.zeros(1, 2, 5)), "scores has 5 columns, but there are 4 tokens"),
+        (lambda: decoder.stream().feed(torch.zeros(2, 3)), "chunk has 3 columns, but there are 4"),
+        (lambda: ctc_decoder("-|AB", lm), "lm are in one letter case, as in 'a', and the tokens"),
+        (lambda: ctc_decoder("-|AB", lm, lexicon=["A"]), "lexicon are in one letter case"),
+        (lambda: ctc_decoder("-|xy", lm), "the tokens cannot spell any word of lm"),
+        (lambda: ctc_decoder("-|ab", blank=5), "blank is 5"),
+        (lambda: ctc_decoder("-|ab", beam=0), "beam is 0, but must be positive"),
+        (lambda: ctc_decoder("-|ab", unknown_score=math.inf), "unknown_score is inf"),
+        (lambda: ctc_decoder("-|ab", lexicon=[]), r"lexicon is \[\]"),
+        (lambda: ctc_decoder("tokens.txt"), "tokens is the path"),
+        (lambda: ctc_decoder({"a": 0, "b": 2}), "none has column 1"),
+        (lambda: ctc_decoder(["a", 3]), r"tokens\[1\] is 3"),
+        (lambda: ctc_decoder([]), "tokens is empty"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call()
+    scores = said("ab", "-|ab")
+    for call, message in [
+        (lambda: decoder(scores, hotwords=["AB"]), "spell the hotword 'AB', though 'ab' would do"),
+        (lambda: decoder(scores, hotwords=["a", "a c"]), "spell the hotword 'a c'; left out: 1"),
+        (lambda: ctc_decoder(["-", "▁a", "bb"])(scores[..., :3], hotwords=["ab"]), "hotword 'ab'"),
+        (lambda: decoder(scores.exp()), "look like probabilities"),
+        (lambda: ctc_decoder(["a", "|", "<pad>"]), "pass blank=2"),
+        (lambda: ctc_decoder("-|a", lm), "cannot spell 3 words of lm"),
+    ]:
+        with pytest.warns(UserWarning, match=message):
+            call()
+
+
+@pytest.mark.slow
+def test_real_speech(data):
+    tokens = (data / "librispeech/tokens.txt").read_text().split()
+    logits = np.load(data / "librispeech/logits.npz")
+    decoder = ctc_decoder(tokens, LanguageModel(data / "language/books4.arpa.gz"))
+    errors, hot_errors, is_right, confidences, means = 0, 0, [], [], []
+    for clip in map(json.loads, (data / "librispeech/transcripts.jsonl").read_text().splitlines()):
+        scores, truth = torch.tensor(logits[clip["id"]])[None].float().log_softmax(2), clip["text"]
+        ((best,),) = decoder(scores)
+        errors += edits(best.words, truth.split())
+        hot_errors += edits(decoder(scores, hotwords=clip["hotwords"])[0][0].words, truth.split())
+        frames = forced_align(scores, [best.output_labels])[1][0].exp()
+        is_right += [word in truth.split() for word in best.words]
+        confidences += best.confidences
+        means += [frames[start:end].mean().item() for start, end in best.spans]
+    assert errors <= 100
+    assert hot_errors <= 84
+    right = np.array(is_right)
+    ours, plain = (
+        mannwhitneyu(each[right], each[~right])[0] for each in np.array([confidences, means])
+    )
+    assert ours > plain
