@@ -53,7 +53,9 @@ def best_path(sweep: Sweep, incoming: Incoming, budget: float) -> Backtrace:
 
 def row_bytes(sweep: Sweep) -> int:
     """See `Backend.row_bytes`. That is for one thread, so results do not depend on their number."""
-    return _row_bytes(sweep, exact_format(sweep))
+    numbers, (spacing, _) = _first_format(sweep), driver.cone_of(sweep)
+    is_across = driver.layout_for(sweep, sweep.scores.shape[0]) == "shared"
+    return -(-driver.row_bytes(sweep, numbers, numbers.LANES if is_across else 1) // spacing)
 
 
 def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Posteriors:
@@ -91,9 +93,13 @@ def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Post
 
 def columns_in_use(sweep: Sweep, width: int) -> Array:
     """Return [G, W]: the columns that the sweep reads, rising, and then -1."""
-    numbers = [*first_tries(sweep), exact_format(sweep)][0]
-    variant = driver.variant_of(sweep, numbers, sweep.scores.shape[0])
+    variant = driver.variant_of(sweep, _first_format(sweep), sweep.scores.shape[0])
     return driver.plan_of(sweep, variant, width).columns.used
+
+
+def _first_format(sweep: Sweep) -> ModuleType:
+    tries = first_tries(sweep)
+    return tries[0] if tries else exact_format(sweep)
 
 
 def _fill(sweep: Sweep, exact: ModuleType, request: Request, budget: float = math.inf) -> Array:
@@ -103,14 +109,10 @@ def _fill(sweep: Sweep, exact: ModuleType, request: Request, budget: float = mat
     """
     lengths = np.minimum(np.maximum(packed(sweep.lengths), 0), sweep.scores.shape[1])
     sequences = (-lengths).argsort(kind="stable")
-    # The budget only limits the threads, and one sequence takes one thread.
-    steps = budget / _row_bytes(sweep, exact) if len(sequences) > 1 else math.inf
     # A first try vouches only for totals and posteriors, and may lose the smallest alphas.
     tries = [] if request.alphas.size else first_tries(sweep)
     for numbers in (*tries, exact):
-        columns = driver.run(
-            sweep, numbers, sequences, request, lengths=lengths, affordable_steps=steps
-        )
+        columns = driver.run(sweep, numbers, sequences, request, lengths=lengths, budget=budget)
         if numbers.EXACT:
             break
         sequences = sequences[~numbers.is_accurate(request.total, lengths)[sequences]]
@@ -120,14 +122,6 @@ def _fill(sweep: Sweep, exact: ModuleType, request: Request, budget: float = mat
             if result.size:
                 result[sequences] = blank
     return columns
-
-
-def _row_bytes(sweep: Sweep, numbers: ModuleType) -> int:
-    is_across = driver.layout_for(sweep, sweep.scores.shape[0]) == "shared"
-    number: int = numbers.PARTS * np.dtype(numbers.DTYPE).itemsize
-    row: int = number * sweep.start.shape[1] * (numbers.LANES if is_across else 1)
-    spacing, _ = driver.cone_of(sweep)
-    return -(-row // spacing)
 
 
 def _totals_only(sweep: Sweep, numbers: ModuleType) -> Request:

@@ -15,6 +15,9 @@ from lattice.kernels.interface import Backend, Backtrace, Posteriors, Sweep
 
 _CPU_BUDGET, _GPU_BUDGET = 2**29, 2**32
 
+_LONG_PIECE = 128
+"""Converting a piece's ends costs several steps, so it has this many if half the budget allows."""
+
 _budget = threading.local()
 
 
@@ -23,8 +26,9 @@ def memory_budget(bytes: float) -> Iterator[None]:  # noqa: A002
     """Bound the alpha that this thread's calls store. By default: 512 MiB, or 4 GiB on a GPU.
 
     A call that would need more sweeps forward twice, and stores about 2 * sqrt(T) rows of alpha
-    instead of T. That is the least it can store, whatever the budget. A best path can sweep three
-    times, and store 3 * cbrt(T) rows. A backward pass keeps to its forward pass's budget.
+    instead of T, or up to 128 where they fit. The former is the least it can store, whatever the
+    budget. A best path can sweep three times, and store 3 * cbrt(T) rows. A backward pass keeps to
+    its forward pass's budget.
 
     >>> import lattice, torch
     >>> graph = lattice.Graph.from_arcs([(0, 0, 0)], final=0)
@@ -89,7 +93,8 @@ def posteriors_within_budget(backend: Backend, sweep: Sweep, width: int) -> Post
     if backend.row_bytes(sweep) * (steps + 1) <= budget or steps < 4:
         return backend.posteriors(sweep, width, budget, sweep.counts)
 
-    span, lengths = math.isqrt(steps - 1) + 1, sweep.lengths.clamp(0, steps)
+    affordable = int(min(budget / (2 * backend.row_bytes(sweep)), _LONG_PIECE))
+    span, lengths = max(math.isqrt(steps - 1) + 1, affordable), sweep.lengths.clamp(0, steps)
     sweep = sweep._replace(lengths=lengths)
     starts = _checkpoints(backend, sweep, span)
     begin, start = starts.pop()

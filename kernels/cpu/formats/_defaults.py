@@ -25,6 +25,9 @@ IN_PAIRS = False
 NEEDS_TIDYING = False
 """Whether values overflow unless `tidy` is applied to them every few steps."""
 
+TAKES_FANS = False
+"""Whether arcs cost so little beside a gather that `plan/fans.py` pays. It needs a shared graph."""
+
 PLAIN_PARTS = 0
 """The vectors in a value of `sweep/plain.py`; 0 if the format takes no such steps."""
 

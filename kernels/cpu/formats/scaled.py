@@ -32,6 +32,7 @@ DTYPE = np.float32
 PARTS = 1
 EXACT = False
 SHARES_A_SCALE = True
+TAKES_FANS = True
 
 _DRIFT = 6.5e-8
 """The error that each step adds if float32 always rounds the same way, as with constant scores."""

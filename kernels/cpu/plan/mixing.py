@@ -7,6 +7,7 @@ from lattice.kernels.cpu.arrays import Array
 
 _MOST_STEPS = 400
 _FORGOTTEN = 1e-5
+_FADING = _FORGOTTEN ** (1 / _MOST_STEPS)
 
 
 def mixes_quickly(src: Array, dst: Array, weight: Array, states: int) -> bool:
@@ -16,12 +17,16 @@ def mixes_quickly(src: Array, dst: Array, weight: Array, states: int) -> bool:
     state. Each state gets a random number, and each step replaces that by its mean over the next
     states. The numbers become equal as fast as the walk forgets. A state that is rarely left, or a
     group of them, keeps its own.
+
+    A state that only loops, as at the end of an n-gram's sentence, counts as a dead end if its loop
+    weighs less than a typical state's arcs: what it holds then fades beside the rest.
     """
     probability = np.exp(weight)
     outgoing = np.bincount(src, probability, states)
     shares = probability / np.maximum(outgoing, np.finfo(np.float64).tiny)[src]
     walk = scipy.sparse.csr_array((shares, (src, dst)), shape=(states, states))
-    dead_ends = np.flatnonzero(outgoing == 0)
+    only_loops = np.bincount(src, probability * (src != dst), states) == 0
+    dead_ends = np.flatnonzero(only_loops & (outgoing <= _FADING * np.median(outgoing)))
     values = np.random.default_rng(0).standard_normal(states)
     for _ in range(_MOST_STEPS):
         before, values = values, walk @ values

@@ -6,7 +6,7 @@ list of slots that say which vector to fetch from the previous step's row.
 | Layout | Lanes are | A slot fetches |
 |---|---|---|
 | band | neighbouring states | a shifted run of them |
-| sparse | states of like degree | a gather |
+| sparse | states of like degree | a gather, or one state for all lanes |
 | shared | sequences | one state of each, with one load |
 
 A stored row has a margin on both sides, so that a run may begin or end outside it.
@@ -21,6 +21,7 @@ from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.compiled import CompiledBatch
 from lattice.graphs.layouts.sparse import Sparse
 from lattice.kernels.cpu.arrays import Array, Values, aligned, packed
+from lattice.kernels.cpu.plan.fans import with_fans
 from lattice.kernels.cpu.plan.indices import Columns, Index, make_columns, make_index
 from lattice.kernels.cpu.plan.slots import regroup
 
@@ -39,6 +40,7 @@ class SlotArcs(NamedTuple):
     weight: Values  # [slots * span]
     # The same weights for `sweep/plain.py`. They are None unless those steps suit the graphs.
     plain: Any
+    fans: Any  # [blocks] how many of each block's slots are fans, if the variant takes any, or None
     neighbours: int  # K, if the offsets are 0 to K - 1; else 0
 
 
@@ -88,16 +90,20 @@ def plan_arcs(graphs: CompiledBatch, variant: ModuleType, classes: int) -> ArcPl
     margin = lanes * (2 + max(-offsets[0], offsets[-1], 0) // lanes)
     slots = regroup(layout, num_states, span, classes)
     source = twin = _NO_INDEX
+    slots, fans = with_fans(slots, span) if variant.FANS else (slots, None)
     if not isinstance(layout, Band):
         source = make_index(slots.source, span, margin, lanes // span)
         twin = make_index(slots.twin, span, margin, lanes // span)
+    if fans is not None:  # A fan's `run` is the place of its one source.
+        is_fan = np.arange(slots.first[-1]) < (slots.first[:-1] + fans).repeat(np.diff(slots.first))
+        source.run[is_fan] = source.lanes[::span][is_fan]
     weight, plain = _encoded(slots.weight, variant), None
     is_dense = not variant.BAND and slots.first[-1] >= _FEWEST_PLAIN * len(slots.first)
     if numbers.PLAIN_PARTS and variant.BY_STATE and is_dense:
         plain = numbers.plain_weights(weight, len(slots.weight))
     neighbours = len(offsets) if offsets == tuple(range(len(offsets))) else 0
     return ArcPlan(
-        arcs=SlotArcs(slots.first, source, np.array(offsets), weight, plain, neighbours),
+        arcs=SlotArcs(slots.first, source, np.array(offsets), weight, plain, fans, neighbours),
         state=slots.state,
         twin=twin,
         num_states=num_states,

@@ -18,6 +18,9 @@ ACROSS = False
 BY_STATE = False
 """Whether labels go by state, rather than by arc."""
 
+FANS = False
+"""Whether each block begins with the slots of `plan/fans.py`."""
+
 LANES = 8
 """The numbers in a vector."""
 

@@ -1,5 +1,6 @@
 """Running a `Sweep` in one number format: its variant, its plan, its arguments and its threads."""
 
+import math
 from types import ModuleType
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.incoming import Incoming
 from lattice.kernels.cpu import threads
 from lattice.kernels.cpu.arrays import Array, flat, packed
-from lattice.kernels.cpu.formats import with_lanes
+from lattice.kernels.cpu.formats import first_tries, with_lanes
 from lattice.kernels.cpu.plan.counts import most_slots, reorder_counts
 from lattice.kernels.cpu.plan.indices import frame_index, whole_frame_index
 from lattice.kernels.cpu.plan.kept import plan_for
@@ -61,11 +62,26 @@ def layout_for(sweep: Sweep, sequences: int) -> str:
     return "sparse" if layout == "shared" and sequences < _FEWEST_ACROSS else layout
 
 
-def variant_of(sweep: Sweep, numbers: ModuleType, sequences: int) -> ModuleType:
-    """Return the variant that sweeps this many of the sequences in the format `numbers`."""
+def variant_of(
+    sweep: Sweep, numbers: ModuleType, sequences: int, room: float = math.inf
+) -> ModuleType:
+    """Return the variant that sweeps this many of the sequences in the format `numbers`.
+
+    If a row of alpha would take more than `room` bytes, it holds fewer sequences where it can.
+    """
     layout = layout_for(sweep, sequences)
-    sized = with_lanes(numbers, numbers.lanes_for(layout, sequences))
-    return variant_for(sized, layout, sweep.graphs.tensors.arcs.by_state)
+    lanes = numbers.lanes_for(layout, sequences)
+    if layout == "shared" and row_bytes(sweep, numbers, lanes) > room:
+        lanes = numbers.LANES
+        if numbers.EXACT and first_tries(sweep):  # Room was made only for the first try.
+            layout = "sparse"
+    return variant_for(with_lanes(numbers, lanes), layout, sweep.graphs.tensors.arcs.by_state)
+
+
+def row_bytes(sweep: Sweep, numbers: ModuleType, sequences: int) -> int:
+    """Return the memory of one row of alpha, for this many sequences."""
+    size: int = numbers.PARTS * np.dtype(numbers.DTYPE).itemsize
+    return size * sweep.start.shape[1] * sequences
 
 
 def cone_of(sweep: Sweep) -> tuple[int, int]:
@@ -85,21 +101,23 @@ def run(
     request: Request,
     *,
     lengths: Array,
-    affordable_steps: float,
+    budget: float,
 ) -> Array:
     """Fill `request` for `sequences`, which are sorted longest first, in the format `numbers`.
 
-    `lengths` [B] are clipped to T. All threads together hold alpha for at most `affordable_steps`,
+    `lengths` [B] are clipped to T. All threads together hold at most `budget` bytes of alpha,
     unless one alone needs more. Returns the columns of the posteriors, [G, W].
     """
-    variant = variant_of(sweep, numbers, len(sequences))
+    spacing, cone_size = cone_of(sweep)
+    keep_every = spacing if request.posteriors.size or request.path else 0
+    longest = int(lengths[sequences[0]])
+    alpha_rows = longest // spacing + 1 if keep_every else 2
+    variant = variant_of(sweep, numbers, len(sequences), budget / alpha_rows)
     plan = plan_of(sweep, variant, request.width)
     items = sequences[:, None].copy()
     if variant.ACROSS:
         spare = -len(sequences) % variant.LANES
         items = np.pad(sequences, (0, spare), "edge").reshape(-1, variant.LANES)
-    spacing, cone_size = cone_of(sweep)
-    keep_every = spacing if request.posteriors.size or request.path else 0
     task = _task(sweep, variant, plan, request, items=items, lengths=lengths, keep_every=keep_every)
 
     # A semiring has either best paths or posteriors. A caller who wants neither still gets an empty
@@ -118,15 +136,13 @@ def run(
             negligible=_NEGLIGIBLE[sweep.precise],
         )
 
-    longest = int(lengths[sequences[0]])
-    alpha_rows = longest // spacing + 1 if keep_every else 2
-
     def work(counter: Array) -> None:
         scratch = make_scratch(plan, variant, alpha_rows, cone_size, counter)
         variant.work_on_items(plan, task, backward_task, trace_task, scratch)
 
     arcs = len(plan.arcs.weight[0]) // (2 * len(plan.num_states)) * variant.LANES // variant.SPAN
-    most_threads = int(min(len(items), affordable_steps / (alpha_rows * spacing)))
+    alpha_bytes = alpha_rows * row_bytes(sweep, numbers, items.shape[1])
+    most_threads = int(min(len(items), budget / alpha_bytes))
     threads.run(work, most_threads, len(items) * longest * arcs // 2)
     if request.counts.size:
         reorder_counts(plan, sweep, counts, items=items, span=variant.SPAN, out=request.counts)

@@ -11,7 +11,7 @@ from lattice.kernels.cpu.jit import inline
 from lattice.kernels.cpu.plan.indices import Index
 from lattice.kernels.cpu.plan.plan import SlotArcs
 from lattice.kernels.cpu.simd.memory import read
-from lattice.kernels.cpu.sweep.constants import ACROSS, BAND, LANES, numbers
+from lattice.kernels.cpu.sweep.constants import ACROSS, BAND, FANS, LANES, numbers
 
 
 class Step(NamedTuple):
@@ -56,6 +56,18 @@ def along(rows: Values, arcs: SlotArcs, step: Step, block: int, slot: int, k: in
 
 
 @inline
+def along_fans(rows: Values, arcs: SlotArcs, step: Step, begin: int, end: int) -> Any:
+    """Return the sum of what arrives along an even number of fans."""
+    value, origin = numbers.zero(), step.origin - step.margin
+    for slot in range(begin, end, 2):
+        one = numbers.broadcast(rows, origin + read(arcs.source.run, slot))
+        other = numbers.broadcast(rows, origin + read(arcs.source.run, slot + 1))
+        one = numbers.times(one, constant(arcs.weight, slot))
+        value = numbers.plus_two(value, one, numbers.times(other, constant(arcs.weight, slot + 1)))
+    return value
+
+
+@inline
 def pull(rows: Values, arcs: SlotArcs, step: Step, table: Values, column: Index) -> None:
     """Take a step where labels go by state. Going backward, the origin has its scores already."""
     if BAND:
@@ -67,7 +79,12 @@ def pull(rows: Values, arcs: SlotArcs, step: Step, table: Values, column: Index)
             return
     for block in range(step.low, step.high):
         begin, end = read(arcs.first, step.base + block), read(arcs.first, step.base + block + 1)
+        if FANS:
+            fans = read(arcs.fans, step.base + block)
+            begin += fans
         value = along(rows, arcs, step, block, begin, 0)
+        if FANS:
+            value = numbers.plus(value, along_fans(rows, arcs, step, begin - fans, begin))
         # Two arcs at a time, so that each addition does not depend on the one before it.
         for slot in range(begin + 1, end - 1, 2):
             one = along(rows, arcs, step, block, slot, slot - begin)

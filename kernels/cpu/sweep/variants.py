@@ -31,6 +31,7 @@ def variant_for(numbers: ModuleType, layout: str, by_state: bool) -> ModuleType:
         BAND=layout == "band",
         ACROSS=layout == "shared",
         BY_STATE=by_state,
+        FANS=numbers.TAKES_FANS and layout == "sparse" and by_state,
         LANES=numbers.LANES,
         SPAN=1 if layout == "shared" else numbers.LANES,
     )
