@@ -24,7 +24,7 @@ from lattice.kernels.interface import GradientShape
 
 Tensor = torch.Tensor
 
-_WORTH_OVERWRITING = 2**18
+_WORTH_OVERWRITING = 2**17
 """The fewest posteriors for which scaling them in place beats writing a new tensor."""
 
 
@@ -142,7 +142,7 @@ def _may_overwrite(ctx: Any, values: Tensor, upstream: Tensor) -> bool:
         ctx.owns_values
         and is_plain(values)
         and values.is_cpu
-        and math.prod(ctx.gradient_shape.sizes) > _WORTH_OVERWRITING
+        and math.prod(ctx.gradient_shape.sizes) >= _WORTH_OVERWRITING
         and not (torch.is_grad_enabled() or retains_graph())
         and not (is_transformed() or has_batched_gradient([upstream]))
     )

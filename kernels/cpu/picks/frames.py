@@ -53,6 +53,9 @@ def normalise_tile(tile: LogitTile, frames: Frames, lengths: Array) -> None:
             top, mass = softmax.normaliser(logits, begin, classes, tile.strides[1])
             offset = top if _is_large(top) else 0.0
             out = sequence * frames.batch_stride + step * frames.step_stride
+            if frames.time_major:  # The next frames' scores lie far apart.
+                for at in range(0, frames.step_stride, LANES):
+                    memory.prefetch(scores, out + 4 * frames.batch_stride + at)
             used = 0 if width else classes
             for at in range(0, used - used % 8, 8):
                 memory.store(scores, out + at, memory.load(logits, begin + at, 8) - offset)
@@ -90,10 +93,16 @@ def gradient_tile(
 ) -> None:
     """Write the gradient by the tile's logits to `out`, which may be those logits.
 
-    The posteriors are `frames.narrow`, where those of the very first frame would be at `origin`.
+    If all columns are in use, `out` may be their posteriors instead. The posteriors are
+    `frames.narrow`, where those of the very first frame would be at `origin`.
     """
     mode = simd.set_float_mode(simd.NO_DENORMALS)
-    classes, columns, posteriors = frames.classes, frames.columns, frames.narrow
+    logits, classes, columns, posteriors = (
+        tile.logits,
+        frames.classes,
+        frames.columns,
+        frames.narrow,
+    )
     width = columns.shape[1]
     for frame in range(tile.begin, tile.end):
         sequence, step, begin = _locate(tile, frames, frame)
@@ -105,13 +114,13 @@ def gradient_tile(
             continue
         pair = 2 * (sequence * frames.normalisers.shape[1] + step)
         top, mass = read(frames.normalisers, pair), read(frames.normalisers, pair + 1)
-        softmax.write_exponentials(tile.logits, begin, classes, top, -scale / mass, out, target)
-        whole = 0 if width else classes - classes % 8
-        for at in range(0, whole, 8):
-            part = memory.load(posteriors, own + at, 8) * scale
-            memory.store(out, target + at, memory.load(out, target + at, 8) + part)
-        for at in range(whole, width if width else classes):
-            column = read(columns, sequence * width + at) if width else at
+        factor = -scale / mass
+        if width == 0:
+            _write_all(logits, begin, classes, top, factor, posteriors, own, scale, out, target)
+            continue
+        softmax.write_exponentials(logits, begin, classes, top, factor, out, target)
+        for at in range(width):
+            column = read(columns, sequence * width + at)
             if column < 0:
                 break
             write(
@@ -120,6 +129,31 @@ def gradient_tile(
                 read(out, target + column) + scale * read(posteriors, own + at),
             )
     simd.set_float_mode(mode)
+
+
+@inline
+def _write_all(
+    logits: Array,
+    begin: int,
+    classes: int,
+    top: float,
+    factor: float,
+    posteriors: Array,
+    own: int,
+    scale: float,
+    out: Array,
+    target: int,
+) -> None:
+    """Write a frame's gradient, where each class has a posterior."""
+    rest = classes % LANES
+    whole = classes - rest
+    for at in range(0, whole, LANES):
+        terms = softmax.exp(memory.load(logits, begin + at, LANES) - top) * factor
+        memory.store(out, target + at, memory.load(posteriors, own + at, LANES) * scale + terms)
+    if rest:
+        terms = softmax.exp(memory.load_part(logits, begin + whole, rest, 0.0, LANES) - top)
+        shares = memory.load_part(posteriors, own + whole, rest, 0.0, LANES)
+        memory.store_part(out, target + whole, rest, shares * scale + terms * factor)
 
 
 @inline

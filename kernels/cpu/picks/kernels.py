@@ -6,12 +6,16 @@ from typing import NamedTuple
 from lattice.kernels.cpu import simd
 from lattice.kernels.cpu.arrays import Array
 from lattice.kernels.cpu.jit import inline, kernel
-from lattice.kernels.cpu.picks import softmax
+from lattice.kernels.cpu.picks import short, softmax
 from lattice.kernels.cpu.picks.tiles import LogitTile
 from lattice.kernels.cpu.simd import memory
 from lattice.kernels.cpu.simd.exponential import log_double
 from lattice.kernels.cpu.simd.memory import read, write
 from lattice.kernels.interface import TOP_LOGIT
+
+_MOST_PREFETCHED = 2**16
+"""A frame's picks lie along a diagonal, which the processor does not foresee. This many picks of a
+sequence stay in its cache."""
 
 
 class PickArrays(NamedTuple):
@@ -26,105 +30,135 @@ class PickArrays(NamedTuple):
     classes: int
     picked: Array  # [B, T + skew * (U - 1), K * U], or their gradient
     normalisers: Array  # [B, T, U, 2]
-    by_position: Array  # [U + LANES] float64 scratch, for one tile
-    scratch: Array  # likewise: see `softmax.Nodes`
 
 
 @inline
-def _frame(tile: LogitTile, picks: PickArrays, frame: int) -> tuple[int, softmax.Nodes, int, int]:
-    """Locate frame `b * T + t`.
-
-    Returns b, the frame's nodes, where its picks begin in `picks.picked`, and the distance there
-    from one position's picks to the next one's.
-    """
-    sequence, step = divmod(frame, picks.normalisers.shape[1])
-    count = max(min(picks.last_positions[sequence], picks.columns.shape[1] - 1) + 1, 0)
+def _frame(
+    tile: LogitTile, given: PickArrays, frame: int
+) -> tuple[int, softmax.Nodes, short.Picks]:
+    """Locate frame `b * T + t`. Returns b, the frame's nodes and their picks."""
+    sequence, step = divmod(frame, given.normalisers.shape[1])
+    width = given.columns.shape[1]
+    count = max(min(read(given.last_positions, sequence), width - 1) + 1, 0)
     batch_stride, step_stride, position_stride = tile.strides
     nodes = softmax.Nodes(
         logits=tile.logits,
         begin=tile.origin + sequence * batch_stride + step * step_stride,
         stride=position_stride,
-        size=count if step < picks.lengths[sequence] else 0,
-        classes=picks.classes,
-        normalisers=picks.normalisers[sequence, step],
-        scratch=picks.scratch,
+        size=count if step < read(given.lengths, sequence) else 0,
+        classes=given.classes,
+        normalisers=given.normalisers[sequence, step],
     )
-    _, steps, size = picks.picked.shape
-    return sequence, nodes, (sequence * steps + step) * size, picks.skew * size + 1
+    _, steps, size = given.picked.shape
+    if steps * size <= _MOST_PREFETCHED:  # Each frame fetches a part of the next sequence's picks.
+        part = steps * size // given.normalisers.shape[1] + 1
+        for at in range(step * part, (step + 1) * part, 8):
+            memory.prefetch(given.picked, (sequence + 1) * steps * size + at)
+    picks = short.Picks(
+        each=given.each,
+        columns=given.columns,
+        first_column=sequence * width * len(given.each),
+        values=given.picked,
+        first=(sequence * steps + step) * size,
+        position_stride=given.skew * size + 1,
+        pick_stride=width,
+    )
+    return sequence, nodes, picks
+
+
+@inline
+def _column(picks: short.Picks, u: int, k: int) -> int:
+    column: int = read(picks.columns, picks.first_column + u * len(picks.each) + k)
+    return column
+
+
+@inline
+def _place(picks: short.Picks, u: int, k: int) -> int:
+    return picks.first + u * picks.position_stride + k * picks.pick_stride
 
 
 @kernel
-def pick_tile(tile: LogitTile, picks: PickArrays) -> None:
-    """Fill the tile's part of `picks.picked` and `picks.normalisers`."""
-    mode = simd.set_float_mode(simd.NO_DENORMALS)
-    log_mass, width, count = picks.by_position, picks.columns.shape[1], len(picks.each)
-    log_mass[:] = 0
-    for frame in range(tile.begin, tile.end):
-        sequence, nodes, first_pick, pick_stride = _frame(tile, picks, frame)
-        if picks.normalise:
-            softmax.normalise(nodes)
-            for u in range(0, nodes.size, 8):
-                pairs = memory.load_part(
-                    nodes.normalisers, 2 * u, 2 * min(nodes.size - u, 8), 1.0, 16
-                )
-                memory.store(log_mass, u, log_double(simd.unzip(pairs)[1]))
-        for u in range(nodes.size):
-            for k in range(count):
-                column = read(picks.columns, (sequence * width + u) * count + k)
-                if 0 <= column < nodes.classes or column == TOP_LOGIT:
-                    logit = top = read(nodes.normalisers, 2 * u)
-                    if column >= 0:
-                        logit = read(nodes.logits, nodes.begin + u * nodes.stride + column)
-                    value = logit - top - read(log_mass, u)
-                    write(picks.picked, first_pick + u * pick_stride + k * width, value)
-    simd.set_float_mode(mode)
+def pick_tile(tile: LogitTile, given: PickArrays, log_mass: Array) -> None:
+    """Fill the tile's part of `given.picked` and `given.normalisers`.
 
-
-@kernel
-def unpick_tile(tile: LogitTile, picks: PickArrays, limits: Array, tiny: float, out: Array) -> None:
-    """Write the gradient by the tile's logits to `out` [frames * U * V], which holds zeros.
-
-    It is clipped to `limits` [B]. A long node whose gradient is below `tiny` is not even read.
+    `log_mass` [U + 8] float64 is scratch, and zeros at first.
     """
     mode = simd.set_float_mode(simd.NO_DENORMALS)
-    factors, width, count = picks.by_position, picks.columns.shape[1], len(picks.each)
     for frame in range(tile.begin, tile.end):
-        sequence, nodes, first_pick, pick_stride = _frame(tile, picks, frame)
-        target = (frame - tile.begin) * width * nodes.classes
-        low, high = nodes.size, 0
-        for u in range(nodes.size):
-            by_node = size = 0.0
-            for k in range(count):
-                by_pick = read(picks.picked, first_pick + u * pick_stride + k * width)
-                by_node, size = by_node + by_pick, size + abs(by_pick)
-            write(factors, u, 0.0)
-            if not size < tiny:
-                low, high = min(low, u), u + 1
-                if picks.normalise:
-                    write(factors, u, -by_node / read(nodes.normalisers, 2 * u + 1))
-        if picks.normalise:
-            softmax.scaled_exponentials(nodes, low, high, factors, out, target)
-        for u in range(low, high):
-            for k in range(count):
-                columns, at = (sequence * width + u) * count, first_pick + u * pick_stride
-                column = read(picks.columns, columns + k)
-                if 0 <= column < nodes.classes:
-                    place = target + u * nodes.classes + column
-                    entry = read(out, place) + read(picks.picked, at + k * width)
-                    # The likeliest class's terms may nearly cancel, so they are added in float64.
-                    exact = read(factors, u)
-                    for other in range(count):
-                        is_same = read(picks.columns, columns + other) == column
-                        exact += simd.either(is_same, read(picks.picked, at + other * width), 0.0)
-                    logit = read(nodes.logits, nodes.begin + u * nodes.stride + column)
-                    write(
-                        out,
-                        place,
-                        simd.either(logit == read(nodes.normalisers, 2 * u), exact, entry),
-                    )
-        limit = limits[sequence]
-        if limit < math.inf:
-            for place in range(target + low * nodes.classes, target + high * nodes.classes):
-                entry = read(out, place)
-                write(out, place, limit if entry > limit else -limit if entry < -limit else entry)
+        _, nodes, picks = _frame(tile, given, frame)
+        logits, begin, stride, size, classes, normalisers = nodes
+        if given.normalise:
+            if short.are_short(nodes):
+                short.normalise(nodes)
+            else:
+                for u in range(size):
+                    top, mass = softmax.normaliser(logits, begin + u * stride, classes, stride)
+                    write(normalisers, 2 * u, top)
+                    write(normalisers, 2 * u + 1, mass)
+            for u in range(0, size, 8):
+                pairs = memory.load_part(normalisers, 2 * u, 2 * min(size - u, 8), 1.0, 16)
+                memory.store(log_mass, u, log_double(simd.unzip(pairs)[1]))
+        for u in range(size):
+            top, log = read(normalisers, 2 * u), read(log_mass, u)
+            for k in range(len(picks.each)):
+                column = _column(picks, u, k)
+                if 0 <= column < classes:
+                    logit = read(logits, begin + u * stride + column)
+                    write(picks.values, _place(picks, u, k), logit - top - log)
+                elif column == TOP_LOGIT:
+                    write(picks.values, _place(picks, u, k), top - top - log)
     simd.set_float_mode(mode)
+
+
+@kernel
+def unpick_tile(
+    tile: LogitTile, given: PickArrays, limits: Array, tiny: float, scratch: Array, out: Array
+) -> None:
+    """Write the gradient by the tile's logits to `out` [frames * U * V], which holds zeros.
+
+    It is clipped to `limits` [B]. A node whose gradient is below `tiny` need not even be read.
+    `scratch` is for `short.unpick`.
+    """
+    mode = simd.set_float_mode(simd.NO_DENORMALS)
+    for frame in range(tile.begin, tile.end):
+        sequence, nodes, picks = _frame(tile, given, frame)
+        own = out[(frame - tile.begin) * picks.pick_stride * nodes.classes :]
+        if short.are_short(nodes):
+            short.unpick(nodes, picks, given.normalise, tiny, scratch, own)
+        else:
+            for u in range(nodes.size):
+                _unpick_node(nodes, picks, u, given.normalise, tiny, own)
+        limit = read(limits, sequence)
+        if limit < math.inf:
+            for place in range(nodes.size * nodes.classes):
+                entry = read(own, place)
+                write(own, place, limit if entry > limit else -limit if entry < -limit else entry)
+    simd.set_float_mode(mode)
+
+
+@inline
+def _unpick_node(
+    nodes: softmax.Nodes, picks: short.Picks, u: int, normalised: bool, tiny: float, out: Array
+) -> None:
+    count, node, target = len(picks.each), nodes.begin + u * nodes.stride, u * nodes.classes
+    by_node = size = factor = 0.0
+    for k in range(count):
+        by_pick = read(picks.values, _place(picks, u, k))
+        by_node, size = by_node + by_pick, size + abs(by_pick)
+    if size < tiny:
+        return
+    top = read(nodes.normalisers, 2 * u)
+    if normalised and by_node != 0:
+        factor = -by_node / read(nodes.normalisers, 2 * u + 1)
+        softmax.write_exponentials(nodes.logits, node, nodes.classes, top, factor, out, target)
+    for k in range(count):
+        column = _column(picks, u, k)
+        if 0 <= column < nodes.classes:
+            entry = read(out, target + column) + read(picks.values, _place(picks, u, k))
+            # The likeliest class's terms may nearly cancel, so they are added in float64.
+            exact = factor
+            for other in range(count):
+                by_other = read(picks.values, _place(picks, u, other))
+                exact += simd.either(_column(picks, u, other) == column, by_other, 0.0)
+            is_top = read(nodes.logits, node + column) == top
+            write(out, target + column, simd.either(is_top, exact, entry))

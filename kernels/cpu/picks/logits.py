@@ -19,12 +19,13 @@ from lattice.kernels.interface import GradientShape, Narrowed, Normalised, Sweep
 Tensor = torch.Tensor
 
 _WORTH_RESERVING = 2**18
-"""The fewest logits whose gradient's memory is reserved."""
+"""The bytes of the smallest gradient whose memory is reserved."""
 
 _SET_ASIDE = 2**15
 """How many posteriors are copied at a time, where the gradient would overwrite them too early."""
 
 _ALL_COLUMNS = np.zeros((1, 0), np.int64)
+_NO_ROOM = np.zeros(0)
 
 
 def normalise(sweep: Sweep, width: int, reserve: bool) -> Normalised:
@@ -33,15 +34,14 @@ def normalise(sweep: Sweep, width: int, reserve: bool) -> Normalised:
     size, steps, classes = logits.shape
     dtype, time_major = np.dtype(f"f{max(logits.itemsize, 4)}"), logits.stride(0) < logits.stride(1)
     shape, posteriors = (size, steps, -(-width // 8) * 8), None  # A sweep loads whole vectors.
-    is_smaller = width * dtype.itemsize < classes * logits.itemsize
-    if reserve and is_smaller and logits.numel() > _WORTH_RESERVING:
-        count = size * steps * width
-        room = np.empty(max(-(-logits.nbytes // dtype.itemsize), count + math.prod(shape)), dtype)
+    count, room = size * steps * width, _NO_ROOM
+    if reserve and count * dtype.itemsize <= logits.nbytes >= _WORTH_RESERVING:
+        shared = count + math.prod(shape) * (width < classes)
+        room = np.empty(max(-(-logits.nbytes // dtype.itemsize), shared), dtype)
         room[:count] = 0
         posteriors = _by_sequence(torch.from_numpy(room)[:count], size, steps, time_major)
-        scores = room[count : count + math.prod(shape)].reshape(shape)
-    else:
-        scores = np.empty(shape, dtype)
+    scores = room[count : count + math.prod(shape)]
+    scores = scores.reshape(shape) if len(scores) else np.empty(shape, dtype)
     normalisers, shifts, lengths = np.empty((size, steps, 2)), np.empty(size), packed(sweep.lengths)
     frames = Frames(
         time_major=time_major,
@@ -99,9 +99,10 @@ def spread_less_softmax(
 
         for_each_tile(grid, work, part)
 
-    if not in_place:
-        write(range(size * steps), frames, 0)
-    width, end = values.shape[2], size * steps * in_place
+    width, end = values.shape[2], size * steps
+    if not in_place or width == classes:
+        write(range(end), frames, 0)
+        end = 0
     while end > 0:
         # The gradient of the frames from `begin` on lies past all posteriors that are still needed.
         begin = -(-end * width * values.itemsize // (classes * dtype.itemsize))
@@ -117,13 +118,12 @@ def spread_less_softmax(
 
 def _is_reserved(values: Tensor, shape: GradientShape) -> bool:
     """Return whether `values` begin a storage that can hold the gradient, in the same order."""
+    needed = math.prod(shape.sizes) * shape.dtype.itemsize
     ordered = values.transpose(0, 1) if shape.time_major else values
     return (
         ordered.is_contiguous()
         and values.storage_offset() == 0
-        and values.nbytes
-        < math.prod(shape.sizes) * shape.dtype.itemsize
-        <= values.untyped_storage().nbytes()
+        and values.nbytes <= needed <= values.untyped_storage().nbytes()
     )
 
 

@@ -149,6 +149,39 @@ def gather(typing: Any, array: Any, base: Any, index: Any, at: Any, count: Any, 
     return vector(array, _INDEX, index, _INDEX, count, size), emit
 
 
+def _strided(context: Any, builder: Any, kind: Any, args: Any, count: int) -> list[Any]:
+    """Return the addresses of `count` elements, given the array, the first and the stride."""
+    array, at, stride, _ = args
+    places = (builder.add(at, builder.mul(stride, at.type(lane))) for lane in range(count))
+    return [_address(context, builder, kind, array, place) for place in places]
+
+
+@intrinsic
+def load_strided(typing: Any, array: Any, at: Any, stride: Any, count: Any) -> Any:
+    """Return `array[at::stride][:count]`."""
+    vector = Vector(array.dtype, count.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = ir.Constant(context.get_value_type(vector), ir.Undefined)
+        for lane, address in enumerate(_strided(context, builder, array, args, vector.count)):
+            lanes = builder.insert_element(lanes, builder.load(address), ir.IntType(32)(lane))
+        return lanes
+
+    return vector(array, _INDEX, _INDEX, count), emit
+
+
+@intrinsic
+def store_strided(typing: Any, array: Any, at: Any, stride: Any, vector: Any) -> Any:
+    """Write the lanes of `vector` to `array[at::stride]`."""
+    assert vector.dtype == array.dtype
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        for lane, address in enumerate(_strided(context, builder, array, args, vector.count)):
+            builder.store(builder.extract_element(args[-1], ir.IntType(32)(lane)), address)
+
+    return types.void(array, _INDEX, _INDEX, vector), emit
+
+
 @intrinsic
 def prefetch(typing: Any, array: Any, at: Any) -> Any:
     """Start loading the cache line of `array[at]`, which need not exist."""
