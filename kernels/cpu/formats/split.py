@@ -159,7 +159,7 @@ def to_log(a: Split, lane: int) -> float:
 @inline
 def share(a: Split, total: Split) -> Any:
     """Return plain numbers proportional to `a`, near 1 where `a` is near `total`."""
-    exponent = simd.smaller(simd.larger(a.exponent - total.exponent, -1023.0), 400.0)
+    exponent = simd.smaller(simd.splat(400.0, LANES), a.exponent - total.exponent)  # NaN stays.
     return a.mantissa * power_of_two(exponent)
 
 

@@ -9,11 +9,14 @@ from lattice.kernels.cpu.arrays import Array, filled
 from lattice.kernels.cpu.jit import kernel
 from lattice.kernels.cpu.simd.memory import read, write
 
+EVEN_ALIKE = -2
+"""The `run` of a vector whose even lanes share a place, as when every other state is a blank."""
+
 
 class Index(NamedTuple):
     """Where the lanes of each of N vectors lie."""
 
-    run: Array  # [N] the first lane's place if the rest follow it, else -1
+    run: Array  # [N] the first lane's place if the rest follow it, else `EVEN_ALIKE` or -1
     lanes: Array  # [N * span]
 
 
@@ -46,14 +49,15 @@ def _fill_index(
     entries: Array, span: int, margin: int, unit: int, run: Array, lanes: Array
 ) -> None:
     for vector in range(len(run)):
-        begin, is_set, is_run = 0, False, True
+        begin, is_set, is_run, is_alike = 0, False, True, True
         for lane in range(span):
             entry = read(entries, vector * span + lane)
             write(lanes, vector * span + lane, margin + max(entry, 0) * unit)
             if entry >= 0:
                 is_run &= (not is_set) | (entry - lane == begin)
+                is_alike &= (lane & 1 == 1) | (entry == read(entries, vector * span))
                 begin, is_set = entry - lane, True
-        write(run, vector, margin + begin * unit if is_run else -1)
+        write(run, vector, margin + begin * unit if is_run else EVEN_ALIKE if is_alike else -1)
 
 
 def make_columns(

@@ -3,7 +3,7 @@
 Indices never wrap around. With `NUMBA_BOUNDSCHECK=1`, every access here is checked too.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -12,6 +12,12 @@ from lattice.kernels.cpu.simd.operations import call_llvm, intrinsic, llvm_name
 from lattice.kernels.cpu.simd.vector import Vector, as_vector, lane_numbers
 
 _INDEX = types.intp
+
+
+class EvenAlike(NamedTuple):
+    """An index for `gather` or `scatter_add` whose even lanes all mean lane 0, which saves work."""
+
+    index: Any
 
 
 def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any, count: Any = 1) -> Any:
@@ -118,11 +124,16 @@ def _indexed(context: Any, builder: Any, signature: Any, args: Any, lane: int, s
     """Return the address of record `base + index[at + lane]`, where a record is `size` numbers."""
     array, base, index, at, *_ = args
     array_type, _, index_type, *_ = signature.args
+    if isinstance(index_type, types.BaseTuple):
+        index, index_type, lane = builder.extract_value(index, 0), index_type[0], lane * (lane % 2)
     entry = builder.load(
         _address(context, builder, index_type, index, builder.add(at, at.type(lane)))
     )
-    place = builder.add(base, context.cast(builder, entry, index_type.dtype, _INDEX))
-    return _address(context, builder, array_type, array, builder.mul(place, at.type(size)), size)
+    offset = builder.mul(context.cast(builder, entry, index_type.dtype, _INDEX), at.type(size))
+    begin = builder.mul(base, at.type(size))
+    if context.enable_boundscheck:
+        return _address(context, builder, array_type, array, builder.add(begin, offset), size)
+    return builder.gep(_address(context, builder, array_type, array, begin), [offset])
 
 
 @intrinsic
@@ -200,9 +211,17 @@ def scatter_add(typing: Any, array: Any, base: Any, index: Any, at: Any, vector:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         *_, lanes = args
-        for lane in range(vector.count):
+        terms = dict.fromkeys(range(vector.count), lanes)
+        if isinstance(index, types.BaseTuple):
+            even, count = lanes, vector.count
+            while count > 2:
+                count //= 2
+                halves = (lane_numbers(range(first, first + count)) for first in (0, count))
+                even = builder.fadd(*[builder.shuffle_vector(even, even, half) for half in halves])
+            terms = {0: even} | dict.fromkeys(range(1, vector.count, 2), lanes)
+        for lane, source in terms.items():
             address = _indexed(context, builder, signature, args, lane, 1)
-            value = builder.extract_element(lanes, ir.IntType(32)(lane))
+            value = builder.extract_element(source, ir.IntType(32)(lane))
             builder.store(builder.fadd(builder.load(address), value), address)
 
     return types.void(array, _INDEX, index, _INDEX, vector), emit

@@ -77,9 +77,11 @@ def backward(
         # Otherwise they belong to the arcs, which are grouped by the states that they leave.
         next_low, next_high = sources(bounds, step, low, high) if BAND else window(bounds, step - 1)
         site_low, site_high = (low, high) if BY_STATE else (next_low, next_high)
-        sites = Step(row, row, plan.margin, base, site_low, site_high, forward=False)
-        point_at_frames(task.scores, task.lengths, sequences, step - 1, frame.begins)
-        read_frame(task.scores, task.score_changes, graph, users, sites, frame)
+        own = (step - 1) * frame.stride
+        sites = Step(row, row, plan.margin, base, site_low, site_high, forward=False, frame=own)
+        if frame.stride == 0:
+            point_at_frames(task.scores, task.lengths, sequences, step - 1, frame.begins)
+            read_frame(task.scores, task.score_changes, graph, users, sites, frame)
         shares = Shares(
             sums=frame.sums,
             sink=columns.sink,
@@ -99,7 +101,7 @@ def backward(
                 next_low, next_high = sources(bounds, step, low, high)
         clear_around(rows, row, low, high, next_low - reach, next_high + reach)
         low, high = next_low, next_high
-        move = Step(row, next_row, plan.margin, base, low, high, forward=False)
+        move = Step(row, next_row, plan.margin, base, low, high, forward=False, frame=own)
         if BY_STATE:
             pull_by_state(rows, scratch.plain, arcs, move, frame.table, columns.in_table)
         else:

@@ -136,8 +136,10 @@ def run(
             negligible=_NEGLIGIBLE[sweep.precise],
         )
 
+    steps = longest if request.posteriors.size else 0
+
     def work(counter: Array) -> None:
-        scratch = make_scratch(plan, variant, alpha_rows, cone_size, counter)
+        scratch = make_scratch(plan, variant, alpha_rows, cone_size, steps, counter)
         variant.work_on_items(plan, task, backward_task, trace_task, scratch)
 
     arcs = len(plan.arcs.weight[0]) // (2 * len(plan.num_states)) * variant.LANES // variant.SPAN

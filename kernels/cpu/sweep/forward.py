@@ -102,7 +102,9 @@ def forward(plan: Plan, task: Task, scratch: Scratch, sequences: Array) -> tuple
         clear_around(rows, row, low, high, next_low - reach, next_high + reach)
         low, high, origin = next_low, next_high, row
         row = plan.margin + row_number(task.keep_every, step + 1) * scratch.row_size
-        move = Step(origin, row, plan.margin, base, low, high, forward=True)
+        move = Step(
+            origin, row, plan.margin, base, low, high, forward=True, frame=step * frame.stride
+        )
         point_at_frames(task.scores, task.lengths, sequences, step, frame.begins)
         read_frame(task.scores, task.score_changes, graph, columns.users[graph], move, frame)
         if BY_STATE:

@@ -88,7 +88,7 @@ def read_frame(
             if changes is not None:
                 change = raw_scores(changes, begins, columns, base + block, ahead)
                 value = numbers.directed(value, change)
-            numbers.store(frame.table, (block + 1) * LANES, value)
+            numbers.store(frame.table, step.frame + (block + 1) * LANES, value)
 
 
 @inline

@@ -83,5 +83,5 @@ def pull_plainly(
                 exact = numbers.plus(exact, along(rows, arcs, step, block, slot, 0))
             value = numbers.select(is_doubtful, exact, value)
         if step.forward:
-            value = numbers.times(value, fetch(table, 0, column, step.base + block))
+            value = numbers.times(value, fetch(table, step.frame, column, step.base + block))
         numbers.store(rows, step.row + block * LANES, value)

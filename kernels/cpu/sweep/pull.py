@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from lattice.kernels.cpu import simd
 from lattice.kernels.cpu.arrays import Values
 from lattice.kernels.cpu.jit import inline
-from lattice.kernels.cpu.plan.indices import Index
+from lattice.kernels.cpu.plan.indices import EVEN_ALIKE, Index
 from lattice.kernels.cpu.plan.plan import SlotArcs
-from lattice.kernels.cpu.simd.memory import read
+from lattice.kernels.cpu.simd.memory import EvenAlike, read
 from lattice.kernels.cpu.sweep.constants import ACROSS, BAND, FANS, LANES, numbers
 
 
@@ -24,6 +24,7 @@ class Step(NamedTuple):
     low: int  # the range of blocks that it fills
     high: int
     forward: bool
+    frame: int  # where its scores begin in the table
 
 
 @inline
@@ -32,6 +33,8 @@ def fetch(values: Values, origin: int, index: Index, at: int) -> Any:
     run = read(index.run, at)
     if ACROSS or run >= 0:
         return numbers.load(values, origin + run)
+    if BAND and run == EVEN_ALIKE:
+        return numbers.gather(values, origin, EvenAlike(index.lanes), at * LANES)
     return numbers.gather(values, origin, index.lanes, at * LANES)
 
 
@@ -93,7 +96,7 @@ def pull(rows: Values, arcs: SlotArcs, step: Step, table: Values, column: Index)
         if (end - begin) & 1 == 0:
             value = numbers.plus(value, along(rows, arcs, step, block, end - 1, end - 1 - begin))
         if step.forward:
-            value = numbers.times(value, fetch(table, 0, column, step.base + block))
+            value = numbers.times(value, fetch(table, step.frame, column, step.base + block))
         numbers.store(rows, step.row + block * LANES, value)
 
 
@@ -118,7 +121,7 @@ def pull_neighbours(
         else:
             value = numbers.plus_two(stay, one, numbers.times(two, constant(weight, slot + 2)))
         if step.forward:
-            value = numbers.times(value, fetch(table, 0, column, step.base + block))
+            value = numbers.times(value, fetch(table, step.frame, column, step.base + block))
         numbers.store(rows, step.row + block * LANES, value)
 
 
@@ -128,8 +131,8 @@ def pull_by_arc(rows: Values, arcs: SlotArcs, step: Step, table: Values, column:
     for block in range(step.low, step.high):
         begin = read(arcs.first, step.base + block)
         value = along(rows, arcs, step, block, begin, 0)
-        value = numbers.times(value, fetch(table, 0, column, begin))
+        value = numbers.times(value, fetch(table, step.frame, column, begin))
         for slot in range(begin + 1, read(arcs.first, step.base + block + 1)):
             term = along(rows, arcs, step, block, slot, slot - begin)
-            value = numbers.plus(value, numbers.times(term, fetch(table, 0, column, slot)))
+            value = numbers.plus(value, numbers.times(term, fetch(table, step.frame, column, slot)))
         numbers.store(rows, step.row + block * LANES, value)

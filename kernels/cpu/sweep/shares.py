@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 from lattice.kernels.cpu import simd
 from lattice.kernels.cpu.arrays import Array, Values
 from lattice.kernels.cpu.jit import inline
-from lattice.kernels.cpu.plan.indices import Index
+from lattice.kernels.cpu.plan.indices import EVEN_ALIKE, Index
 from lattice.kernels.cpu.plan.plan import SlotArcs
 from lattice.kernels.cpu.simd import memory
-from lattice.kernels.cpu.simd.memory import read
+from lattice.kernels.cpu.simd.memory import EvenAlike, read
 from lattice.kernels.cpu.sweep.constants import ACROSS, BAND, LANES, numbers
 from lattice.kernels.cpu.sweep.pull import Step, along, fetch
 
@@ -53,6 +53,8 @@ def collect(shares: Shares, column: Index, site: int, paths: Any) -> bool:
     run = read(column.run, site)
     if ACROSS or run >= 0:
         memory.store(shares.sums, run, memory.load(shares.sums, run, LANES) + summand)
+    elif BAND and run == EVEN_ALIKE:
+        memory.scatter_add(shares.sums, 0, EvenAlike(shares.sink), site * LANES, summand)
     else:
         memory.scatter_add(shares.sums, 0, shares.sink, site * LANES, summand)
     return True
@@ -72,7 +74,7 @@ def weigh_states(
         paths = numbers.times(alpha_of(rows, shares, step.margin, block), beta)
         if collect(shares, column, step.base + block, paths):
             low, high = min(low, block), block + 1
-        scored = numbers.times(beta, fetch(table, 0, column, step.base + block))
+        scored = numbers.times(beta, fetch(table, step.frame, column, step.base + block))
         numbers.store(rows, step.origin + block * LANES, scored)
     return low, high
 
@@ -88,7 +90,7 @@ def weigh_arcs(
         begin = read(arcs.first, step.base + block)
         for slot in range(begin, read(arcs.first, step.base + block + 1)):
             term = along(rows, arcs, step, block, slot, slot - begin)
-            term = numbers.times(term, fetch(table, 0, column, slot))
+            term = numbers.times(term, fetch(table, step.frame, column, slot))
             beta = numbers.plus(beta, term)
             paths = numbers.times(alpha, term)
             if collect(shares, column, slot, paths):

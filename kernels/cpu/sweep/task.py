@@ -16,6 +16,9 @@ LEAKED_ROW = 1  # alpha after the leak, where alpha before it is needed again
 WORKING_ROWS = 2  # two rows used in turn, for beta or for the steps of alpha that are not kept
 FIXED_ROWS = 4
 
+_MOST_KEPT = 640 * 2**10
+"""Up to this many bytes of converted scores stay in the cache, and are not converted again."""
+
 
 class Scores(NamedTuple):
     """The [B, T, C] scores, where they lie."""
@@ -75,6 +78,7 @@ class Frame(NamedTuple):
     """Memory for one frame of an item."""
 
     table: Values  # [(blocks of columns + 2) * LANES] the scores, in the number format
+    stride: int  # from one step's table to the next, if all are kept for the backward sweep; else 0
     sums: Array  # [(blocks of columns + 2) * LANES] the posteriors, before they are normalised
     begins: Array  # [LANES] int64: where each sequence's frame begins in the scores or posteriors
     log_scale: Array  # [LANES] float64: the log of the scale that each sequence's row shares
@@ -101,9 +105,9 @@ def row_number(keep_every: int, step: int) -> int:
 
 
 def make_scratch(
-    plan: Plan, variant: ModuleType, alpha_rows: int, cone_size: int, counter: Array
+    plan: Plan, variant: ModuleType, alpha_rows: int, cone_size: int, steps: int, counter: Array
 ) -> Scratch:
-    """Allocate one thread's memory."""
+    """Allocate one thread's memory. `steps` is the length of a backward sweep, or 0."""
     lanes, parts, dtype = variant.LANES, variant.numbers.PARTS, variant.numbers.DTYPE
     row_size = plan.blocks * lanes + 2 * plan.margin
     # Only storage that is gathered from is kept in pairs: a sparse layout's rows, and any table
@@ -112,7 +116,9 @@ def make_scratch(
     row_arrays = 1 if in_pairs and not variant.BAND else parts
     rows = aligned(row_arrays, (FIXED_ROWS + alpha_rows) * row_size * parts // row_arrays, dtype)
     size = (plan.columns.users.shape[1] + 2) * lanes
-    (sums_and_table,) = aligned(1, (parts + 1) * size, dtype)
+    is_kept = 0 < steps * size * parts * rows[0].itemsize <= _MOST_KEPT
+    is_kept &= not variant.numbers.SHARES_A_SCALE  # Each sweep takes the frames' scales out itself.
+    (sums_and_table,) = aligned(1, (parts * (steps if is_kept else 1) + 1) * size, dtype)
     sums_and_table.fill(0)
     table = tuple(sums_and_table[size:].reshape(1 if in_pairs else parts, -1))
     raw = np.empty(max(row_size, cone_size) + 2 * lanes)
@@ -122,5 +128,7 @@ def make_scratch(
         plain = aligned(len(plain), row_size, np.float64)
         for part in plain:
             part.fill(0)
-    frame = Frame(table, sums_and_table[:size], np.zeros(lanes, np.int64), log_scale)
+    frame = Frame(
+        table, size * is_kept, sums_and_table[:size], np.zeros(lanes, np.int64), log_scale
+    )
     return Scratch(rows, row_size, plain, frame, raw, lengths, counter)
