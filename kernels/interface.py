@@ -27,7 +27,7 @@ LARGEST_CHANGE = 1e150
 """A finite part of a `Direction` is clipped to this, so that no sum of them overflows."""
 
 LARGE_LOGIT = 64.0
-"""A frame's largest logit is taken out of its scores if it is finite, but larger than this in size.
+"""A frame's largest logit is taken out of its scores if it is larger than this in size.
 
 A large one would swamp the total. A small one stays, because subtracting it in float32 would round.
 """
@@ -78,8 +78,8 @@ class Normalised(NamedTuple):
     Every path takes one class of each frame, so normalising moves all of a sequence's paths alike.
     """
 
-    sweep: Sweep  # over the logits, less each `LARGE_LOGIT`, in float32 or float64
-    shifts: torch.Tensor  # [B] float64: what to add to its totals
+    sweep: Sweep  # over the logits, less each `LARGE_LOGIT`, and NaN where the softmax is
+    shifts: torch.Tensor  # [B] float64: what to add to its totals, which is finite
     normalisers: torch.Tensor  # [B, T, 2] float64: each frame's, as `Backend.pick` gives them
 
 

@@ -78,9 +78,11 @@ def integers(value: object, name: str, *, floats: bool = False, meta: bool = Fal
 
     With `floats`, floating types pass unchanged. With `meta`, the tensor need not have values.
     """
-    tensor = _as_tensor(value, name)
+    tensor = value if isinstance(value, torch.Tensor) else _as_tensor(value, name)
     if tensor.is_meta and not meta:
         raise InputError(f"{name} is on the meta device, but its values are needed")
+    if tensor.dtype == torch.int64:
+        return tensor
     if tensor.is_floating_point() and floats:
         return tensor.detach()
     if not _holds_integers(tensor):
@@ -103,6 +105,8 @@ def shaped_integers(value: object, name: str, axes: str) -> torch.Tensor:
 def length_vector(value: object, name: str, size: int, *, meta: bool = False) -> torch.Tensor:
     """Return [size] int64, on its own device."""
     lengths = integers(value, name, meta=meta)
+    if lengths.shape == (size,):
+        return lengths
     if lengths.numel() != size or (lengths.dim() > 1 and lengths.shape[0] != size):
         raise InputError(
             f"{name} must have shape [{size}], a length for each sequence, "

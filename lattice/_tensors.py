@@ -42,6 +42,8 @@ def constant(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device) 
 
 def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Return `tensor` on `device`. A copy to a GPU does not synchronise with it."""
+    if tensor.device == device:
+        return tensor
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 

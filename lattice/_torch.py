@@ -73,6 +73,8 @@ _unwrapped = _private("_C._functorch.get_unwrapped")
 _running_transforms = _private("_C._functorch.get_interpreter_stack")
 _FORWARD_MODE = _private("_C._functorch.TransformType.Jvp", "any")  # Else suspect every transform.
 
+_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
+
 
 def break_trace(reason: str) -> None:
     """End the graph that `torch.compile` is tracing. With `fullgraph`, its error gives `reason`."""
@@ -82,8 +84,17 @@ def break_trace(reason: str) -> None:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Return whether `tensor` has values of its own, and nothing traces what is done with it."""
-    is_watched = has_modes() or _is_tracing()
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (is_watched or tensor.is_meta)
+    return type(tensor) in _PLAIN_TYPES and not (has_modes() or _is_tracing() or tensor.is_meta)
+
+
+def is_eager(*tensors: torch.Tensor) -> bool:
+    """Return whether nothing traces or transforms this call, so that the host may read values."""
+    if torch.compiler.is_compiling() or is_transformed() or has_modes() or _is_tracing():
+        return False
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or _is_wrapper(tensor):
+            return False
+    return True
 
 
 def view_origin(view: torch.Tensor) -> str:
@@ -93,7 +104,10 @@ def view_origin(view: torch.Tensor) -> str:
 
 def has_batched_gradient(values: Iterable[object]) -> bool:
     """Return whether one of `values` belongs to a backward pass with `is_grads_batched`."""
-    return any(isinstance(each, torch.Tensor) and _is_in_old_vmap(each) for each in values)
+    for each in values:  # noqa: SIM110 (A generator takes twice as long.)
+        if type(each) is torch.Tensor and _is_in_old_vmap(each):
+            return True
+    return False
 
 
 def is_batched(tensor: torch.Tensor) -> bool:
@@ -123,10 +137,22 @@ def requires_grad(value: object) -> bool:
     return tensor.requires_grad
 
 
+def any_requires_grad(*tensors: torch.Tensor) -> bool:
+    """Return whether `requires_grad` holds for one of `tensors`."""
+    may_be_wrapped = not torch.compiler.is_compiling()
+    for tensor in tensors:
+        if tensor.requires_grad or (
+            may_be_wrapped and _is_wrapper(tensor) and requires_grad(tensor)
+        ):
+            return True
+    return False
+
+
 def refuse_tangent(tensor: torch.Tensor, name: str) -> None:
     """Raise if a forward-mode derivative is wanted, which would otherwise come out as 0."""
-    outer = (_running_transforms() or [])[:-1] if _is_wrapped(tensor) else []
-    is_hidden = any(_FORWARD_MODE in (each.key(), "any") for each in outer)
+    is_hidden = _is_wrapped(tensor) and any(
+        _FORWARD_MODE in (each.key(), "any") for each in (_running_transforms() or [])[:-1]
+    )
     if is_hidden or forward_ad.unpack_dual(tensor).tangent is not None:
         raise NotImplementedError(
             f"lattice has no forward-mode derivative, but {name} has a tangent"

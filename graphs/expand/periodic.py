@@ -5,14 +5,19 @@ blank, if there is one. So a graph repeats with a fixed period, and is a band wh
 look-up in a small table.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn.functional import pad
 
 from lattice._tensors import constant, remembered
+from lattice._torch import is_eager
 from lattice.graphs.batch import GraphBatch, as_graph_batch
+from lattice.graphs.core.arcs import IntArray
 from lattice.graphs.expand.unit import CERTAIN, NEVER, Unit
 from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.compiled import CompiledBatch
@@ -63,9 +68,17 @@ class Period:
             tuple(tuple((at, CERTAIN) for at in row) for row in finals),
         )
         self._unit, self._period, self._fixed = unit, period, None
-        if not unit.tensors():
-            self._fixed = _fixed_tables(unit.weights, self._places)
         self._scale, self._shift = unit.scale + (0,) * len(blanks), unit.shift + blanks
+        self._on_host: list[NDArray[Any]] = []
+        if not unit.tensors():
+            weights: Any = unit.weights
+            values = [
+                [[weights[a] + weights[b] for a, b in row] for row in table]
+                for table in self._places
+            ]
+            self._fixed = _fixed_tables(values)
+            if not torch.compiler.is_compiling():
+                self._on_host = [np.array(each) for each in (*values, self._scale, self._shift)]
         self._own_labels = len([scale for scale in unit.scale if scale])
 
     def expand(
@@ -82,6 +95,9 @@ class Period:
         `pending_weight` for each unit that has not yet begun by the end of that frame.
         """
         size, width = targets.shape
+        is_usual = targets.is_cpu and units is None and pending_weight == 0
+        if is_usual and is_eager(targets, target_lengths) and self._on_host:
+            return self._batch(*self._expand_on_host(targets.numpy(), target_lengths.numpy()))
         device, period = targets.device, self._period
         room = width + 1 if torch.compiler.is_compiling() else 2 ** width.bit_length()
         place, context, start = _templates(room, period, device)
@@ -103,10 +119,40 @@ class Period:
             padded[:, 1:, None] if units is None else pad(units, (1, 0))[:, :, None],
             constant(self._scale, torch.int64, device),
         )
-        band = Band(self._offsets, label.flatten(1)[:, period - 1 :, None], weight)
         num_states = constant((1,), torch.int64, device).add(target_lengths, alpha=period)
-        tensors = GraphTensors(num_states, start[:, :states], final, band)
-        most_labels = width * self._own_labels + 1  # The other one is the start state's or blank.
+        label = label.flatten(1)[:, period - 1 :, None]
+        return self._batch(num_states, start[:, :states], final, label, weight)
+
+    def _expand_on_host(self, targets: IntArray, lengths: IntArray) -> list[torch.Tensor]:
+        """Return what `expand` gives to `_batch`. On small arrays, NumPy is much faster."""
+        (size, width), period = targets.shape, self._period
+        weights, finals, scale, shift = self._on_host
+        place, context, start = _host_templates(2 ** width.bit_length(), period)
+        padded, states = np.zeros((size, width + 2), np.int64), (width + 1) * period
+        padded[:, 2:] = targets
+        context = context[: width + 1] + (padded[:, 1:] == padded[:, :-1])
+        context[place[: width + 1] == lengths[:, None]] += _LAST
+        parts = (
+            lengths * period + 1,
+            start[:, : states - period + 1],
+            finals.take(context, 0).reshape(size, states)[:, period - 1 :],
+            (padded[:, 1:, None] * scale + shift).reshape(size, states, 1)[:, period - 1 :],
+            weights.take(context, 0).reshape(size, states, len(self._offsets))[:, period - 1 :],
+        )
+        return [torch.from_numpy(part) for part in parts]
+
+    def _batch(
+        self,
+        num_states: torch.Tensor,
+        start: torch.Tensor,
+        final: torch.Tensor,
+        label: torch.Tensor,
+        weight: torch.Tensor,
+    ) -> GraphBatch:
+        tensors = GraphTensors(num_states, start, final, Band(self._offsets, label, weight))
+        size, states = final.shape
+        # The one label that no unit owns is the blank, or else that of the start state.
+        most_labels = (states - 1) // self._period * self._own_labels + 1
         return as_graph_batch(CompiledBatch(size, tensors, most_labels=most_labels))
 
     def _look_up(self, context: torch.Tensor, padded: torch.Tensor) -> list[torch.Tensor]:
@@ -121,14 +167,11 @@ class Period:
         return [weights.view(-1)[first + place].sum(2) for place in places]
 
 
-def _fixed_tables(
-    weights: Sequence[Any], places: Sequence[_Table]
-) -> Callable[[torch.device], list[torch.Tensor]]:
+def _fixed_tables(values: Sequence[Any]) -> Callable[[torch.device], list[torch.Tensor]]:
     """Return the source of the tables of weights that are all numbers.
 
     Its cache ends with the topology, as training may make one with other numbers at every step.
     """
-    values = [[[weights[a] + weights[b] for a, b in row] for row in table] for table in places]
 
     def tables(device: torch.device) -> list[torch.Tensor]:
         return [torch.tensor(table, dtype=torch.float64, device=device) for table in values]
@@ -142,3 +185,8 @@ def _templates(places: int, period: int, device: torch.device) -> tuple[torch.Te
     place = torch.arange(places, device=device)
     is_start = torch.arange(places * period, device=device)[None] == 0
     return place, 2 * place.clamp(max=2), is_start.double().log()
+
+
+@functools.cache
+def _host_templates(places: int, period: int) -> list[NDArray[Any]]:
+    return [each.numpy() for each in _templates(places, period, torch.device("cpu"))]

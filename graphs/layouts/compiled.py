@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lattice._tensors import moved
-from lattice._torch import requires_grad
+from lattice._torch import any_requires_grad
 from lattice.graphs.core.arcs import ArcList
 from lattice.graphs.core.handles import new_handle
 from lattice.graphs.core.stand_ins import (
@@ -103,10 +103,10 @@ class CompiledBatch:
     def _cached(
         self, memo: dict[Hashable, Any], key: Hashable, compute: Callable[[], Result]
     ) -> Result:
-        _, start, final, arcs = self.tensors
-        if isinstance(arcs, Band) and any(map(requires_grad, (start, final, arcs.weight))):
-            return compute()
         if key not in memo:
+            _, start, final, arcs = self.tensors
+            if isinstance(arcs, Band) and any_requires_grad(start, final, arcs.weight):
+                return compute()
             memo[key] = compute()
         result: Result = memo[key]
         return result
@@ -153,8 +153,10 @@ class CompiledBatch:
         """Return [G]: each graph's largest label, or -1. It is on the CPU if `graphs` are known."""
         if self.graphs is None:
             return self.arc_list().label.amax(1)
-        largest = [int(labels[-1]) if len(labels) else -1 for labels in self._labels()]
-        return torch.tensor(largest, dtype=torch.int64, device="cpu")
+        largest = self.remember_for_arcs(
+            "largest labels", lambda: [int(own[-1]) if len(own) else -1 for own in self._labels()]
+        )
+        return torch.from_numpy(np.array(largest, np.int64))
 
     def as_graphs(self) -> tuple[Graph, ...]:
         """Return the B graphs. Those of a band built from tensors are read back from it."""

@@ -14,7 +14,7 @@ import torch
 from torch.nn.functional import pad
 
 from lattice._tensors import moved
-from lattice._torch import refuse_tangent, requires_grad
+from lattice._torch import any_requires_grad, refuse_tangent
 from lattice.graphs.core.learned import FIELDS
 from lattice.graphs.core.occupancy import mean_occupancy
 from lattice.graphs.core.stand_ins import for_sums
@@ -55,7 +55,7 @@ def learned_band_values(tensors: GraphTensors) -> Tensor | None:
     assert isinstance(tensors.arcs, Band)
     parts = tensors.start, tensors.final, tensors.arcs.weight
     refuse_tangent(tensors.arcs.weight, "a weight")
-    if not any(map(requires_grad, parts)):
+    if not any_requires_grad(*parts):
         return None
     size = tensors.num_states.shape[0]
     return torch.cat([part.flatten(1).expand(size, -1) for part in parts], 1)

@@ -1,5 +1,6 @@
 """The back end's sweeps: each allocates its results, and has them filled in a suitable format."""
 
+import cmath
 import functools
 import math
 from types import ModuleType
@@ -9,7 +10,7 @@ import torch
 
 from lattice.graphs.layouts.incoming import Incoming
 from lattice.kernels.cpu.arrays import Array, filled, packed, zeros
-from lattice.kernels.cpu.formats import exact_format, first_tries
+from lattice.kernels.cpu.formats import formats_for
 from lattice.kernels.cpu.sweep import driver
 from lattice.kernels.cpu.sweep.driver import Request
 from lattice.kernels.interface import Backtrace, Posteriors, Sweep
@@ -19,48 +20,48 @@ _NO_COUNTS = np.zeros((0, 0))
 
 def total(sweep: Sweep) -> torch.Tensor:
     """See `Backend.total`."""
-    numbers = exact_format(sweep)
+    numbers = formats_for(sweep)[-1]
     request = _totals_only(sweep, numbers)
-    _fill(sweep, numbers, request)
+    _fill(sweep, request)
     return torch.from_numpy(request.total)
 
 
 def alphas(sweep: Sweep) -> torch.Tensor:
     """See `Backend.alphas`."""
-    numbers, (size, steps, _) = exact_format(sweep), sweep.scores.shape
+    numbers, (size, steps, _) = formats_for(sweep)[-1], sweep.scores.shape
     result = _no_paths(numbers, size, steps + 1, sweep.start.shape[1])
-    _fill(sweep, numbers, _totals_only(sweep, numbers)._replace(alphas=result))
+    _fill(sweep, _totals_only(sweep, numbers)._replace(alphas=result))
     return torch.from_numpy(result)
 
 
 def advance(sweep: Sweep, later_steps: int) -> torch.Tensor:
     """See `Backend.advance`."""
-    numbers = exact_format(sweep)
+    numbers = formats_for(sweep)[-1]
     edge = _no_paths(numbers, sweep.scores.shape[0], sweep.start.shape[1])
-    _fill(sweep, numbers, _totals_only(sweep, numbers)._replace(edge=edge, later_steps=later_steps))
+    _fill(sweep, _totals_only(sweep, numbers)._replace(edge=edge, later_steps=later_steps))
     return torch.from_numpy(edge)
 
 
 def best_path(sweep: Sweep, incoming: Incoming, budget: float) -> Backtrace:
     """See `Backend.best_path`."""
-    numbers, (size, steps, _) = exact_format(sweep), sweep.scores.shape
+    numbers, (size, steps, _) = formats_for(sweep)[-1], sweep.scores.shape
     request = _totals_only(sweep, numbers)
     arcs, first = (torch.from_numpy(np.full(shape, -1)) for shape in ((size, steps), size))
     path = Backtrace(torch.from_numpy(request.total), arcs, first)
-    _fill(sweep, numbers, request._replace(path=(incoming, path)), budget)
+    _fill(sweep, request._replace(path=(incoming, path)), budget)
     return path
 
 
 def row_bytes(sweep: Sweep) -> int:
     """See `Backend.row_bytes`. That is for one thread, so results do not depend on their number."""
-    numbers, (spacing, _) = _first_format(sweep), driver.cone_of(sweep)
+    numbers, (spacing, _) = formats_for(sweep)[0], driver.cone_of(sweep)
     is_across = driver.layout_for(sweep, sweep.scores.shape[0]) == "shared"
     return -(-driver.row_bytes(sweep, numbers, numbers.LANES if is_across else 1) // spacing)
 
 
 def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Posteriors:
     """See `Backend.posteriors`."""
-    numbers, (size, steps, _), classes = exact_format(sweep), sweep.scores.shape, sweep.classes
+    numbers, (size, steps, _), classes = formats_for(sweep)[-1], sweep.scores.shape, sweep.classes
     values = None if sweep.narrowed is None else sweep.narrowed.posteriors
     if values is None:
         values = zeros((size, steps, width), sweep.scores.dtype)
@@ -74,9 +75,10 @@ def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Post
         counts=counts,
         width=width,
     )
-    columns = _fill(sweep, numbers, request, budget)
-    for sequence in np.isnan(request.total).nonzero()[0]:
-        request.posteriors[sequence, : max(int(sweep.lengths[sequence]), 0)] = math.nan
+    columns = _fill(sweep, request, budget)
+    for sequence, value in enumerate(request.total.tolist()):
+        if cmath.isnan(value):
+            request.posteriors[sequence, : max(int(sweep.lengths[sequence]), 0)] = math.nan
     columns = columns[:, : 0 if width == classes else width].repeat(size // len(columns), 0)
     beta = None
     if with_beta:  # A sequence without steps has no backward sweep: its beta is its final weights.
@@ -93,25 +95,21 @@ def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Post
 
 def columns_in_use(sweep: Sweep, width: int) -> Array:
     """Return [G, W]: the columns that the sweep reads, rising, and then -1."""
-    variant = driver.variant_of(sweep, _first_format(sweep), sweep.scores.shape[0])
+    variant = driver.variant_of(sweep, formats_for(sweep)[0], sweep.scores.shape[0])
     return driver.plan_of(sweep, variant, width).columns.used
 
 
-def _first_format(sweep: Sweep) -> ModuleType:
-    tries = first_tries(sweep)
-    return tries[0] if tries else exact_format(sweep)
-
-
-def _fill(sweep: Sweep, exact: ModuleType, request: Request, budget: float = math.inf) -> Array:
+def _fill(sweep: Sweep, request: Request, budget: float = math.inf) -> Array:
     """Fill `request`, in the fastest format that is accurate for each sequence.
 
     Returns the columns of the posteriors, [G, W].
     """
-    lengths = np.minimum(np.maximum(packed(sweep.lengths), 0), sweep.scores.shape[1])
-    sequences = (-lengths).argsort(kind="stable")
+    steps = sweep.scores.shape[1]  # For a batch's worth of numbers, Python is faster than NumPy.
+    listed = [0 if each < 0 else min(each, steps) for each in sweep.lengths.tolist()]
+    order = sorted(range(len(listed)), key=listed.__getitem__, reverse=True)
+    lengths, sequences = np.array(listed, np.int64), np.array(order, np.int64)
     # A first try vouches only for totals and posteriors, and may lose the smallest alphas.
-    tries = [] if request.alphas.size else first_tries(sweep)
-    for numbers in (*tries, exact):
+    for numbers in formats_for(sweep)[-1 if request.alphas.size else 0 :]:
         columns = driver.run(sweep, numbers, sequences, request, lengths=lengths, budget=budget)
         if numbers.EXACT:
             break

@@ -49,7 +49,7 @@ def backend_for(scores: torch.Tensor) -> str:
 
 def to_working_device(scores: torch.Tensor) -> torch.Tensor:
     """Return `scores` on a device that their back end can compute on."""
-    stays = scores.is_meta or (scores.is_cuda and backend_for(scores) != "cpu")
+    stays = scores.is_cpu or scores.is_meta or (scores.is_cuda and backend_for(scores) != "cpu")
     return scores if stays else scores.cpu()
 
 
@@ -62,9 +62,11 @@ def result_for(
     scores: torch.Tensor, result: torch.Tensor, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
     """Return `result` on the device of `scores`, as `dtype` or else as their `result_type`."""
-    return result.to(scores.device, result_type(scores) if dtype is None else dtype)
+    dtype, device = result_type(scores) if dtype is None else dtype, scores.device
+    return result if result.dtype == dtype and result.device == device else result.to(device, dtype)
 
 
+@functools.cache
 def fusing_kernels(name: str) -> FusingBackend | None:
     """Return the back end, if it has kernels of its own for a sweep over logits."""
     backend = kernels(name)

@@ -21,12 +21,8 @@ def normalised(backend: str, sweep: Sweep, width: int, *, reserve: bool) -> Norm
     likeliest, normalisers = (each.squeeze(1) for each in picks)
     offsets = _offsets(normalisers)
     shifts = likeliest.masked_fill(likeliest == -math.inf, 0.0) + (offsets - normalisers[:, :, 0])
-    return Normalised(sweep._replace(scores=_less(logits, offsets)), shifts.sum(1), normalisers)
-
-
-def shifted(total: Tensor, shifts: Tensor) -> Tensor:
-    """Return [B] totals of the log-softmax. A NaN does not count for a sequence without a path."""
-    return (total + shifts).masked_fill_(total.isneginf(), -math.inf)
+    scores = _less(logits, offsets)
+    return Normalised(sweep._replace(scores=scores), shifts.nansum(1), normalisers)
 
 
 def as_scores(logits: Tensor, normalisers: Tensor) -> Tensor:
@@ -51,8 +47,9 @@ def _likeliest(logits: Tensor, lengths: Tensor) -> Pick:
 
 
 def _offsets(normalisers: Tensor) -> Tensor:
-    tops = normalisers[:, :, 0]
-    return torch.where(tops.abs() > LARGE_LOGIT, tops, 0.0).nan_to_num(posinf=0.0)
+    """Return [B, T]: what leaves each frame's scores. That is NaN where its softmax is."""
+    tops, masses = normalisers.unbind(2)
+    return torch.where(tops.abs() > LARGE_LOGIT, tops, 0.0) + 0 * masses
 
 
 def _less(logits: Tensor, offsets: Tensor) -> Tensor:

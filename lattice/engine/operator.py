@@ -26,6 +26,7 @@ def operator(
     backward: Callable[[Any, Any], Gradients] | None = None,
     save: Callable[..., None] | None = None,
     vmap: Rule = into_batch,
+    eager: Callable[..., Any] | None = None,
 ) -> Callable[[Function], Function]:
     """Turn an annotated function into an operator. Its arguments and result may be NamedTuples.
 
@@ -38,6 +39,7 @@ def operator(
             for a part that nothing used. `needs_gradient_by(ctx, name)` says which are wanted.
         save: takes `ctx`, the result and the arguments by name, and keeps what `backward` needs.
         vmap: how `torch.vmap` runs it.
+        eager: what a plain eager call runs instead, for an operator without a backward pass.
     """
 
     def register(function: Function) -> Function:
@@ -48,13 +50,14 @@ def operator(
         torch.library.register_fake(f"lattice::{name}", signature.taking_flat(fake))
         dispatched = getattr(torch.ops.lattice, name).default
         torch.library.register_vmap(dispatched, _batching(dispatched, signature, vmap))
-        direct, transformable = function, dispatched
+        direct, transformable = eager or function, dispatched
         if backward is not None:
             direct, transformable = _differentiable(dispatched, function, signature, backward, save)
         names, result = signature.names, signature.result_record
 
         def call(*args: Any, **named: Any) -> Any:
-            args = (*args, *[named[each] for each in names[len(args) :]])
+            if named:
+                args = (*args, *[named[each] for each in names[len(args) :]])
             if torch.compiler.is_compiling():
                 output = dispatched(*flatten(args))
             elif is_transformed():
@@ -150,7 +153,7 @@ def _differentiable(
         by_input: list[Any] = [
             [None] * len(each) if isinstance(each, list) else None for each in ctx.needs_input_grad
         ]
-        if any(each is not None for each in by_result):
+        if [each for each in by_result if each is not None]:
             found = backward(ctx, signature.as_result(by_result if has_parts else by_result[0]))
             for name, gradient in found.items():
                 by_input[names.index(name)] = gradient

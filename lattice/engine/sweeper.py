@@ -8,7 +8,7 @@ import torch
 from lattice.engine.backends import kernels, result_type
 from lattice.engine.call import Call
 from lattice.engine.checkpoints import posteriors_within_budget
-from lattice.engine.logits import normalised, shifted
+from lattice.engine.logits import normalised
 from lattice.engine.packing import unpack
 from lattice.graphs.layouts.weight_table import WeightTable
 from lattice.kernels.interface import Posteriors, Sweep
@@ -62,7 +62,7 @@ class Sweeper:
             return self.backend.total(sweep)
         width = min(sweep.classes, sweep.graphs.most_labels())
         logits = normalised(self.call.backend, sweep, width, reserve=False)
-        return shifted(self.backend.total(logits.sweep), logits.shifts)
+        return self.backend.total(logits.sweep) + logits.shifts
 
     def both_sweeps(self, width: int | None, *, hidden: bool = False) -> Totals:
         """Sweep forward and backward, and keep `width` columns of posteriors, or all.
@@ -77,7 +77,7 @@ class Sweeper:
         counts = self._learned_counts(sweep, found) if sweep.counts else _nothing(sweep)
         if logits is None:
             return Totals(found.total, found.values, found.columns, counts, _nothing(sweep))
-        total = shifted(found.total, logits.shifts)
+        total = found.total + logits.shifts
         return Totals(total, found.values, found.columns, counts, logits.normalisers)
 
     def _learned_counts(self, sweep: Sweep, found: Posteriors) -> Tensor:

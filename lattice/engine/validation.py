@@ -1,12 +1,13 @@
 """Checks of values, which `validate=False` skips.
 
-Each check is an operator that returns a copy of its first argument. The caller goes on with that
-copy, so `torch.compile` cannot drop the check as unused. All the values of one call cross to the
+Each check is an operator that returns its first argument. The caller goes on with that
+result, so `torch.compile` cannot drop the check as unused. All the values of one call cross to the
 host together, so that a GPU is synchronised once.
 """
 
+import functools
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from numpy.typing import NDArray
@@ -21,25 +22,39 @@ Array = NDArray[Any]
 
 
 def check_operator(check: Function) -> Function:
-    """Register `check`, which returns a copy of its first argument, as an operator."""
+    """Register `check`, which returns its first argument or a copy of it, as an operator."""
     first = next(iter(check.__annotations__))
-    return operator(lambda **given: given[first].new_empty(given[first].shape), vmap=one_by_one)(
-        check
-    )
+
+    @functools.wraps(check)
+    def copying(**given: Any) -> torch.Tensor:
+        result: torch.Tensor = check(**given)
+        return result.clone() if result is given[first] else result
+
+    def fake(**given: Any) -> torch.Tensor:
+        result: torch.Tensor = given[first].new_empty(given[first].shape)
+        return result
+
+    return cast(Function, operator(fake, vmap=one_by_one, eager=check)(copying))
 
 
 def on_host(*tensors: torch.Tensor) -> list[Array]:
     """Return integer or floating-point tensors as arrays, synchronising each device once."""
-    wide = [each.double() if each.is_floating_point() else each for each in tensors]
-    copies = [each.to("cpu", non_blocking=each.is_cuda) for each in wide]
-    for device in {each.device for each in tensors if each.is_cuda}:
+    copies, devices = [], set()
+    for each in tensors:
+        copy = each.double() if each.is_floating_point() else each
+        if each.is_cuda:
+            copy = copy.to("cpu", non_blocking=True)
+            devices.add(each.device)
+        copies.append(copy)
+    for device in devices:
         torch.cuda.current_stream(device).synchronize()
     return [each.numpy(force=True) for each in copies]
 
 
 def require_lengths(lengths: Array, name: str, most: int, because: str) -> None:
     """Refuse lengths outside 0 to `most`."""
-    if lengths.size and (lengths.min() < 0 or lengths.max() > most):
+    listed = lengths.tolist()  # For a batch's worth, Python is faster than NumPy.
+    if listed and (min(listed) < 0 or max(listed) > most):
         at = int(((lengths < 0) | (lengths > most)).argmax())
         reason = "a length cannot be negative" if lengths[at] < 0 else because
         raise InputError(f"{name}[{at}] is {lengths[at]}, but {reason}")
@@ -76,4 +91,4 @@ def _check_sweep(
     largest, values = on_host(unpack(graphs, semiring).largest_labels(), lengths)
     require_lengths(values, "lengths", steps, f"scores has {steps} steps")
     require_labels(largest, "graphs", "scores", classes)
-    return lengths.clone()
+    return lengths

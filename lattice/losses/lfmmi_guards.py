@@ -85,7 +85,7 @@ def _check_lfmmi(
         warn(
             f"LF-MMI counts {failure_loss:g} a frame, with gradient 0, for {causes}", RuntimeWarning
         )
-    return lengths.clone()
+    return lengths
 
 
 def _cause(num: float, den: float) -> str:

@@ -301,13 +301,13 @@ def test_a_state_without_a_leak_rules_out_float32_for_that_graph_alone(formats):
 
 
 def test_a_semiring_that_no_format_serves_is_refused_by_name():
-    from lattice.kernels.cpu.formats import exact_format
+    from lattice.kernels.cpu.formats import formats_for
 
     class Unserved(Semiring):
         pass
 
     with pytest.raises(NotImplementedError, match=r"no number format for .*Unserved"):
-        exact_format(SimpleNamespace(semiring=Unserved()))
+        formats_for(SimpleNamespace(semiring=Unserved()))
 
 
 def test_a_change_to_any_compiled_source_changes_the_caches_fingerprint(monkeypatch):

@@ -41,21 +41,21 @@ def _with_defaults(numbers: ModuleType) -> ModuleType:
 
 
 FORMATS = {name: _with_defaults(module) for name, module in formats_in(__name__).items()}
+_EXACT = [numbers for numbers in FORMATS.values() if numbers.EXACT]
+_INEXACT = [numbers for numbers in FORMATS.values() if not numbers.EXACT]
 
 
-def exact_format(sweep: Sweep) -> ModuleType:
-    """Return the format that computes `sweep` accurately, whatever its scores are."""
-    for numbers in FORMATS.values():
-        if numbers.EXACT and numbers.serves(sweep):
-            return numbers
+def formats_for(sweep: Sweep) -> list[ModuleType]:
+    """Return the formats to try in turn. The last is accurate, whatever the scores are.
+
+    Those before it are faster, but may fail on some sequences.
+    """
+    for exact in _EXACT:
+        if exact.serves(sweep):
+            return [*[numbers for numbers in _INEXACT if numbers.serves(sweep)], exact]
     raise NotImplementedError(
         f"the cpu back end has no number format for {sweep.semiring}: it has {', '.join(FORMATS)}"
     )
-
-
-def first_tries(sweep: Sweep) -> list[ModuleType]:
-    """Return the faster formats that serve `sweep`, but may fail on some of its sequences."""
-    return [numbers for numbers in FORMATS.values() if not numbers.EXACT and numbers.serves(sweep)]
 
 
 @functools.cache

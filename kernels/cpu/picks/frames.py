@@ -35,11 +35,6 @@ def _locate(tile: LogitTile, frames: Frames, frame: int) -> tuple[int, int, int]
     return (inner, outer, begin) if frames.time_major else (outer, inner, begin)
 
 
-@inline
-def _is_large(top: float) -> bool:
-    return LARGE_LOGIT < abs(top) < math.inf
-
-
 @kernel
 def normalise_tile(tile: LogitTile, frames: Frames, lengths: Array) -> None:
     """Fill the tile's part of `frames.normalisers`, and of the scores `frames.narrow`."""
@@ -51,7 +46,7 @@ def normalise_tile(tile: LogitTile, frames: Frames, lengths: Array) -> None:
         top, mass = 0.0, 1.0
         if step < read(lengths, sequence):
             top, mass = softmax.normaliser(logits, begin, classes, tile.strides[1])
-            offset = top if _is_large(top) else 0.0
+            offset = (top if abs(top) > LARGE_LOGIT else 0.0) + 0 * mass  # NaN if the sum is.
             out = sequence * frames.batch_stride + step * frames.step_stride
             if frames.time_major:  # The next frames' scores lie far apart.
                 for at in range(0, frames.step_stride, LANES):
@@ -79,9 +74,10 @@ def add_up_shifts(normalisers: Array, shifts: Array) -> None:
     for sequence in range(len(shifts)):
         shift, product = 0.0, 1.0
         for step in range(normalisers.shape[1]):
-            top = normalisers[sequence, step, 0]
-            shift -= 0.0 if _is_large(top) else top
-            product *= normalisers[sequence, step, 1]
+            top, mass = normalisers[sequence, step, 0], normalisers[sequence, step, 1]
+            if not math.isnan(mass):
+                shift -= 0.0 if abs(top) > LARGE_LOGIT else top
+                product *= mass
             if product > 1e250:
                 shift, product = shift - math.log(product), 1.0
         shifts[sequence] = shift - math.log(product)

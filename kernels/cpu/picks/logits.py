@@ -6,6 +6,7 @@ gradient is then written from its last frame to its first, over what it no longe
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ import torch
 from lattice.kernels.cpu.arrays import Array, empty, flat, packed
 from lattice.kernels.cpu.launch import columns_in_use
 from lattice.kernels.cpu.picks.frames import Frames, add_up_shifts, gradient_tile, normalise_tile
-from lattice.kernels.cpu.picks.tiles import LogitTile, for_each_tile
+from lattice.kernels.cpu.picks.tiles import TILE, LogitTile, for_each_tile
 from lattice.kernels.interface import GradientShape, Narrowed, Normalised, Sweep
 
 Tensor = torch.Tensor
@@ -26,20 +27,25 @@ _SET_ASIDE = 2**15
 
 _ALL_COLUMNS = np.zeros((1, 0), np.int64)
 _NO_ROOM = np.zeros(0)
+_SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 
 def normalise(sweep: Sweep, width: int, reserve: bool) -> Normalised:
     """See `FusingBackend.normalise`."""
     logits = sweep.scores
     size, steps, classes = logits.shape
-    dtype, time_major = np.dtype(f"f{max(logits.itemsize, 4)}"), logits.stride(0) < logits.stride(1)
+    dtype, time_major = (
+        _DOUBLE if logits.itemsize > 4 else _SINGLE,
+        logits.stride(0) < logits.stride(1),
+    )
     shape, posteriors = (size, steps, -(-width // 8) * 8), None  # A sweep loads whole vectors.
     count, room = size * steps * width, _NO_ROOM
     if reserve and count * dtype.itemsize <= logits.nbytes >= _WORTH_RESERVING:
         shared = count + math.prod(shape) * (width < classes)
         room = np.empty(max(-(-logits.nbytes // dtype.itemsize), shared), dtype)
         room[:count] = 0
-        posteriors = _by_sequence(torch.from_numpy(room)[:count], size, steps, time_major)
+        strides = (width, size * width, 1) if time_major else (steps * width, width, 1)
+        posteriors = torch.from_numpy(room).as_strided((size, steps, width), strides)
     scores = room[count : count + math.prod(shape)]
     scores = scores.reshape(shape) if len(scores) else np.empty(shape, dtype)
     normalisers, shifts, lengths = np.empty((size, steps, 2)), np.empty(size), packed(sweep.lengths)
@@ -52,7 +58,9 @@ def normalise(sweep: Sweep, width: int, reserve: bool) -> Normalised:
         batch_stride=steps * shape[2],
         step_stride=shape[2],
     )
-    for_each_tile(_as_grid(logits, time_major), lambda tile: normalise_tile(tile, frames, lengths))
+    _in_tiles(
+        logits, time_major, range(size * steps), lambda tile: normalise_tile(tile, frames, lengths)
+    )
     add_up_shifts(normalisers, shifts)
     narrowed = Narrowed(classes, width, posteriors)
     sweep = sweep._replace(scores=torch.from_numpy(scores), narrowed=narrowed)
@@ -70,13 +78,13 @@ def spread_less_softmax(
 ) -> Tensor:
     """See `FusingBackend.spread_less_softmax`."""
     (size, steps, classes), dtype, time_major = shape
-    grid, scales = _as_grid(logits, time_major), packed(upstream)
+    ordered, scales = (steps, size, classes) if time_major else shape.sizes, packed(upstream)
     in_place = overwrite and _is_reserved(values, shape)
     if in_place:
         storage = torch.empty(0, dtype=dtype, device="cpu").set_(values.untyped_storage())
-        result = storage[: grid.numel()].view(grid.shape)
+        result = storage[: logits.numel()].view(ordered)
     else:
-        result = empty(grid.shape, dtype)
+        result = empty(ordered, dtype)
     frames = Frames(
         time_major=time_major,
         classes=classes,
@@ -97,7 +105,7 @@ def spread_less_softmax(
             with torch.inference_mode():  # Then any thread can write to any kind of tensor.
                 result.view(-1)[own].copy_(torch.from_numpy(tile.logits))
 
-        for_each_tile(grid, work, part)
+        _in_tiles(logits, time_major, part, work)
 
     width, end = values.shape[2], size * steps
     if not in_place or width == classes:
@@ -113,7 +121,7 @@ def spread_less_softmax(
             aside: Array = frames.narrow[begin * width : end * width].copy()
             write(range(begin, end), frames._replace(narrow=aside), -begin * width)
         end = begin
-    return _by_sequence(result, size, steps, time_major, classes)
+    return result.transpose(0, 1) if time_major else result
 
 
 def _is_reserved(values: Tensor, shape: GradientShape) -> bool:
@@ -127,15 +135,14 @@ def _is_reserved(values: Tensor, shape: GradientShape) -> bool:
     )
 
 
-def _as_grid(logits: Tensor, time_major: bool) -> Tensor:
-    """Return [B, T, 1, C] or [T, B, 1, C], whichever has the frames in memory's order."""
-    return (logits.transpose(0, 1) if time_major else logits).unsqueeze(2)
-
-
-def _by_sequence(
-    memory: Tensor, size: int, steps: int, time_major: bool, width: int = -1
-) -> Tensor:
-    """Return contiguous `memory` as [B, T, width]."""
+def _in_tiles(
+    logits: Tensor, time_major: bool, frames: range, work: Callable[[LogitTile], None]
+) -> None:
+    """Call `work` on the tiles of `frames`, which count in memory's order."""
+    outer, inner, last = logits.stride()
     if time_major:
-        return memory.view(steps, size, width).transpose(0, 1)
-    return memory.view(size, steps, width)
+        outer, inner = inner, outer
+    if logits.numel() <= TILE and last == 1 and logits.itemsize > 2:  # This takes no torch views.
+        work(LogitTile(flat(logits), (outer, inner, 0), 0, frames.start, frames.stop))
+    else:
+        for_each_tile((logits.transpose(0, 1) if time_major else logits).unsqueeze(2), work, frames)

@@ -10,7 +10,7 @@ from lattice.kernels.cpu.arrays import Array, flat
 from lattice.kernels.cpu.jit import kernel
 from lattice.kernels.cpu.simd import memory
 
-_TILE = 2**18
+TILE = 2**18
 """The fewest logits in an item of work."""
 
 
@@ -37,9 +37,9 @@ def for_each_tile(
     count = len(frames) * frame_size
     source = flat(logits) if logits.dtype.itemsize > 2 and logits.stride(3) == 1 else None
     if source is None:  # The copy is a small share of the logits' own memory.
-        most = min(max(logits.numel() // 64, _TILE // 4), _TILE)
+        most = min(max(logits.numel() // 64, TILE // 4), TILE)
     else:  # Threads block each other where their items share a huge page, so items are large.
-        most = min(max(count // (4 * torch.get_num_threads()), _TILE), 16 * _TILE)
+        most = min(max(count // (4 * torch.get_num_threads()), TILE), 16 * TILE)
     begins = frames[:: max(1, most // max(frame_size, 1))]
 
     def run(begin: int) -> None:

@@ -10,7 +10,7 @@ from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.incoming import Incoming
 from lattice.kernels.cpu import threads
 from lattice.kernels.cpu.arrays import Array, flat, packed
-from lattice.kernels.cpu.formats import first_tries, with_lanes
+from lattice.kernels.cpu.formats import formats_for, with_lanes
 from lattice.kernels.cpu.plan.counts import most_slots, reorder_counts
 from lattice.kernels.cpu.plan.indices import frame_index, whole_frame_index
 from lattice.kernels.cpu.plan.kept import plan_for
@@ -73,7 +73,7 @@ def variant_of(
     lanes = numbers.lanes_for(layout, sequences)
     if layout == "shared" and row_bytes(sweep, numbers, lanes) > room:
         lanes = numbers.LANES
-        if numbers.EXACT and first_tries(sweep):  # Room was made only for the first try.
+        if numbers.EXACT and len(formats_for(sweep)) > 1:  # Room was made only for the first try.
             layout = "sparse"
     return variant_for(with_lanes(numbers, lanes), layout, sweep.graphs.tensors.arcs.by_state)
 

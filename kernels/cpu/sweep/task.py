@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lattice.kernels.cpu.arrays import Array, Values, aligned
+from lattice.kernels.cpu.arrays import Array, Values, aligned, borrowed
 from lattice.kernels.cpu.jit import inline
 from lattice.kernels.cpu.plan.indices import Index
 from lattice.kernels.cpu.plan.plan import Plan
@@ -16,8 +16,8 @@ LEAKED_ROW = 1  # alpha after the leak, where alpha before it is needed again
 WORKING_ROWS = 2  # two rows used in turn, for beta or for the steps of alpha that are not kept
 FIXED_ROWS = 4
 
-_MOST_KEPT = 640 * 2**10
-"""Up to this many bytes of converted scores stay in the cache, and are not converted again."""
+_MOST_KEPT = 80 * 2**10
+"""Up to this many numbers of converted scores stay in the cache, and are not converted again."""
 
 
 class Scores(NamedTuple):
@@ -114,21 +114,26 @@ def make_scratch(
     # whose lanes are columns.
     in_pairs = variant.numbers.IN_PAIRS and not variant.ACROSS
     row_arrays = 1 if in_pairs and not variant.BAND else parts
-    rows = aligned(row_arrays, (FIXED_ROWS + alpha_rows) * row_size * parts // row_arrays, dtype)
+    stored = (FIXED_ROWS + alpha_rows) * row_size * parts
     size = (plan.columns.users.shape[1] + 2) * lanes
-    is_kept = 0 < steps * size * parts * rows[0].itemsize <= _MOST_KEPT
-    is_kept &= not variant.numbers.SHARES_A_SCALE  # Each sweep takes the frames' scales out itself.
-    (sums_and_table,) = aligned(1, (parts * (steps if is_kept else 1) + 1) * size, dtype)
-    sums_and_table.fill(0)
-    table = tuple(sums_and_table[size:].reshape(1 if in_pairs else parts, -1))
-    raw = np.empty(max(row_size, cone_size) + 2 * lanes)
-    lengths, log_scale = raw[-2 * lanes :].reshape(2, lanes)
+    # A format whose rows share a scale takes each frame's out in both sweeps.
+    is_kept = 0 < steps * size * parts <= _MOST_KEPT and not variant.numbers.SHARES_A_SCALE
+    memory = borrowed(stored + size + parts * size * (steps if is_kept else 1), dtype)
+    memory[stored:].fill(0)
+    rows = _divided(memory[:stored], row_arrays)
+    sums, table = memory[stored : stored + size], memory[stored + size :]
+    lengths, log_scale = np.empty(lanes), np.empty(lanes)
+    raw = np.empty(max(row_size, cone_size))
     plain = plan.arcs.plain
     if plain is not None:
         plain = aligned(len(plain), row_size, np.float64)
         for part in plain:
             part.fill(0)
-    frame = Frame(
-        table, size * is_kept, sums_and_table[:size], np.zeros(lanes, np.int64), log_scale
-    )
+    tables = _divided(table, 1 if in_pairs else parts)
+    frame = Frame(tables, size * is_kept, sums, np.zeros(lanes, np.int64), log_scale)
     return Scratch(rows, row_size, plain, frame, raw, lengths, counter)
+
+
+def _divided(memory: Array, parts: int) -> Values:
+    size = len(memory) // parts
+    return tuple([memory[at * size : (at + 1) * size] for at in range(parts)])

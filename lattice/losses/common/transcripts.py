@@ -7,10 +7,13 @@ import torch
 
 from lattice._checks import Integers, flag, integers, length_vector
 from lattice._tensors import moved
-from lattice._torch import is_batched
+from lattice._torch import is_batched, is_eager
 from lattice.engine.validation import Array, check_operator, on_host, require_lengths
 from lattice.errors import InputError
 from lattice.graphs.topology import Topology, unit_of
+
+_FEW = 256
+"""Python checks this many targets faster than NumPy."""
 
 
 class Names(NamedTuple):
@@ -70,25 +73,32 @@ def read_transcripts(
             f"{', or be one vector' * concatenated}, but has {list(targets.shape)}"
         )
     positions = scores.shape[2] if scores.dim() == 4 else None
+    most = None  # A bound on the target lengths, if the host knows one.
     if flag(validate, "validate"):
         units, reserved = classes, [] if isinstance(blank, Topology) or blank < 0 else [blank]
         if isinstance(blank, Topology):
             units, reserved = unit_of(blank).most_units(classes), unit_of(blank).reserved()
         room = _Room(steps, positions, classes, units, reserved)
-        lengths = _check_transcripts(lengths, targets, target_lengths, room, names)
+        if is_eager(lengths, targets, target_lengths):
+            most = _longest(lengths, targets, target_lengths, room, names)
+        else:
+            lengths = _check_transcripts(lengths, targets, target_lengths, room, names)
 
-    targets = moved(targets.long(), scores.device)
+    device = scores.device
+    targets = moved(targets if targets.dtype == torch.int64 else targets.long(), device)
     if targets.dim() == 1:
         # No path fits more targets than steps, so cutting them off changes no result.
         width = min(targets.shape[0], steps if positions is None else positions - 1)
         is_readable = not (torch.compiler.is_compiling() or is_batched(target_lengths))
-        if target_lengths.is_cpu and size > 0 and is_readable:
-            width = min(width, max(int(target_lengths.max()), 0))
-        target_lengths = moved(target_lengths, scores.device)
+        if most is None and target_lengths.is_cpu and size > 0 and is_readable:
+            most = max(int(target_lengths.max()), 0)
+        target_lengths = moved(target_lengths, device)
         begin = target_lengths.cumsum(0) - target_lengths
-        place = begin[:, None] + torch.arange(width, device=scores.device)
+        place = begin[:, None] + torch.arange(
+            width if most is None else min(width, most), device=device
+        )
         targets = targets[place.clamp(0, targets.shape[0] - 1)]
-    return Transcripts(moved(lengths, scores.device), targets, moved(target_lengths, scores.device))
+    return Transcripts(moved(lengths, device), targets, moved(target_lengths, device))
 
 
 @check_operator
@@ -99,6 +109,18 @@ def _check_transcripts(
     room: _Room,
     name: Names,
 ) -> torch.Tensor:
+    _longest(lengths, targets, target_lengths, room, name)
+    return lengths
+
+
+def _longest(
+    lengths: torch.Tensor,
+    targets: torch.Tensor,
+    target_lengths: torch.Tensor,
+    room: _Room,
+    name: Names,
+) -> int:
+    """Check all values, and return the most targets of any sequence."""
     steps, positions, classes, units, reserved = room
     frames, labels, counts = on_host(lengths, targets, target_lengths)
     require_lengths(frames, name.lengths, steps, f"{name.scores} has {steps} frames")
@@ -113,6 +135,13 @@ def _check_transcripts(
             f"{name.target_lengths} add up to {counts.sum()}, "
             f"but the concatenated {name.targets} has {width}"
         )
+    longest: int = max(counts.tolist(), default=0)
+    if labels.size <= _FEW and labels.dtype.kind != "f":
+        distinct = set(labels.ravel().tolist())  # If even the padding is sound, all is.
+        if not distinct or (
+            min(distinct) >= 0 and max(distinct) < units and distinct.isdisjoint(reserved)
+        ):
+            return longest
     bad = ~((labels >= 0) & (labels < units))
     for blank in reserved:
         bad |= labels == blank
@@ -122,7 +151,7 @@ def _check_transcripts(
         bad &= np.arange(width) < counts[:, None]
     if bad.any():
         raise InputError(_describe(labels, bad, counts, classes, units, name))
-    return lengths.clone()
+    return longest
 
 
 def _describe(
