@@ -92,7 +92,8 @@ def borrowed(size: int, dtype: Any) -> Array:
         return _on_a_cache_line(size, dtype)
     if len(_kept.memory) < count:
         _kept.memory = _on_a_cache_line(min(2 * count, _MOST_KEPT), np.uint8)
-    return _kept.memory[:count].view(dtype)
+    memory: Array = _kept.memory[:count].view(dtype)
+    return memory
 
 
 def _on_a_cache_line(size: int, dtype: Any) -> Array:

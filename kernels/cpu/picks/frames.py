@@ -119,11 +119,8 @@ def gradient_tile(
             column = read(columns, sequence * width + at)
             if column < 0:
                 break
-            write(
-                out,
-                target + column,
-                read(out, target + column) + scale * read(posteriors, own + at),
-            )
+            share, term = memory.load(posteriors, own + at, 1), memory.load(out, target + column, 1)
+            memory.store(out, target + column, simd.multiply_add(share, scale, term))
     simd.set_float_mode(mode)
 
 
@@ -140,16 +137,19 @@ def _write_all(
     out: Array,
     target: int,
 ) -> None:
-    """Write a frame's gradient, where each class has a posterior."""
+    """Write a frame's gradient, where each class has a posterior, to the same bits as otherwise."""
     rest = classes % LANES
     whole = classes - rest
     for at in range(0, whole, LANES):
         terms = softmax.exp(memory.load(logits, begin + at, LANES) - top) * factor
-        memory.store(out, target + at, memory.load(posteriors, own + at, LANES) * scale + terms)
+        shares = memory.load(posteriors, own + at, LANES)
+        memory.store(out, target + at, simd.multiply_add(shares, scale, terms))
     if rest:
         terms = softmax.exp(memory.load_part(logits, begin + whole, rest, 0.0, LANES) - top)
         shares = memory.load_part(posteriors, own + whole, rest, 0.0, LANES)
-        memory.store_part(out, target + whole, rest, shares * scale + terms * factor)
+        memory.store_part(
+            out, target + whole, rest, simd.multiply_add(shares, scale, terms * factor)
+        )
 
 
 @inline

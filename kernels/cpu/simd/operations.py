@@ -175,6 +175,17 @@ def nearest(typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
+    """Return `a * b + c`. It rounds alike everywhere, whereas `+` may fuse with either product."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        factors = [args[0], as_vector(context, builder, args[1], b, a)]
+        return call_llvm(builder, f"llvm.fmuladd.{llvm_name(a)}", args[0].type, [*factors, args[2]])
+
+    return a(a, b, c), emit
+
+
+@intrinsic
 def convert(typing: Any, vector: Any, dtype: Any) -> Any:
     """Widen or narrow floating-point lanes."""
     result = Vector(dtype.dtype, vector.count)
