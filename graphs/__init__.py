@@ -14,6 +14,7 @@ from lattice.graphs.language.lexicon_file import read_lexicon
 from lattice.graphs.language.lfmmi import LFMMIGraphs
 from lattice.graphs.language.ngram import estimate_ngram
 from lattice.graphs.leak import for_chunks, leak_distribution
+from lattice.graphs.markov import markov_chain
 from lattice.graphs.symbols import SymbolTable
 from lattice.graphs.topology import Topology
 from lattice.graphs.transducer import transducer_grid
@@ -31,6 +32,7 @@ __all__ = [
     "for_chunks",
     "from_matrix",
     "leak_distribution",
+    "markov_chain",
     "read_ark",
     "read_arpa",
     "read_fst",

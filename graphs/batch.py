@@ -26,6 +26,9 @@ class GraphBatch:
     (2, Graph(2 states, 2 arcs))
     """
 
+    _serves_all = False
+    """Whether its one graph is for every sequence, however many there are."""
+
     @untraced
     def __init__(self, graphs: Iterable[Graph]) -> None:
         if not isinstance(graphs, Iterable):
@@ -67,7 +70,7 @@ class GraphBatch:
         target = own if device == own else torch.empty(0, device=device).device
         if target == own:
             return self
-        batch = as_graph_batch(self._compiled.to(target))
+        batch = as_graph_batch(self._compiled.to(target), serves_all=self._serves_all)
         if batch._compiled.graphs is not None:
             batch._compiled.handle()
         return batch
@@ -83,21 +86,27 @@ class GraphBatch:
         return [each for graph in graphs or () for each in graph._learned_tensors()]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": FORMAT_VERSION, "graphs": list(self)}
+        return {"version": FORMAT_VERSION, "graphs": list(self), "serves_all": self._serves_all}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version(state["version"])
         GraphBatch.__init__(self, state["graphs"])
+        self._serves_all = state.get("serves_all", False)
 
 
 torch.serialization.add_safe_globals([Graph, GraphBatch])
 
 
-def as_graph_batch(compiled: CompiledBatch) -> GraphBatch:
-    """Wrap graphs that are already compiled."""
+def as_graph_batch(compiled: CompiledBatch, *, serves_all: bool = False) -> GraphBatch:
+    """Wrap graphs that are already compiled. With `serves_all`, that is one for any batch."""
     batch = GraphBatch.__new__(GraphBatch)
-    batch._compiled = compiled
+    batch._compiled, batch._serves_all = compiled, serves_all
     return batch
+
+
+def serves_all(batch: object) -> bool:
+    """Return whether this is a `GraphBatch` whose one graph serves a batch of any size."""
+    return isinstance(batch, GraphBatch) and batch._serves_all
 
 
 def compiled_of(batch: GraphBatch) -> CompiledBatch:

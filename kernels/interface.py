@@ -11,10 +11,9 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.compiled import CompiledBatch
+from lattice.graphs.layouts.compiler import Layout
 from lattice.graphs.layouts.incoming import Incoming
-from lattice.graphs.layouts.sparse import Sparse
 from lattice.semirings import Semiring
 
 NO_COLUMN = -1
@@ -37,7 +36,7 @@ class Direction(NamedTuple):
     """A change of the scores and weights. Where those are `-inf`, it is ignored."""
 
     scores: torch.Tensor  # the type, shape and strides of the sweep's scores
-    arcs: Band | Sparse  # the graphs' own, but for the weights
+    arcs: Layout  # the graphs' own, but for the weights
 
 
 class Narrowed(NamedTuple):
@@ -91,6 +90,9 @@ class Posteriors(NamedTuple):
     columns: torch.Tensor  # [B, W] int64: each value's column, or -1; [B, 0] if W is C
     beta: torch.Tensor | None  # [B, S] float64 at step 0, before the leak, if the total is finite
     counts: torch.Tensor | None  # [B, N] float64 in the order of `arc_list`, likewise
+    # If they cost a back end nothing, [B, 2 * S + N]: how often paths start and end in each state,
+    # and then `counts`. They are 0 without a path, and NaN if the total is.
+    all_counts: torch.Tensor | None = None
 
 
 class Backtrace(NamedTuple):
@@ -147,7 +149,11 @@ def formats_in(package: str) -> dict[str, ModuleType]:
 
 
 class Backend(Protocol):
-    """A module with these functions."""
+    """A module with these functions.
+
+    Its sweeps never get the dense layout. That goes to its member `dense_sums` in `Log` and
+    `dense_maxima` in `Tropical`, which have the same sweeps, or else it is made sparse.
+    """
 
     def total(self, sweep: Sweep) -> torch.Tensor:
         """Return [B] float64, in memory that does not grow with T."""

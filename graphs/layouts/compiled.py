@@ -23,6 +23,7 @@ from lattice.graphs.core.stand_ins import (
 from lattice.graphs.graph import Graph
 from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.compiler import GraphTensors, analysis, compile_graphs, distinct_labels
+from lattice.graphs.layouts.dense import Dense
 from lattice.graphs.layouts.sparse import stack
 from lattice.semirings import Selective, Semiring
 
@@ -35,7 +36,7 @@ class CompiledBatch:
     Attributes:
         size: B.
         tensors: the graphs' states and arcs. If they hold one graph, it serves every sequence.
-        graphs: the B graphs, or None for a band that tensor operations built.
+        graphs: the B graphs, or None for a batch that tensor operations built.
         structure: if `graphs` have learned weights, the same batch with each arc's index as its
             weight. `tensors` are then that batch's, until a `WeightTable` fills them in.
         most_states: the states of the largest graph, without the hubs that folding may add.
@@ -67,7 +68,9 @@ class CompiledBatch:
 
     @property
     def layout(self) -> str:
-        """One of "band", "sparse" and "shared", which is the sparse layout of a single graph."""
+        """One of "band", "dense", "sparse" and "shared": the sparse layout of a single graph."""
+        if isinstance(self.tensors.arcs, Dense):
+            return "dense"
         if isinstance(self.tensors.arcs, Band):
             return "band"
         return "shared" if len(self.tensors.start) == 1 else "sparse"
@@ -105,7 +108,7 @@ class CompiledBatch:
     ) -> Result:
         if key not in memo:
             _, start, final, arcs = self.tensors
-            if isinstance(arcs, Band) and any_requires_grad(start, final, arcs.weight):
+            if isinstance(arcs, (Band, Dense)) and any_requires_grad(start, final, arcs.weight):
                 return compute()
             memo[key] = compute()
         result: Result = memo[key]
@@ -123,6 +126,22 @@ class CompiledBatch:
             lambda: (GraphTensors(move(num_states), move(start), move(final), arcs), empty()),
         )
         return CompiledBatch(self.size, tensors, self.graphs, self.structure, memo, arcs_memo)
+
+    def as_sparse(self, *, by_arc: bool = False) -> "CompiledBatch":
+        """Return a dense batch in the sparse layout, and any other as it is."""
+        num_states, start, final, dense = self.tensors
+        if not isinstance(dense, Dense):
+            return self
+        arcs, arcs_memo = self.remember_for_arcs(
+            ("as sparse", by_arc), lambda: (dense.as_sparse(), dict[Hashable, Any]())
+        )
+        num_states = torch.full_like(num_states, start.shape[1])
+        tensors = GraphTensors(num_states, start, final, arcs.by_arc() if by_arc else arcs)
+        memo = self.remember(("as sparse memo", by_arc), dict[Hashable, Any])
+        if "leak" in self._memo:
+            memo["leak"] = self._memo["leak"]
+        labels = self.most_labels()
+        return CompiledBatch(self.size, tensors, self.graphs, None, memo, arcs_memo, labels)
 
     def arc_list(self) -> ArcList:
         """Return every slot's arc. An empty slot holds (0, 0, -1, -inf)."""
@@ -145,14 +164,19 @@ class CompiledBatch:
     def most_labels(self) -> int:
         """Return a bound on the distinct labels of any one graph, without reading a tensor."""
         arcs = self.tensors.arcs
+        if self.graphs is None and isinstance(arcs, Dense):
+            return arcs.label.shape[1]
+        if self.graphs is None and self._most_labels is not None:
+            return self._most_labels
         if self.graphs is None and isinstance(arcs, Band):
-            return self._most_labels or arcs.label.shape[1] * arcs.label.shape[2]
+            return arcs.label.shape[1] * arcs.label.shape[2]
         return self.remember_for_arcs("most labels", lambda: max([1, *map(len, self._labels())]))
 
     def largest_labels(self) -> torch.Tensor:
         """Return [G]: each graph's largest label, or -1. It is on the CPU if `graphs` are known."""
         if self.graphs is None:
-            return self.arc_list().label.amax(1)
+            arcs = self.tensors.arcs
+            return (arcs if isinstance(arcs, Dense) else self.arc_list()).label.amax(1)
         largest = self.remember_for_arcs(
             "largest labels", lambda: [int(own[-1]) if len(own) else -1 for own in self._labels()]
         )
@@ -200,11 +224,14 @@ class CompiledBatch:
         return [analysis(graph, distinct_labels) for graph in graphs]
 
     def _decode(self) -> tuple[Graph, ...]:
-        parts = self.tensors.num_states, self.tensors.start, self.tensors.final, *self.arc_list()
+        # Every slot of a matrix stays an arc, so that forbidding one does not renumber the others.
+        is_dense = self.layout == "dense"
+        listed = (self.tensors.arcs if is_dense else self).arc_list()
+        parts = self.tensors.num_states, self.tensors.start, self.tensors.final, *listed
         by_graph = (part.cpu().expand(self.size, *part.shape[1:]) for part in parts)
         graphs = []
         for size, start, final, src, dst, label, weight in zip(*by_graph, strict=True):
-            real = weight > -math.inf
+            real = (weight > -math.inf) | is_dense
             arcs = {"src": src, "dst": dst, "label": label, "weight": weight}
             arcs = {name: part[real] for name, part in arcs.items()}
             graphs.append(Graph(**arcs, start=start[:size], final=final[:size]))

@@ -10,9 +10,12 @@ from lattice.graphs.core.arcs import Arcs, IntArray, distinct
 from lattice.graphs.core.stand_ins import summed_arcs
 from lattice.graphs.graph import Graph
 from lattice.graphs.layouts.band import Band, common_offsets, make_band, slots_needed
+from lattice.graphs.layouts.dense import Dense, make_dense
 from lattice.graphs.layouts.sparse import HostSlices, Sparse, make_sparse, slice_arcs, stack
 
 Result = TypeVar("Result")
+
+Layout = Band | Sparse | Dense
 
 
 class GraphTensors(NamedTuple):
@@ -24,7 +27,7 @@ class GraphTensors(NamedTuple):
     num_states: torch.Tensor  # [G] int64
     start: torch.Tensor  # [G, S] float64
     final: torch.Tensor  # [G, S] float64
-    arcs: Band | Sparse
+    arcs: Layout
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "GraphTensors":
         ends = change(self.num_states), change(self.start), change(self.final)
@@ -38,7 +41,7 @@ class GraphTensors(NamedTuple):
 
 
 def compile_graphs(graphs: Sequence[Graph]) -> GraphTensors:
-    """Return `graphs` in the band layout if they all fit one band, else in the sparse layout."""
+    """Return `graphs` in the band layout if they all fit one band, else as dense or sparse."""
     folded = [summed_arcs(graph) for graph in graphs]
     start = stack([arcs.start for arcs in folded], -np.inf)
     final = stack([arcs.final for arcs in folded], -np.inf)
@@ -46,9 +49,10 @@ def compile_graphs(graphs: Sequence[Graph]) -> GraphTensors:
     labels = [label for label in each if label is not None]
     state_label = stack(labels, -1).long() if len(labels) == len(graphs) else None
     offsets = common_offsets(analysis(graph, slots_needed) for graph in graphs)
-    layout: Band | Sparse
+    layout: Layout
     if offsets is None:
-        layout = make_sparse(_sliced(graphs), state_label)
+        dense = make_dense(folded, start.shape[1], state_label)
+        layout = make_sparse(_sliced(graphs), state_label) if dense is None else dense
     else:
         layout = make_band(folded, offsets, start.shape[1], state_label)
     num_states = np.array([len(arcs.start) for arcs in folded], dtype=np.int64)

@@ -11,6 +11,7 @@ from lattice._tensors import moved
 from lattice.graphs.graph import Graph
 from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.compiled import CompiledBatch
+from lattice.graphs.layouts.dense import Dense
 from lattice.graphs.layouts.sparse import stack
 
 
@@ -24,14 +25,16 @@ class Incoming(NamedTuple):
     src: torch.Tensor  # [G, A] int64
     dst: torch.Tensor  # [G, A] int64
     label: torch.Tensor  # [G, A] int64
-    number: torch.Tensor  # [G, A] int64: in the graph's own list of arcs, or a band's slot
+    number: torch.Tensor  # [G, A] int64: in the graph's own list of arcs, or its slot
     weight: torch.Tensor  # [G, A] float64
 
 
 def incoming_arcs(batch: CompiledBatch, device: torch.device) -> Incoming:
     """Return the arcs of graphs without epsilons. Learned weights are not filled in."""
     if batch.graphs is None:
-        return _of_band(batch.to(device))
+        batch = batch.to(device)
+        arcs = batch.tensors.arcs
+        return _of_matrix(arcs) if isinstance(arcs, Dense) else _of_band(batch)
     return batch.remember_for_arcs((Incoming, device), lambda: _of_graphs(batch, device))
 
 
@@ -42,6 +45,15 @@ def _of_band(batch: CompiledBatch) -> Incoming:
     slot = torch.arange(src.shape[1] + 1, device=src.device).expand(len(src), -1).contiguous()
     first, number = slot[:, :: len(band.offsets)], slot[:, :-1]
     return Incoming(*(part.contiguous() for part in (first, src, dst, label, number, weight)))
+
+
+def _of_matrix(dense: Dense) -> Incoming:
+    (count, states, entered), device = dense.weight.shape, dense.weight.device
+    state = torch.arange(states + 1, device=device)
+    src, dst = state[:states], state[:entered, None]
+    parts = src, dst, dense.label[:, :, None], src * entered + dst, dense.weight.mT
+    by_arc = [part.contiguous().flatten(1) for part in torch.broadcast_tensors(*parts)]
+    return Incoming((state.clamp(max=entered) * states).repeat(count, 1), *by_arc)
 
 
 def _of_graphs(batch: CompiledBatch, device: torch.device) -> Incoming:

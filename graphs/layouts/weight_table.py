@@ -21,9 +21,10 @@ from lattice.graphs.core.stand_ins import for_sums
 from lattice.graphs.graph import Graph
 from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.compiled import CompiledBatch
-from lattice.graphs.layouts.compiler import GraphTensors
+from lattice.graphs.layouts.compiler import GraphTensors, Layout
+from lattice.graphs.layouts.dense import Dense
 from lattice.graphs.layouts.incoming import Incoming, incoming_arcs
-from lattice.graphs.layouts.sparse import Sparse, stack
+from lattice.graphs.layouts.sparse import stack
 
 Tensor = torch.Tensor
 
@@ -51,8 +52,8 @@ def _learned_fields(graph: Graph) -> list[str]:
 
 
 def learned_band_values(tensors: GraphTensors) -> Tensor | None:
-    """The same for a band that tensor operations built, all of whose weights count as learned."""
-    assert isinstance(tensors.arcs, Band)
+    """The same for a batch that tensor operations built, all of whose weights are learned."""
+    assert isinstance(tensors.arcs, (Band, Dense))
     parts = tensors.start, tensors.final, tensors.arcs.weight
     refuse_tangent(tensors.arcs.weight, "a weight")
     if not any_requires_grad(*parts):
@@ -142,6 +143,12 @@ class WeightTable:
         table = pad(torch.cat([start, final], 1), (0, self.table.shape[1] - 2 * self._states))
         return self._learned_of(table.scatter_(1, places, by_slot))
 
+    def learned_counts(self, all_counts: Tensor) -> Tensor:
+        """As `counts`, given its arguments side by side."""
+        if self._is_band:
+            return all_counts
+        return self.counts(*all_counts.tensor_split([self._states, 2 * self._states], 1))
+
     def path_counts(self, first: Tensor, last: Tensor, arcs: Tensor) -> Tensor:
         """Return [B, L] for paths from the states `first` to `last` along `arcs`; -1 is none."""
         taken = torch.cat([first[:, None], last[:, None], arcs], 1)
@@ -168,7 +175,7 @@ class WeightTable:
 
         return self._with_ends(table, (arcs.by_arc() if by_arc else arcs).reweighted(weights))
 
-    def _with_ends(self, table: Tensor, arcs: Band | Sparse) -> GraphTensors:
+    def _with_ends(self, table: Tensor, arcs: Layout) -> GraphTensors:
         num_states, states = self._structure.num_states, self._states
         return GraphTensors(num_states, table[:, :states], table[:, states : 2 * states], arcs)
 

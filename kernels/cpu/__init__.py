@@ -6,6 +6,7 @@
 | `formats/` | The number formats, one module each |
 | `plan/` | A compiled batch of graphs, regrouped for vectors |
 | `sweep/` | The forward and backward sweeps and the trace back, for any format and layout |
+| `dense/` | The sweeps of the dense layout, as matrix products |
 | `gradient.py` | From posteriors to the gradient by the scores |
 | `picks/` | The fused log-softmax: of the transducers' picks, and of a sweep's logits |
 | `simd/` | Vectors for Numba |
@@ -13,6 +14,7 @@
 | `threads.py`, `arrays.py` | Threads and Ctrl-C, and memory shared with torch |
 """
 
+from lattice.kernels.cpu.dense import sums as dense_sums
 from lattice.kernels.cpu.gradient import spread
 from lattice.kernels.cpu.launch import advance, alphas, best_path, posteriors, row_bytes, total
 from lattice.kernels.cpu.picks.launch import pick, unpick
@@ -22,6 +24,7 @@ __all__ = [
     "advance",
     "alphas",
     "best_path",
+    "dense_sums",
     "normalise",
     "pick",
     "posteriors",

@@ -12,6 +12,7 @@ import torch
 import triton
 from lattice._tensors import constant
 from lattice.graphs.layouts.band import MOST_SLOTS, Band
+from lattice.graphs.layouts.compiler import Layout
 from lattice.graphs.layouts.incoming import Incoming
 from lattice.graphs.layouts.sparse import Slices, Sparse
 from lattice.kernels.interface import Backtrace, Posteriors, Sweep
@@ -192,7 +193,7 @@ def _launch_tiled(sweep: Sweep, numbers: Format, wanted: _Wanted, common: Argume
         )
 
 
-def _arcs_at_once(arcs: Band | Sparse, numbers: Format) -> int:
+def _arcs_at_once(arcs: Layout, numbers: Format) -> int:
     """Return `tiled_sweep`'s `GROUP`. An arc with its own score takes twice the registers."""
     group: int = numbers.ARCS_AT_ONCE if arcs.by_state else max(numbers.ARCS_AT_ONCE // 2, 1)
     return min(group, len(arcs.offsets)) if isinstance(arcs, Band) else group
@@ -227,7 +228,8 @@ def _tiled_leak(sweep: Sweep, numbers: Format) -> Arguments:
 def _tiled_arcs(sweep: Sweep, numbers: Format, forward: bool) -> Arguments:
     """Return the arcs as `tiled_sweep` takes them in one direction."""
 
-    def grouped(arcs: Band | Sparse) -> Band | Slices:
+    def grouped(arcs: Layout) -> Band | Slices:
+        assert isinstance(arcs, (Band, Sparse))
         return arcs if isinstance(arcs, Band) else arcs.incoming if forward else arcs.outgoing
 
     arcs, unused = sweep.graphs.tensors.arcs, _or_unused(None, sweep)

@@ -113,7 +113,7 @@ def posteriors_within_budget(backend: Backend, sweep: Sweep, width: int) -> Post
         if counts is not None and found.counts is not None:
             counts += found.counts
     values.masked_fill_((last.total.isnan()[:, None] & is_real)[:, :, None], math.nan)
-    return last._replace(values=values, beta=found.beta, counts=counts)
+    return last._replace(values=values, beta=found.beta, counts=counts, all_counts=None)
 
 
 def best_path_within_budget(

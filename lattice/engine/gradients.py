@@ -85,11 +85,19 @@ def gradients(ctx: Any, sweep: SavedSweep, upstream: Tensor) -> Gradients:
     if needs_gradient_by(ctx, "scores"):
         found["scores"] = (_by_logits if sweep.call.normalise else _by_scores)(ctx, sweep, upstream)
     if sweep.learned is not None and needs_gradient_by(ctx, "learned"):
-        is_unused_nan = (upstream == 0)[:, None] & sweep.counts.isnan()
-        by_learned = upstream[:, None] * torch.where(is_unused_nan, 0.0, sweep.counts)
-        is_shared = sweep.learned.shape[0] == 1
-        found["learned"] = by_learned.sum(0, keepdim=True) if is_shared else by_learned
+        found["learned"] = _by_learned(sweep.counts, upstream, sweep.learned.shape[0] == 1)
     return found
+
+
+def _by_learned(counts: Tensor, upstream: Tensor, is_shared: bool) -> Tensor:
+    """Return the [B, L] counts times `upstream`, added up if the weights are shared."""
+    is_traced = torch.compiler.is_compiling() or is_transformed() or not is_plain(upstream)
+    is_readable = upstream.is_cpu and not (is_traced or has_batched_gradient([upstream]))
+    if is_readable and upstream.all():  # There is nothing to mask, so one pass will do.
+        return upstream[None] @ counts if is_shared else upstream[:, None] * counts
+    is_unused_nan = (upstream == 0)[:, None] & counts.isnan()
+    by_learned = upstream[:, None] * torch.where(is_unused_nan, 0.0, counts)
+    return by_learned.sum(0, keepdim=True) if is_shared else by_learned
 
 
 def _by_scores(ctx: Any, sweep: SavedSweep, upstream: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ Tensor = torch.Tensor
 
 def normalised(backend: str, sweep: Sweep, width: int, *, reserve: bool) -> Normalised:
     """Return what `FusingBackend.normalise` does, on any back end."""
-    if (fusing := fusing_kernels(backend)) is not None:
+    if (fusing := fusing_kernels(backend)) is not None and sweep.graphs.layout != "dense":
         return fusing.normalise(sweep, width, reserve)
     logits = sweep.scores
     picks = kernels(backend).pick(logits[:, None], _likeliest(logits, sweep.lengths))

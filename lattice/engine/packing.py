@@ -12,7 +12,7 @@ import torch
 
 from lattice._torch import has_modes
 from lattice.errors import InputError
-from lattice.graphs.batch import GraphBatch, as_graph_batch, compiled_of
+from lattice.graphs.batch import GraphBatch, as_graph_batch, compiled_of, serves_all
 from lattice.graphs.core.handles import owners_of
 from lattice.graphs.core.stand_ins import for_selection
 from lattice.graphs.core.traced import handle_of, learned_mask, with_learned_mask
@@ -20,6 +20,7 @@ from lattice.graphs.graph import Graph, require_graph
 from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.compiled import CompiledBatch, compile_batch, compile_shared
 from lattice.graphs.layouts.compiler import GraphTensors
+from lattice.graphs.layouts.dense import Dense
 from lattice.semirings import Selective, Semiring
 
 Graphs = Graph | GraphBatch | Sequence[Graph]
@@ -41,7 +42,7 @@ class PackedGraphs(NamedTuple):
     final: torch.Tensor | None = None
     label: torch.Tensor | None = None
     weight: torch.Tensor | None = None
-    offsets: list[int] | None = None
+    offsets: list[int] | None = None  # None for the dense layout, which has the other five too
 
     def tensors(self) -> dict[str, torch.Tensor]:
         return {name: each for name, each in self._asdict().items() if torch.is_tensor(each)}
@@ -52,7 +53,7 @@ OperatorGraphs = CompiledBatch | PackedGraphs
 
 def read_graphs(graphs: Graphs, name: str, size: int, semiring: Semiring) -> Graphs:
     """Check that `graphs` suits a batch of `size`. Unless traced, a list comes back compiled."""
-    if isinstance(graphs, Graph):
+    if isinstance(graphs, Graph) or serves_all(graphs):
         return graphs
     if not isinstance(graphs, (GraphBatch, list, tuple)):
         raise InputError(
@@ -93,14 +94,14 @@ def pack(batch: CompiledBatch) -> PackedGraphs:
             return PackedGraphs(handles=handle_of(graph), learned=[learned_mask(graph)])
         return PackedGraphs(handles=batch.handle())
     num_states, start, final, band = batch.tensors
-    assert isinstance(band, Band)
+    assert isinstance(band, (Band, Dense))
     return PackedGraphs(
         num_states=num_states,
         start=start,
         final=final,
         label=band.label,
         weight=band.weight,
-        offsets=list(band.offsets),
+        offsets=list(band.offsets) if isinstance(band, Band) else None,
     )
 
 
@@ -110,7 +111,12 @@ def unpack(graphs: OperatorGraphs, semiring: Semiring) -> CompiledBatch:
         return graphs.for_semiring(semiring)
     if graphs.handles is None:
         given = graphs.tensors()
-        band = Band(tuple(graphs.offsets or ()), given.pop("label"), given.pop("weight"))
+        if graphs.offsets is None:  # `vmap` may have repeated some of the tensors, but not all.
+            size = max(map(len, given.values()))
+            given = {name: each.expand(size, *each.shape[1:]) for name, each in given.items()}
+            dense = Dense(given.pop("label"), given.pop("weight"))
+            return CompiledBatch(size, GraphTensors(**given, arcs=dense))
+        band = Band(tuple(graphs.offsets), given.pop("label"), given.pop("weight"))
         return CompiledBatch(len(given["num_states"]), GraphTensors(**given, arcs=band))
     owners = owners_of(graphs.handles)
     if graphs.learned is None:

@@ -1,17 +1,18 @@
 """From an operator's arguments to a back end's `Sweep`, and from its counts back to gradients."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
 from lattice.engine.backends import kernels, result_type
 from lattice.engine.call import Call
 from lattice.engine.checkpoints import posteriors_within_budget
+from lattice.engine.dense import DenseBackend
 from lattice.engine.logits import normalised
 from lattice.engine.packing import unpack
 from lattice.graphs.layouts.weight_table import WeightTable
-from lattice.kernels.interface import Posteriors, Sweep
+from lattice.kernels.interface import Backend, Posteriors, Sweep
 from lattice.kernels.reference.sweeps import end_counts
 
 Tensor = torch.Tensor
@@ -44,6 +45,8 @@ class Sweeper:
             graphs = self.given.to(scores.device)
         else:
             graphs = self.weights.batch(by_arc=counts, with_leak=call.semiring.leak > 0)
+        if graphs.layout == "dense":
+            self.backend = cast(Backend, DenseBackend(self.backend))
         self.sweep = Sweep(
             scores=scores.detach(),
             lengths=call.lengths,
@@ -82,6 +85,8 @@ class Sweeper:
 
     def _learned_counts(self, sweep: Sweep, found: Posteriors) -> Tensor:
         assert self.weights is not None
+        if found.all_counts is not None:
+            return self.weights.learned_counts(found.all_counts)
         assert found.beta is not None
         assert found.counts is not None
         alpha = self.backend.advance(sweep, 0)

@@ -19,7 +19,7 @@ import numpy as np
 
 from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.compiled import CompiledBatch
-from lattice.graphs.layouts.sparse import Sparse
+from lattice.graphs.layouts.compiler import Layout
 from lattice.kernels.cpu.arrays import Array, Values, aligned, packed
 from lattice.kernels.cpu.plan.fans import with_fans
 from lattice.kernels.cpu.plan.indices import Columns, Index, make_columns, make_index
@@ -147,7 +147,7 @@ def _encoded(logs: Array, variant: ModuleType) -> Values:
     return values
 
 
-def directed_plan(plan: Plan, variant: ModuleType, change: Band | Sparse, classes: int) -> Plan:
+def directed_plan(plan: Plan, variant: ModuleType, change: Layout, classes: int) -> Plan:
     """Return `plan` with the weights of `change` as the derivatives of its own."""
     numbers, plain = variant.numbers, plan.arcs.plain
     changes = regroup(change, plan.num_states, variant.SPAN, classes).weight

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lattice.graphs.layouts.band import Band
+from lattice.graphs.layouts.compiler import Layout
 from lattice.graphs.layouts.sparse import SLICE, Slices, Sparse
 from lattice.kernels.cpu.arrays import Array, filled, packed
 from lattice.kernels.cpu.jit import inline, kernel
@@ -33,13 +34,14 @@ class Slots(NamedTuple):
     classes_needed: int  # with this many columns or more, no arc is left out for its label
 
 
-def regroup(layout: Band | Sparse, num_states: Array, span: int, classes: int) -> Slots:
+def regroup(layout: Layout, num_states: Array, span: int, classes: int) -> Slots:
     """Return the arcs in the order in which a sweep reads them.
 
     An arc whose label is not one of `classes` columns is left out.
     """
     if isinstance(layout, Band):
         return _from_band(layout, num_states, span, classes)
+    assert isinstance(layout, Sparse)
     return _from_slices(layout, span, classes)
 
 

@@ -1,0 +1,10 @@
+"""The kernels of the dense layout, where a step is a matrix product.
+
+| File | What it holds |
+|---|---|
+| `sums.py`, `maxima.py` | The back end's functions for `Log` and for `Tropical` |
+| `task.py` | Their kernels' arguments and scratch memory |
+| `product.py` | The matrix as probabilities, and products with it |
+| `forward.py`, `backward.py` | The two sweeps of `Log`, and the arcs' counts |
+| `logs.py` | The exact way, for states whose probabilities are too small for float64 |
+"""

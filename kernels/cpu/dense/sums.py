@@ -1,0 +1,148 @@
+"""The back end's sweeps for the dense layout in `Log`. See `Backend` for what each returns."""
+
+import math
+
+import numpy as np
+import torch
+
+from lattice.kernels.cpu import simd, threads
+from lattice.kernels.cpu.arrays import Array, aligned, packed, zeros
+from lattice.kernels.cpu.dense.backward import BLOCK, backward
+from lattice.kernels.cpu.dense.forward import forward
+from lattice.kernels.cpu.dense.product import TILE, prepare
+from lattice.kernels.cpu.dense.task import PANEL, Scratch, Shares, Task, make_task, own
+from lattice.kernels.cpu.jit import kernel
+from lattice.kernels.cpu.simd.memory import take_ticket
+from lattice.kernels.interface import Posteriors, Sweep
+
+_CACHED_SLOTS = 2**14
+"""A matrix of this size stays in the cache, so a larger group of sequences would gain nothing."""
+
+_LARGEST_GROUP = 16
+
+
+def total(sweep: Sweep) -> torch.Tensor:
+    return torch.from_numpy(_sweep_forward(make_task(sweep)).total)
+
+
+def alphas(sweep: Sweep) -> torch.Tensor:
+    return torch.from_numpy(_sweep_forward(make_task(sweep, alphas=True)).alphas)
+
+
+def advance(sweep: Sweep, later_steps: int) -> torch.Tensor:
+    return torch.from_numpy(_sweep_forward(make_task(sweep, last_alpha=True)).last_alpha)
+
+
+def row_bytes(sweep: Sweep) -> int:
+    """That is for one sequence. Threads and groups of sequences take what else the budget has."""
+    return 8 * (3 * _padded(sweep.start.shape[1]) + 2)
+
+
+def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Posteriors:
+    task, (size, steps, classes) = make_task(sweep), sweep.scores.shape
+    _, states, entered = task.weight.shape
+    place, columns = task.label, np.zeros((size, 0), np.int64)
+    if width < classes:
+        place, columns = _narrowed(task.label, width, size)
+    values = zeros((size, steps, width), sweep.scores.dtype)
+    shares = Shares(
+        posteriors=values.numpy(),
+        place=place,
+        beta=np.full((size * with_beta, states), -np.inf),
+        counts=np.empty((size * sweep.counts, states * (2 + entered))),
+    )
+    _run(task, shares, budget / row_bytes(sweep))
+    beta = None
+    if with_beta:
+        beta = torch.from_numpy(
+            np.where(task.lengths[:, None] > 0, shares.beta, packed(sweep.final))
+        )
+    all_counts = torch.from_numpy(shares.counts) if sweep.counts else None
+    return Posteriors(
+        total=torch.from_numpy(task.total),
+        values=values,
+        columns=torch.from_numpy(columns),
+        beta=beta,
+        counts=None if all_counts is None else all_counts[:, 2 * states :],
+        all_counts=all_counts,
+    )
+
+
+def _padded(states: int) -> int:
+    return states + -states % PANEL
+
+
+def _narrowed(label: Array, width: int, size: int) -> tuple[Array, Array]:
+    """Return each label's place among its graph's distinct labels, and [B, W] those labels."""
+    place, columns = np.empty_like(label), np.full((len(label), width), -1, np.int64)
+    for graph, labels in enumerate(label):
+        used = np.unique(labels[labels >= 0])
+        columns[graph, : len(used)] = used
+        place[graph] = np.where(labels < 0, -1, used.searchsorted(labels))
+    return place, columns.repeat(size // len(label), 0)
+
+
+def _sweep_forward(task: Task) -> Task:
+    """Empty `Shares` of the usual types let this use the kernel of `posteriors`."""
+    unwanted = np.empty((0, 0))
+    shares = Shares(np.empty((0, 0, 0), task.scores.dtype), task.label, unwanted, unwanted)
+    _run(task, shares, math.inf)
+    return task
+
+
+def _run(task: Task, shares: Shares, affordable_rows: float) -> None:
+    """Sweep groups of sequences on several threads. Neither changes any bit of a result."""
+    (graphs, states, entered), size = task.weight.shape, len(task.order)
+    longest, keeps_rows = int(task.lengths[task.order[0]]), len(shares.posteriors) > 0
+    kept, width = longest + 1 if keeps_rows else 2, _padded(states)
+    members = max(int(min(affordable_rows / kept, size)), 1)  # for all threads together
+    group = 1 if graphs > 1 else TILE if states * entered <= _CACHED_SLOTS else _LARGEST_GROUP
+    group = min(group, members, max(members // torch.get_num_threads() // TILE, 1) * TILE)
+
+    def work(counter: Array) -> None:
+        matrix, transposed = aligned(2, width * states, np.float64)
+        alpha, sums, logs = aligned(3, group * kept * width, np.float64)
+        has_logs, drop = np.empty((2, group * kept))
+        product, extra = aligned(2, max(group, TILE) * width, np.float64)
+        (block,) = aligned(1, min(kept, BLOCK) * (width + TILE), np.float64)
+        scratch = Scratch(
+            counter=counter,
+            width=width,
+            kept=kept,
+            row_mask=-1 if keeps_rows else 1,
+            matrix=matrix,
+            transposed=transposed[: width * entered * keeps_rows],
+            shift=np.empty(width),
+            alpha=alpha,
+            sums=sums,
+            logs=logs,
+            has_logs=has_logs,
+            drop=drop,
+            offset=np.empty(group),
+            frame=np.empty(max(width, shares.posteriors.shape[2])),
+            product=product,
+            extra=extra,
+            block=block,
+        )
+        _work_on_groups(task, shares, scratch)
+
+    most_threads = -(-size // group) if members == size else members // group
+    threads.run(work, most_threads, size * (longest + 1) * width * (states + 32) // 8)
+
+
+@kernel
+def _work_on_groups(task: Task, shares: Shares, scratch: Scratch) -> None:
+    mode = simd.set_float_mode(simd.NO_DENORMALS)
+    group, prepared = len(scratch.offset), -1
+    while True:
+        ticket = take_ticket(scratch.counter)
+        if ticket >= -(-len(task.order) // group):
+            break
+        sequences = task.order[ticket * group : (ticket + 1) * group]
+        if prepared != own(task.weight, sequences[0]):
+            prepared = own(task.weight, sequences[0])
+            prepare(task, scratch, prepared)
+        forward(task, scratch, sequences)
+        if len(shares.posteriors) and not threads.is_stopped(scratch.counter):
+            backward(task, shares, scratch, sequences)
+    simd.set_float_mode(mode)
