@@ -35,17 +35,18 @@ FASTER_THAN = {"ctc-beam-decoder": 3, "flashlight": 30}
 MOST_OF_KENLM, MOST_BYTES, MOST_FOR_TEN_TIMES, MOST_LATE_OVER_EARLY = 3, 30, 12, 1.5
 FRAMES_IN_AN_HOUR, CHUNK = 180_000, 25
 
-RESIDENT = """
-import ctypes, re, sys
+LOAD = """
+import ctypes, re, sys, time
 from lattice.decode import LanguageModel
 def resident():
     ctypes.CDLL(None).malloc_trim(0)
     return 1024 * int(re.findall(r"VmRSS:\\s*(\\d+)", open("/proc/self/status").read())[0])
-before = resident()
+before, begin = resident(), time.perf_counter()
 model = LanguageModel(sys.argv[1])
 "word" in model
-print(resident() - before)
+print(time.perf_counter() - begin, resident() - before)
 """
+"""For a new process: loading again would find a small model's memory mapped, but not a large's."""
 
 failures: list[str] = []
 
@@ -182,12 +183,16 @@ def loading(arpa: Path, rounds: int) -> None:
     for seconds in theirs:
         print(row("The same in KenLM", f"{seconds:.2f} s"))
         require(ours <= MOST_OF_KENLM * seconds, "loading beside KenLM")
-    if sys.platform == "linux":
-        size = int(subprocess.check_output([sys.executable, "-c", RESIDENT, arpa])) / ngrams
-        print(row("Memory for each n-gram", f"{size:.0f} bytes"))
-        require(size <= MOST_BYTES, "memory for each n-gram")
+    if sys.platform != "linux":
+        return
     (large := arpa.with_name("large.arpa")).write_text(tenfold_model(text))
-    small, tenfold = best_times([partial(LanguageModel, arpa), partial(LanguageModel, large)], 2)
+    runs = [
+        subprocess.check_output([sys.executable, "-c", LOAD, path]).split()
+        for path in [arpa, large] * min(rounds, 3)
+    ]
+    (small, size), (tenfold, _) = np.array(runs, float).reshape(-1, 2, 2).min(0)
+    print(row("Memory for each n-gram", f"{size / ngrams:.0f} bytes"))
+    require(size <= MOST_BYTES * ngrams, "memory for each n-gram")
     print(row("Loading ten times the n-grams", f"{tenfold / small:.1f}x the time"))
     require(tenfold <= MOST_FOR_TEN_TIMES * small, "ten times the n-grams")
 

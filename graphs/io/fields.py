@@ -101,18 +101,25 @@ class WordIndex:
     def __init__(self, words: list[bytes]) -> None:
         fields = Fields(b"\n".join(words))
         self._hashes = fields.hashes(fields.first)
-        self._by_hash = self._hashes.argsort()
-        self._rising = self._hashes[self._by_hash]
-        # A table of guesses, by a hash's first bits. Where words share them, a search follows.
+        # A hash table. A word's first bits choose its bucket, whose words are linked by `_next`.
         bits = len(words).bit_length() + 2
-        self._shift, self._guess = np.uint64(64 - bits), np.zeros(1 << bits, np.int32)
-        self._guess[self._hashes[::-1] >> self._shift] = np.arange(len(words))[::-1]
+        self._shift, self._first = np.uint64(64 - bits), np.full(1 << bits, -1, np.int32)
+        order = self._buckets(self._hashes).argsort(kind="stable")
+        buckets = self._buckets(self._hashes)[order]
+        is_linked = buckets[1:] == buckets[:-1]
+        self._next = np.full(len(words), -1, np.int32)
+        self._next[order[:-1][is_linked]] = order[1:][is_linked]
+        self._first[buckets[::-1]] = order[::-1]
+
+    def _buckets(self, hashes: NDArray[np.uint64]) -> IntArray:
+        return (hashes >> self._shift).view(np.int64)
 
     def find(self, fields: Fields, which: IntArray) -> NDArray[np.int32]:
         """Return each field's index in `words`, or -1."""
         hashes = fields.hashes(which)
-        found = self._guess.take((hashes >> self._shift).view(np.int64))
-        wrong = np.flatnonzero(self._hashes.take(found) != hashes)
-        again = self._by_hash.take(self._rising.searchsorted(hashes[wrong]), mode="clip")
-        found[wrong] = np.where(self._hashes[again] == hashes[wrong], again, -1)
+        found = self._first.take(self._buckets(hashes))
+        wrong = np.flatnonzero((self._hashes.take(found) != hashes) & (found >= 0))
+        while len(wrong):
+            found[wrong] = again = self._next.take(found[wrong])
+            wrong = wrong[(self._hashes.take(again) != hashes[wrong]) & (again >= 0)]
         return found

@@ -32,8 +32,8 @@ _FIELD = re.compile(rb"[^ \t\n]+")
 """As in KenLM, only spaces and tabs part fields, so a word may be any other space."""
 _OTHER_SPACES = b"\v\f\x1c\x1d\x1e\x1f"
 _BLANKS = b" \t" + _OTHER_SPACES
-_BLOCK = 1 << 18
-"""Bytes. The arrays made of a block fit the processor's cache."""
+_BLOCK, _ROWS = 1 << 18, 1 << 15
+"""The arrays that are made of so many bytes, or so many n-grams, fit the processor's cache."""
 
 _FindWords = Callable[[Fields, IntArray], NDArray[np.int32]]
 """Returns the number of the word in each of some fields, or -1."""
@@ -251,8 +251,10 @@ def _read_block(block: _Text, order: int, find: _FindWords) -> Listed:
 def _repeats(words: NDArray[np.int32]) -> NDArray[np.bool_]:
     """Return which rows equal an earlier one. Only those with the same hash are compared."""
     hashes = np.zeros(len(words), np.uint64)
-    for column in words.T:
-        hashes = mixed(hashes + column.astype(np.uint64))
+    for begin in range(0, len(words), _ROWS):
+        rows = slice(begin, begin + _ROWS)
+        for column in words[rows].T:
+            hashes[rows] = mixed(hashes[rows] + column.astype(np.uint64))
     ordered = np.sort(hashes)
     suspects = np.flatnonzero(np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]]))
     is_repeat = np.zeros(len(words), bool)

@@ -10,6 +10,8 @@ from lattice.graphs.language.arpa_text import BEGIN, END, Arpa
 
 Indices = NDArray[np.int32]
 
+_RUN = 4096
+
 
 class BackOff(NamedTuple):
     """S states and A arcs. A word that has no arc at a state is tried at that state's `shorter`.
@@ -47,7 +49,8 @@ class _Tree(NamedTuple):
 def build(arpa: Arpa) -> BackOff:
     """Return the automaton that gives each sentence the score that the ARPA format defines."""
     tree = _tree(arpa)
-    history, word = np.divmod(tree.key, tree.size)
+    history, word = np.empty(len(tree.key), np.int32), np.empty(len(tree.key), np.int32)
+    np.divmod(tree.key, tree.size, out=(history, word), casting="unsafe")
     suffix = _link_suffixes(tree, history, word)
     is_state = np.zeros(len(word), bool)
     is_state[history[1:]] = is_state[0] = True
@@ -60,11 +63,11 @@ def build(arpa: Arpa) -> BackOff:
         state[order] = np.where(is_state[order], state[order], shorter[order])
         passed[order] = np.where(is_state[order], 0.0, back_off[order])
     begin = _find(tree.key, np.array([arpa.words.index(BEGIN)])).clip(0)[0]
-    weight = np.where(word == arpa.words.index(END), tree.weight, tree.weight + passed)
-    counts = np.bincount(history[1:], minlength=len(word))[is_state]
+    weight = np.add(tree.weight, passed, out=tree.weight, where=word != arpa.words.index(END))
+    begins = np.flatnonzero(history[1:] != history[:-1])  # The empty n-gram's history is -1.
     return BackOff(
-        first=np.concatenate([[0], counts.cumsum()]).astype(np.int32),
-        word=word[1:].astype(np.int32),
+        first=np.append(begins, len(word) - 1).astype(np.int32),
+        word=word[1:],
         weight=weight[1:],
         dst=state[1:],
         shorter=shorter[is_state],
@@ -104,15 +107,16 @@ def _tree(arpa: Arpa) -> _Tree:
     )
 
 
-def _link_suffixes(tree: _Tree, history: IntArray, word: IntArray) -> IntArray:
+def _link_suffixes(tree: _Tree, history: Indices, word: Indices) -> Indices:
     """Return each n-gram's longest proper suffix in the tree, and weigh those that are unlisted."""
-    suffix = np.zeros(len(word), np.int64)
+    suffix = np.zeros_like(word)
     for at, order in enumerate(tree.orders):
-        todo = np.arange(order.start, order.stop)
+        todo = np.arange(order.start, order.stop, dtype=np.int32)
         tried, passed = history[order], np.zeros(len(todo))
         while at and len(todo):
             passed, tried = passed + tree.back_off[tried], suffix[tried]
-            found = _find(tree.key[: order.start], tried * tree.size + word[todo])
+            wanted = tried.astype(np.int64) * tree.size + word[todo]
+            found = _find(tree.key[: order.start], wanted)
             suffix[todo] = found.clip(0)
             unlisted = np.flatnonzero((found >= 0) & np.isnan(tree.weight[todo]))
             tree.weight[todo[unlisted]] = passed[unlisted] + tree.weight[found[unlisted]]
@@ -126,12 +130,15 @@ def _link_suffixes(tree: _Tree, history: IntArray, word: IntArray) -> IntArray:
 def _find(keys: IntArray, wanted: IntArray) -> IntArray:
     """Return where each of `wanted` is among the rising `keys`, or -1.
 
-    They are looked for in rising order, which keeps the search in the processor's cache.
+    They are looked for in rising order, and a run at a time among just the keys that it spans. That
+    keeps the search short, and in the processor's cache.
     """
-    if not len(keys):
-        return np.full_like(wanted, -1)
-    order, found = wanted.argsort(), np.empty_like(wanted)
-    rising = wanted[order]
-    place = keys.searchsorted(rising).clip(max=len(keys) - 1)
-    found[order] = np.where(keys[place] == rising, place, -1)
+    order, found = wanted.argsort(), np.full_like(wanted, -1)
+    for begin in range(0, len(wanted), _RUN):
+        run = order[begin : begin + _RUN]
+        rising = wanted[run]
+        low, high = keys.searchsorted([rising[0], rising[-1] + 1])
+        if low < high:
+            place = low + keys[low : high - 1].searchsorted(rising)
+            found[run] = np.where(keys[place] == rising, place, -1)
     return found
