@@ -93,7 +93,8 @@ def parse(path: FilePath, encoding: str | None) -> Arpa:
         data = decoder.decode(data).encode(errors="surrogatepass")
         words, parts = _read_sections(_plain_lines(data))
         if END not in words:
-            raise InputError(f"{END} is not among the 1-grams, so no sentence could end")
+            hint = f": write {END.upper()} and {BEGIN.upper()} in lower case" * ("</S>" in words)
+            raise InputError(f"{END} is not among the 1-grams, so no sentence could end{hint}")
     orders, repeated = [], []
     for listed, body in parts:
         is_repeat = _repeats(listed.words)

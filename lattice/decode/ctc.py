@@ -1,19 +1,20 @@
 """The decoder of a CTC model, set up from its tokens."""
 
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from lattice._checks import number
-from lattice.decode.decoder import HOTWORD_WEIGHT, Decoder, read_weights
+from lattice.decode.decoder import Decoder, read_weights
 from lattice.decode.language_model import LanguageModel, as_language_model
-from lattice.decode.scoring import Weights, check_words, score_words
+from lattice.decode.scoring import WordScorer, check_words
 from lattice.decode.search_graph import collapsing
 from lattice.decode.spellings import Spellings, by_letters, by_lexicon, words_of
-from lattice.decode.tokens import Pieces, read_tokens
+from lattice.decode.tokens import UNSPACED, Pieces, is_unspaced_script, read_tokens, warn_if_tokens
 from lattice.decode.tree import build_tree, code_points
 from lattice.decode.vocabulary import Vocabulary
 from lattice.errors import InputError, warn
@@ -37,7 +38,7 @@ def ctc_decoder(
     unknown_score: float = -1.5,
     beam: float = 8.0,
     max_active: int | None = 100,
-    hotword_weight: float = HOTWORD_WEIGHT,
+    hotword_weight: float | None = None,
 ) -> Decoder:
     """Return a `Decoder` of a CTC model's log-probabilities. Its other options are as there.
 
@@ -46,10 +47,13 @@ def ctc_decoder(
             that are marked as in `▁play ing` or `play ##ing`. Those such as `<pad>` spell nothing.
         lm: a `LanguageModel` of words, or an ARPA file's path.
         lexicon: the only words that may be found, besides hotwords: a list of them, or a `Lexicon`
-            whose phones are tokens, or its file or dict. Without it, any spelling is a word.
+            whose phones are tokens, or a file or dict of such spellings. Without it,
+            any spelling is a word.
         blank: the blank's column. It may count from the end, or be `len(tokens)`.
-        word_delimiter: the token between words; a space is one too. `None` is for text without
-            spaces. Words then end wherever `lm` or `lexicon` finds best, or else after each token.
+        word_delimiter: the token between words; a space is one too. In a script without spaces,
+            such as Chinese, words also end wherever `lm` or `lexicon` finds best. With `None` and
+            neither of those, each such token is a word. If no token marks a word's beginning,
+            `None` treats every script so.
         word_score: by default 1.5 with `lm`, whose cost it offsets, and 0 without.
         unknown_score: a word that `lm` lacks scores as a rare word would, and this for each of its
             letters, unless it is a hotword or in `lexicon`. `-math.inf` forbids such words.
@@ -77,6 +81,8 @@ def ctc_decoder(
 class _CTCDecoder(Decoder):
     """Its graph writes tokens, and a tree of spellings makes words of them as they come."""
 
+    __slots__ = ()
+
     def __init__(self, **given: Any) -> None:
         self._set_limits(given["beam"], given["max_active"], given["hotword_weight"])
         unknown_score = number(given["unknown_score"], "unknown_score", finite=False)
@@ -92,6 +98,7 @@ class _CTCDecoder(Decoder):
             found = by_lexicon(tokens, blank, delimiter, lexicon)
         else:
             pieces = Pieces.of(tokens, blank, delimiter)
+            warn_if_tokens(words_of(lm), tokens, delimiter)
             found = by_letters(pieces, lexicon or words_of(lm), "lexicon" if lexicon else "lm")
         if lm is not None and lexicon is not None:
             check_words(found.words, lm, "lexicon")
@@ -103,9 +110,18 @@ class _CTCDecoder(Decoder):
             )
         weights = weights._replace(unknown_is_rare=True)
         penalty = -np.inf if lexicon else 0.0 if lm is None else unknown_score
-        vocabulary = _vocabulary(found, lm, weights, blank, penalty, is_unspaced)
+        # Which tokens may begin a word though nothing marks it, and what that makes of a text.
+        if is_unspaced:
+            is_free, word = [True] * len(tokens), r"\S"
+        elif found.words or delimiter is None:
+            is_free = list(map(is_unspaced_script, found.pieces.texts))
+            word = rf"[{UNSPACED}]|[^\s{UNSPACED}]+"
+        else:
+            is_free, word = [False] * len(tokens), r"\S+"
+        scorer = WordScorer(lm, weights)
+        vocabulary = _vocabulary(found, scorer, blank, penalty, re.compile(word).findall)
         silence = [at for at, text in enumerate(found.pieces.texts) if not text]
-        graph = collapsing(_outputs(found, is_unspaced), blank, silence)
+        graph = collapsing(_outputs(found, is_free), blank, silence)
         self._set_words(graph, vocabulary, weights)
         self._arguments |= {"tokens": tokens, "lm": lm, "lexicon": lexicon, "blank": blank}
         self._arguments |= {"word_delimiter": delimiter, "unknown_score": unknown_score}
@@ -129,15 +145,15 @@ def _read_lexicon(lexicon: object) -> Lexicon | list[str] | None:
     return sorted(set(words))
 
 
-def _outputs(found: Spellings, is_unspaced: bool) -> list[list[int]]:
+def _outputs(found: Spellings, is_free: list[bool]) -> list[list[int]]:
     """Return what each column may write: output c is its token, and C + c that after a word."""
     size = len(found.letters)
 
     def choices(at: int) -> list[int]:
-        if found.letters[at] and is_unspaced:
-            return [at, size + at] if found.words else [size + at]
         if found.pieces.ends_word[at]:
             return [size + at]
+        if found.letters[at] and is_free[at]:
+            return [at, size + at] if found.words else [size + at]
         return [at if found.letters[at] else NONE]
 
     return list(map(choices, range(size)))
@@ -145,13 +161,12 @@ def _outputs(found: Spellings, is_unspaced: bool) -> list[list[int]]:
 
 def _vocabulary(
     found: Spellings,
-    lm: LanguageModel | None,
-    weights: Weights,
+    scorer: WordScorer,
     blank: int,
     penalty: float,
-    is_unspaced: bool,
+    cut: Callable[[str], list[str]],
 ) -> Vocabulary:
-    scoring, guesses = score_words(found.words, lm, weights)
+    scoring, guesses = scorer(found.words)
     size, letters = len(found.letters), found.letters * 2
     tree = build_tree(
         found.spellings,
@@ -171,10 +186,11 @@ def _vocabulary(
         words=found.words,
         scoring=scoring,
         guesses=guesses,
+        score=scorer,
         spelling=spelling,
         labels=[*range(size)] * 2,
         pieces=found.pieces.texts * 2,
         spell=found.spell,
-        is_unspaced=is_unspaced,
+        cut=cut,
         blank=blank,
     )

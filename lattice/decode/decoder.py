@@ -1,6 +1,7 @@
 """The decoder of any graph."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -9,17 +10,24 @@ import torch
 
 from lattice._checks import Integers, length_vector, number, whole
 from lattice.decode.decoding import Decoding, Setup, in_blocks
-from lattice.decode.hotwords import NO_HOTWORDS, GivenHotwords, compile_hotwords, read_hotwords
+from lattice.decode.hotwords import (
+    NO_HOTWORDS,
+    BatchHotwords,
+    GivenHotwords,
+    compile_hotwords,
+    for_each_sequence,
+    read_hotwords,
+)
 from lattice.decode.hypothesis import Hypothesis
 from lattice.decode.language_model import LanguageModel, as_language_model
-from lattice.decode.scoring import Weights, check_words, score_words
+from lattice.decode.scoring import Weights, WordScorer, check_words
 from lattice.decode.search_graph import arrange
 from lattice.decode.stored import FORMAT_VERSION, require_known_version
 from lattice.decode.stream import Stream, open_stream
 from lattice.decode.tree import BARE
 from lattice.decode.vocabulary import Vocabulary
 from lattice.engine.validation import require_lengths
-from lattice.errors import InputError
+from lattice.errors import InputError, warn
 from lattice.graphs.core.arcs import EPSILON, LARGEST_INDEX, Arcs
 from lattice.graphs.graph import Graph, require_graph
 from lattice.graphs.io.textfiles import FilePath
@@ -30,7 +38,6 @@ from lattice.limits import limit_on, size_limits
 
 Result = TypeVar("Result")
 
-HOTWORD_WEIGHT = 12.0
 _OPERATIONS_FOR_EACH_STEP = 1000
 _WHOLE_WORDS = Spelling(
     np.zeros(0, bool), np.zeros(1, np.int32), np.zeros(0, np.int32), BARE, -np.inf, 0.0
@@ -47,6 +54,7 @@ class Decoder:
     `decoder(scores, lengths=None, *, nbest=1, hotwords=())` takes [B, T, C] scores, and returns for
     each sequence a list of up to `nbest` hypotheses with distinct words, best first. The list is
     empty if no path survives. A hotword is a word or a phrase, or a pair of that and its bonus.
+    `hotwords` is one list of them, or B lists.
 
     Args:
         graph: its output labels are the words, or its labels if it has none. It may have epsilons.
@@ -54,7 +62,8 @@ class Decoder:
         lm: a `LanguageModel` or an ARPA file's path. Words are matched by the graph's symbols.
         beam: at each step, what lies more than this below the best is dropped.
         max_active: and so is all but this many. `None` sets no limit.
-        hotword_weight: the bonus of a hotword that has none of its own.
+        hotword_weight: the bonus of a hotword that has none of its own. By default it is 2 for each
+            letter, up to 12, as a short word with a large bonus is heard everywhere.
         silence: labels that belong to no word, such as a blank. A word's span runs from the arc
             that writes it to its last other label before the next word.
 
@@ -65,6 +74,8 @@ class Decoder:
     [[Hypothesis('hi', score=0), Hypothesis('', score=-1)]]
     """
 
+    __slots__ = "_arguments", "_latest", "_plain"  # So that `decoder.beam = 5` is an error.
+
     def __init__(
         self,
         graph: Graph,
@@ -74,7 +85,7 @@ class Decoder:
         word_score: float = 0.0,
         beam: float = 16.0,
         max_active: int | None = 2000,
-        hotword_weight: float = HOTWORD_WEIGHT,
+        hotword_weight: float | None = None,
         silence: Iterable[int] = (),
     ) -> None:
         require_graph(graph, "graph")
@@ -91,13 +102,15 @@ class Decoder:
         )
         self._arguments |= {"graph": graph, "lm": lm, "silence": silence}
 
-    def _set_limits(self, beam: float, max_active: int | None, hotword_weight: float) -> None:
-        if not number(beam, "beam", finite=False) > 0:
-            raise InputError(f"beam is {beam!r}, but must be positive")
+    def _set_limits(
+        self, beam: float, max_active: int | None, hotword_weight: float | None
+    ) -> None:
+        if hotword_weight is not None:
+            hotword_weight = number(hotword_weight, "hotword_weight")
         self._arguments: dict[str, Any] = {
-            "beam": float(beam),
+            "beam": _read_beam(beam),
             "max_active": None if max_active is None else whole(max_active, "max_active", least=1),
-            "hotword_weight": number(hotword_weight, "hotword_weight"),
+            "hotword_weight": hotword_weight,
         }
 
     def _set_words(self, graph: SearchGraph, vocabulary: Vocabulary, weights: Weights) -> None:
@@ -122,21 +135,35 @@ class Decoder:
         lengths: Integers | None = None,
         *,
         nbest: int = 1,
-        hotwords: GivenHotwords = (),
+        hotwords: BatchHotwords = (),
     ) -> list[list[Hypothesis]]:
         nbest = whole(nbest, "nbest", least=1)
         finish = functools.partial(Decoding.hypotheses, nbest=nbest)
         return self._search(scores, lengths, hotwords, nbest, finish)
 
     def lattices(
-        self, scores: torch.Tensor, lengths: Integers | None = None, *, hotwords: GivenHotwords = ()
+        self,
+        scores: torch.Tensor,
+        lengths: Integers | None = None,
+        *,
+        beam: float | None = None,
+        hotwords: BatchHotwords = (),
     ) -> list[Graph]:
         """Return for each sequence an acceptor of the words that came within `beam` of the best.
 
         It has no cycles or epsilons. A hypothesis has one path, whose weights add up to its score.
-        Where scores are so flat that it would be vast, it is made with a narrower beam.
+        `beam` is the search's by default, and at most that. Where a lattice would be vast, it gets
+        a narrower one, which a warning names.
         """
-        return self._search(scores, lengths, hotwords, None, Decoding.lattice)
+        wanted = min(self._arguments["beam"], math.inf if beam is None else _read_beam(beam))
+        finish = functools.partial(Decoding.lattice, beam=wanted)
+        found = self._search(scores, lengths, hotwords, None, finish)
+        if narrowed := [each.beam for each in found if each.beam < wanted]:
+            warn(
+                f"at a beam of {wanted:g}, {len(narrowed)} of the lattices would be vast, and have "
+                f"a narrower one, down to {min(narrowed):.2g}: pass `lattices` a smaller beam"
+            )
+        return [each.graph for each in found]
 
     def stream(self, hotwords: GivenHotwords = ()) -> Stream:
         """Begin a sequence whose scores come in chunks."""
@@ -157,7 +184,7 @@ class Decoder:
         self,
         given: torch.Tensor,
         lengths: Integers | None,
-        hotwords: GivenHotwords,
+        hotwords: BatchHotwords,
         nbest: int | None,
         finish: Callable[[Decoding], Result],
     ) -> list[Result]:
@@ -168,7 +195,8 @@ class Decoder:
             values = length_vector(lengths, "lengths", size).numpy(force=True)
             require_lengths(values, "lengths", steps, f"scores has {steps} steps")
             counts = values.tolist()
-        setup, room = self._setup(hotwords), limit_on("candidates")
+        setups = [self._setup(own) for own in for_each_sequence(hotwords, size)]
+        room = limit_on("candidates")
         todo = iter(sorted(range(size), key=lambda at: -counts[at]))
         results: dict[int, Result] = {}
 
@@ -178,7 +206,7 @@ class Decoder:
 
             with size_limits(candidates=room):  # Each thread has limits of its own.
                 for at in todo:
-                    decoding = Decoding(setup, nbest, counts[at])
+                    decoding = Decoding(setups[at % len(setups)], nbest, counts[at])
                     for block in in_blocks(scores[at, : counts[at]], f"scores[{at}, "):
                         decoding.advance(block, is_stopped)
                     if is_stopped():
@@ -204,6 +232,12 @@ class Decoder:
 torch.serialization.add_safe_globals([Decoder])
 
 
+def _read_beam(beam: float) -> float:
+    if not number(beam, "beam", finite=False) > 0:
+        raise InputError(f"beam is {beam!r}, but must be positive")
+    return float(beam)
+
+
 def read_weights(lm_weight: float, word_score: float) -> Weights:
     return Weights(number(lm_weight, "lm_weight", least=0), number(word_score, "word_score"))
 
@@ -219,5 +253,8 @@ def _words_of(graph: Graph, lm: LanguageModel | None, weights: Weights) -> tuple
     words = [names.get(label, str(label)) for label in labels]
     if lm is not None:
         check_words(words, lm, "graph" if symbols else "graph, which has no output_symbols")
-    scoring, guesses = score_words(words, lm, weights)
-    return outputs[1:] + NONE, Vocabulary(words, scoring, guesses, _WHOLE_WORDS, labels, symbols)
+    scorer = WordScorer(lm, weights)
+    scoring, guesses = scorer(words)
+    return outputs[1:] + NONE, Vocabulary(
+        words, scoring, guesses, scorer, _WHOLE_WORDS, labels, symbols
+    )

@@ -13,10 +13,9 @@ from lattice.decode.hypothesis import Hypothesis, hypothesis
 from lattice.decode.nbest import best_ways
 from lattice.decode.reading import Event, read
 from lattice.decode.vocabulary import Vocabulary
-from lattice.decode.word_lattice import empty_lattice, word_lattice
+from lattice.decode.word_lattice import WordLattice, empty_lattice, word_lattice
 from lattice.errors import InputError, warn
 from lattice.graphs.core.arcs import FloatArray
-from lattice.graphs.graph import Graph
 from lattice.kernels.cpu.arrays import Array
 from lattice.kernels.cpu.search.launch import Search
 from lattice.kernels.cpu.search.records import Problem
@@ -105,11 +104,13 @@ class Decoding:
         reading = read(self.search.events_on(way).tolist(), self._vocabulary)
         return hypothesis((reading.passage,), score, self._is_final, self._vocabulary.blank)
 
-    def lattice(self) -> Graph:
+    def lattice(self, beam: float) -> WordLattice:
         if (score := self._finish()) is None:
-            return empty_lattice(self._vocabulary)
+            return WordLattice(empty_lattice(self._vocabulary), beam)
         work = _LATTICE_WORK + _LATTICE_WORK_FOR_EACH_STEP * self.search.steps
-        return word_lattice(*self._trace(), score, self._vocabulary, self._beam, work)
+        trace, last = self._trace()
+        beam = min(beam, self.search.complete_within)
+        return word_lattice(trace, last, score, self._vocabulary, beam, work)
 
 
 def _require_room(count: int) -> None:

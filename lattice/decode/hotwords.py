@@ -1,7 +1,11 @@
 """Words and phrases that earn a bonus, as the search takes them."""
 
 import collections
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from typing import cast
+
+import numpy as np
 
 from lattice._checks import number
 from lattice.decode.scoring import INDIFFERENT, automaton
@@ -11,10 +15,38 @@ from lattice.errors import InputError, warn
 from lattice.kernels.cpu.search.records import Automaton, Hotwords
 
 GivenHotwords = Iterable[str | tuple[str, float]] | Mapping[str, float] | str | None
-NO_HOTWORDS = Hotwords(INDIFFERENT, BARE, 0.0)
+BatchHotwords = GivenHotwords | Sequence[GivenHotwords]
+NO_HOTWORDS = Hotwords(INDIFFERENT, BARE, np.zeros(0, np.int32), np.zeros(0), 0.0)
+
+_BONUS_FOR_EACH_LETTER, _LARGEST_BONUS = 2.0, 12.0
 
 
-def read_hotwords(given: GivenHotwords, default: float) -> dict[str, float]:
+def for_each_sequence(given: BatchHotwords, size: int) -> list[GivenHotwords]:
+    """Return the hotwords of each of `size` sequences, or a list of one if they share them."""
+
+    def is_one(each: object) -> bool:
+        is_pair = isinstance(each, Sequence) and len(each) == 2 and isinstance(each[0], str)
+        return (
+            not isinstance(each, Iterable)
+            or isinstance(each, str)
+            or (is_pair and not isinstance(cast(Sequence[object], each)[1], str | tuple | list))
+        )
+
+    if not isinstance(given, list | tuple) or not given or any(map(is_one, given)):
+        return [cast(GivenHotwords, given)]
+    if len(given) != size:
+        raise InputError(f"hotwords has {len(given)} lists, but the batch has {size} sequences")
+    return list(given)
+
+
+def _usual_bonus(text: str) -> float:
+    """A wide character, as of Chinese, is a syllable, and counts as three letters."""
+    widths = map(unicodedata.east_asian_width, "".join(text.split()))
+    letters = sum(3 if width == "W" else 1 for width in widths)
+    return min(_BONUS_FOR_EACH_LETTER * letters, _LARGEST_BONUS)
+
+
+def read_hotwords(given: GivenHotwords, default: float | None) -> dict[str, float]:
     """Return each hotword's bonus."""
     if given is None or isinstance(given, str):
         given = [given] if given else []
@@ -23,7 +55,7 @@ def read_hotwords(given: GivenHotwords, default: float) -> dict[str, float]:
     bonuses = {}
     for each in given.items() if isinstance(given, Mapping) else given:
         if isinstance(each, str):
-            bonuses[each] = default
+            bonuses[each] = _usual_bonus(each) if default is None else default
         elif isinstance(each, Sequence) and len(each) == 2 and isinstance(each[0], str):
             bonuses[each[0]] = number(each[1], f"the weight of the hotword {each[0]!r}")
         else:
@@ -35,6 +67,7 @@ def compile_hotwords(bonuses: dict[str, float], vocabulary: Vocabulary) -> Hotwo
     """Leave out those that the search could never find, with a warning."""
     others: dict[str, int] = {}  # Words that the vocabulary lacks are numbered after its own.
     spellings: dict[int, Sequence[str]] = {}
+    other_words: list[str] = []
 
     def find(word: str) -> int | None:
         found, ways = vocabulary.find(word), vocabulary.spell(word)
@@ -42,6 +75,7 @@ def compile_hotwords(bonuses: dict[str, float], vocabulary: Vocabulary) -> Hotwo
             return None
         if found is None:
             found = others.setdefault(ways[0], len(vocabulary.words) + len(others))
+            other_words.extend([word] * (len(others) - len(other_words)))
         spellings[found] = ways
         return found
 
@@ -60,38 +94,44 @@ def compile_hotwords(bonuses: dict[str, float], vocabulary: Vocabulary) -> Hotwo
         cause = "the tokens cannot spell" if vocabulary.pieces else "the graph cannot write"
         hint = f", though {fitting[0]!r} would do: mind the letter case" if fitting else ""
         warn(f"{cause} the hotword {refused[0]!r}{hint}; left out: {len(refused)}")
-    return _compiled(phrases, spellings, vocabulary) if phrases else NO_HOTWORDS
+    return _compiled(phrases, spellings, other_words, vocabulary) if phrases else NO_HOTWORDS
 
 
 def _split(text: str, vocabulary: Vocabulary) -> list[str]:
     if vocabulary.find(text) is not None:
         return [text]
-    words = text.split()
-    if vocabulary.is_unspaced:
-        parts = ([word] if vocabulary.find(word) is not None else word for word in words)
-        return [each for part in parts for each in part]
-    return words
+    return [
+        each
+        for word in text.split()
+        for each in ([word] if vocabulary.find(word) is not None else vocabulary.cut(word))
+    ]
 
 
 def _compiled(
     phrases: dict[tuple[int, ...], float],
     spellings: dict[int, Sequence[str]],
+    others: list[str],
     vocabulary: Vocabulary,
 ) -> Hotwords:
     bonuses = _bonuses(phrases)
     if not vocabulary.pieces:
-        return Hotwords(bonuses, BARE, max(float(bonuses.weight.max()), 0.0))
+        return NO_HOTWORDS._replace(phrases=bonuses, gain=max(float(bonuses.weight.max()), 0.0))
     shares: dict[int, float] = {}
     for words, bonus in phrases.items():
         for word in words:
             shares[word] = max(shares.get(word, 0.0), bonus / len(words))
     owners = [word for word in shares for _ in spellings[word]]
     ways = [way for word in shares for way in spellings[word]]
-    guesses = vocabulary.guesses.take(owners, mode="clip") + [shares[word] for word in owners]
+    scoring, other_guesses = vocabulary.score(others)
+    size = len(vocabulary.words)
+    guesses = np.array(
+        [vocabulary.guesses[word] if word < size else other_guesses[word - size] for word in owners]
+    )
+    guesses += [shares[word] for word in owners]
     tree = build_tree(ways, owners, [0.0] * len(ways), guesses, is_gradual=True)
     longest = vocabulary.longest_piece
     gains = guesses * [min(longest / len(way), 1.0) for way in ways]
-    return Hotwords(bonuses, tree, max(float(gains.max()), 0.0))
+    return Hotwords(bonuses, tree, scoring.model_word, scoring.bonus, max(float(gains.max()), 0.0))
 
 
 def _bonuses(phrases: dict[tuple[int, ...], float]) -> Automaton:

@@ -10,8 +10,9 @@ import torch
 from lattice._checks import Integers, length_vector, scores_tensor
 from lattice._tensors import widened
 from lattice.decode.hypothesis import Hypothesis
+from lattice.decode.tokens import is_unspaced_script
 from lattice.engine.validation import require_lengths
-from lattice.errors import InputError
+from lattice.errors import InputError, warn
 from lattice.graphs import topologies
 from lattice.losses.common.reduction import read_reduction, reduce
 from lattice.queries import total_score
@@ -51,6 +52,7 @@ def mwer_loss(
     _require_batch(references, "references", size)
     truths = [_words(each, f"references[{at}]") for at, each in enumerate(references)]
     columns = [_columns(own, f"hypotheses[{at}]", classes) for at, own in enumerate(hypotheses)]
+    _warn_if_unlike([own[0].words if own else [] for own in hypotheses], truths)
 
     # Each hypothesis gets a copy of its sequence's scores, but only of the columns that it uses.
     owners = [at for at, own in enumerate(hypotheses) for _ in own]
@@ -88,6 +90,17 @@ def word_errors(words: Sequence[str], truth: Sequence[str]) -> int:
         row = np.append(row[0] + 1, np.minimum(row[1:] + 1, row[:-1] + (wanted != word)))
         row = np.minimum.accumulate(row - ramp) + ramp
     return int(row[-1])
+
+
+def _warn_if_unlike(best: list[list[str]], truths: list[list[str]]) -> None:
+    """Name references that are written so that no hypothesis could match them."""
+    found, wanted = ({word for words in each for word in words} for each in (best, truths))
+    recased = {word.lower() for word in found} & {word.lower() for word in wanted}
+    if len(recased) > 2 * len(found & wanted):
+        warn(f"references and hypotheses differ in letter case, as in {min(recased)!r}")
+    is_uncut = all(len(truth) == 1 and is_unspaced_script(truth[0]) for truth in truths)
+    if is_uncut and all(len(words) > 2 for words in best) and truths:
+        warn(f"the reference {truths[0][0]!r} is one word: cut it into words as the decoder does")
 
 
 def _require_batch(value: object, name: str, size: int) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from lattice.decode.hypothesis import Passage
+from lattice.decode.tokens import as_text
 from lattice.decode.vocabulary import Vocabulary
 from lattice.kernels.cpu.search.records import MEETING, NONE
 
@@ -52,7 +53,12 @@ def read(events: Iterable[Event], vocabulary: Vocabulary) -> Reading:
     """Return the words of a way, from what `Search.events_on` returns.
 
     An event tells how the word before it ended. So the last only does that, and what the first
-    tells of earlier words is lost.
+    tells of earlier words is lost. Scores that say "ab|c" leave five events:
+
+    | `output` | a | b | the delimiter | c | NONE |
+    |---|---|---|---|---|---|
+    | `word` | NONE | NONE | ab | NONE | c |
+    | `end` is that of | nothing | a | b | b | c |
     """
     pieces, ends_word, labels = vocabulary.pieces, vocabulary.ends_word, vocabulary.labels
     found: list[_Word] = []
@@ -83,7 +89,9 @@ def read(events: Iterable[Event], vocabulary: Vocabulary) -> Reading:
             gap_margin = min(gap_margin, margin)
     if found and word.number == NONE and vocabulary.spelling.letter_weight == -math.inf:
         del found[-1]  # These letters are no word yet.
-    words = [vocabulary.words[each.number] if each.number >= 0 else each.text for each in found]
+    words = [
+        vocabulary.words[each.number] if each.number >= 0 else as_text(each.text) for each in found
+    ]
     passage = Passage(
         text=" ".join(words),
         words=words,

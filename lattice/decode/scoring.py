@@ -47,34 +47,42 @@ INDIFFERENT = automaton([[]], [(0, 0.0)])
 """Gives every word the weight 0."""
 
 
-def score_words(
-    words: Sequence[str], lm: LanguageModel | None, weights: Weights
-) -> tuple[Scoring, FloatArray]:
-    """Return the scoring of `words`, and [W + 1] guesses at their scores that need no history."""
-    bonus = np.full(len(words) + 1, weights.word_score)
-    scoring = Scoring(INDIFFERENT, np.zeros(len(bonus), np.int32), bonus, 0.0, 0, 0, 0.0)
-    if lm is None:
-        return scoring, bonus
-    numbers, unigrams = np.append(lm._find(words), -1), lm._unigrams()
-    is_unknown = numbers < 0
-    numbers[is_unknown] = lm._unknown
-    if weights.unknown_is_rare and unigrams[lm._unknown] > -np.inf:
-        rare = np.quantile(unigrams.clip(_NEVER)[unigrams >= min(_NEVER, unigrams.max())], _RARE)
-        bonus[is_unknown] += weights.lm_weight * (rare - unigrams[lm._unknown])
-    if weights.lm_weight == 0:  # Else an impossible word would score 0 * -inf.
-        return scoring, bonus
-    scoring = Scoring(
-        model=lm._automaton,
-        model_word=numbers.astype(np.int32),
-        bonus=bonus,
-        model_weight=weights.lm_weight,
-        end=int(lm._find([END])[0]),
-        start=lm._start,
-        start_score=weights.lm_weight * lm._start_weight,
-    )
-    # A word that is impossible alone may be possible after others, so its guess is finite.
-    guesses = np.nan_to_num(unigrams, neginf=_NEVER)[numbers]
-    return scoring, bonus + weights.lm_weight * guesses
+class WordScorer:
+    """Scores words as a language model and the weights say."""
+
+    def __init__(self, lm: LanguageModel | None, weights: Weights) -> None:
+        self._lm, self._weights, self._unknown_bonus = lm, weights, 0.0
+        if lm is None:
+            return
+        unigrams = lm._unigrams()
+        if weights.unknown_is_rare and unigrams[lm._unknown] > -np.inf:
+            possible = unigrams.clip(_NEVER)[unigrams >= min(_NEVER, unigrams.max())]
+            rare = np.quantile(possible, _RARE)
+            self._unknown_bonus = weights.lm_weight * (rare - unigrams[lm._unknown])
+        # A word that is impossible alone may be possible after others, so its guess is finite.
+        self._guesses = weights.lm_weight * np.nan_to_num(unigrams, neginf=_NEVER)
+
+    def __call__(self, words: Sequence[str]) -> tuple[Scoring, FloatArray]:
+        """Return the scoring of `words`, and [W + 1] guesses at their scores without a history."""
+        lm, weights = self._lm, self._weights
+        bonus = np.full(len(words) + 1, weights.word_score)
+        if lm is None or weights.lm_weight == 0:  # Else an impossible word would score 0 * -inf.
+            return Scoring(
+                INDIFFERENT, np.zeros(len(bonus), np.int32), bonus, 0.0, 0, 0, 0.0
+            ), bonus
+        numbers = np.append(lm._find(words), -1)
+        bonus[numbers < 0] += self._unknown_bonus
+        numbers[numbers < 0] = lm._unknown
+        scoring = Scoring(
+            model=lm._automaton,
+            model_word=numbers.astype(np.int32),
+            bonus=bonus,
+            model_weight=weights.lm_weight,
+            end=int(lm._find([END])[0]),
+            start=lm._start,
+            start_score=weights.lm_weight * lm._start_weight,
+        )
+        return scoring, bonus + self._guesses[numbers]
 
 
 def check_words(words: Sequence[str], lm: LanguageModel, owner: str) -> None:

@@ -11,8 +11,12 @@ from lattice.errors import InputError, warn
 
 _SPECIAL = re.compile(r"<.+>|\[.+\]|")
 """Tokens such as `<pad>` and `[UNK]`, which spell nothing."""
-_BLANKS = "<blank>", "<blk>", "<pad>", "[PAD]", "<b>"
+_BLANKS = "<blank>", "<blk>", "<pad>", "[PAD]", "<b>", ""
 _BEGINS, _CONTINUES = "\u2581", "##"
+_BYTE, _HELD_BYTES = re.compile("<0x([0-9A-F]{2})>"), re.compile("[\udc80-\udcff]+")
+"""SentencePiece spells rare characters in bytes. Those past ASCII are held as lone surrogates."""
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
+"""Thai, Lao, Burmese, Khmer, Japanese and Chinese, which are written without spaces."""
 
 
 def read_tokens(tokens: object, blank: object) -> tuple[list[str], int]:
@@ -35,7 +39,7 @@ def read_tokens(tokens: object, blank: object) -> tuple[list[str], int]:
     column = whole(blank, "blank", least=-len(listed), most=len(listed))
     listed += [""] * (column == len(listed))
     column %= len(listed)
-    if listed[column].isalnum() and (likely := [each for each in _BLANKS if each in listed]):
+    if not is_special(listed[column]) and (likely := [b for b in _BLANKS if b in listed]):
         warn(
             f"blank is {blank}, which is the token {listed[column]!r}: "
             f"if {likely[0]!r} is the blank, pass blank={listed.index(likely[0])}"
@@ -45,6 +49,17 @@ def read_tokens(tokens: object, blank: object) -> tuple[list[str], int]:
 
 def is_special(token: str) -> bool:
     return _SPECIAL.fullmatch(token) is not None
+
+
+def as_text(letters: str) -> str:
+    """Return what some pieces spell, with their bytes decoded."""
+    return _HELD_BYTES.sub(
+        lambda held: held[0].encode(errors="surrogateescape").decode(errors="replace"), letters
+    )
+
+
+def is_unspaced_script(text: str) -> bool:
+    return re.match(f"[{UNSPACED}]", text) is not None
 
 
 def letters_of(text: str) -> str:
@@ -65,7 +80,9 @@ class Pieces:
         has_continues = any(token.startswith(_CONTINUES) and token.strip("#") for token in tokens)
 
         def piece(at: int, token: str) -> tuple[str, bool]:
-            if at != blank and (token == word_delimiter or token.isspace()):
+            if byte := _BYTE.fullmatch(token):
+                token = bytes.fromhex(byte[1]).decode(errors="surrogateescape")
+            if at != blank and (token == (word_delimiter or "|") or token.isspace()):
                 return "", True
             if at == blank or is_special(token):
                 return "", False
@@ -87,7 +104,8 @@ class Pieces:
         pieces = list(zip(map(letters_of, self.texts), self.ends_word, strict=True))
         later = {text for text, ends in pieces if not ends}
         first = {text for text, ends in pieces if ends}
-        return first | later if "" in first or not first else first, later
+        anywhere = later if "" in first or not first else set(filter(is_unspaced_script, later))
+        return first | anywhere, later
 
     def can_spell(self, letters: str) -> bool:
         first, later = self._first_and_later
@@ -98,3 +116,12 @@ class Pieces:
             if any(letters[begin:end] in later for begin in ends if begin < end):
                 ends.add(end)
         return len(letters) in ends
+
+
+def warn_if_tokens(words: list[str], tokens: list[str], word_delimiter: str | None) -> None:
+    """`words` are a language model's. Those of a model of letters or pieces are mostly tokens."""
+    shared = set(tokens).intersection(words)
+    is_marked = any(w == word_delimiter or w.startswith((_BEGINS, _CONTINUES)) for w in shared)
+    is_alphabet = sum(word.isascii() and len(word) == 1 for word in shared) >= 20
+    if len(shared) > 0.9 * len(words) and (is_marked or (is_alphabet and len(shared) < 100)):
+        warn(f"lm seems to be a model of tokens, such as {max(shared)!r}, but must be one of words")

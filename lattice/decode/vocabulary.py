@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from lattice.decode.scoring import WordScorer
 from lattice.graphs.core.arcs import FloatArray
 from lattice.graphs.language.text import canonical
 from lattice.graphs.symbols import SymbolTable
@@ -17,13 +18,15 @@ class Vocabulary:
     words: Sequence[str]
     scoring: Scoring
     guesses: FloatArray  # [W + 1] about what each word scores, and then any other
+    score: WordScorer  # for other words
     spelling: Spelling
     labels: Sequence[int]  # what users call each of the graph's outputs
     symbols: SymbolTable | None = None  # of those, if they are words
     pieces: Sequence[str] = ()  # [P] the text of each output
     spell: Callable[[str], Sequence[str]] = lambda word: ()
     """Returns the ways to spell a word, in the letters of `spelling`."""
-    is_unspaced: bool = False  # whether nothing marks where a word ends, as in Chinese
+    cut: Callable[[str], list[str]] = str.split
+    """Returns the words that the search makes of text that is not in the vocabulary."""
     blank: int | None = None  # if the graph is CTC's
 
     @functools.cached_property

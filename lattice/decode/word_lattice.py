@@ -5,13 +5,18 @@ run backwards: a state of the lattice is the set of events at which the words ah
 with how far it is behind the best of them.
 """
 
+import contextlib
 import heapq
+import itertools
 import math
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
+from lattice.decode.nbest import best_ways
 from lattice.decode.reading import Event
+from lattice.decode.tokens import as_text
 from lattice.decode.vocabulary import Vocabulary
 from lattice.graphs.graph import Graph
 from lattice.graphs.symbols import SymbolTable
@@ -23,7 +28,31 @@ _Arc = tuple[_Subset, _Subset, int | str, float]
 
 _DECIMALS = 10
 """Deficits that differ only by rounding must not make two states of one."""
-_WIDEST_RETRY, _NARROWEST = 16.0, 0.05
+_NARROWER_BEAMS = (
+    0.0,
+    0.25,
+    0.5,
+    1.0,
+    1.5,
+    2.0,
+    3.0,
+    4.0,
+    5.0,
+    6.0,
+    8.0,
+    10.0,
+    12.0,
+    16.0,
+    24.0,
+    32.0,
+)
+_TIES = 100
+"""So many hypotheses are kept if even those that tie for the best are too many."""
+
+
+class WordLattice(NamedTuple):
+    graph: Graph
+    beam: float  # It has every hypothesis that the trace has within this of the best.
 
 
 class _TooLargeError(Exception):
@@ -32,18 +61,53 @@ class _TooLargeError(Exception):
 
 def word_lattice(
     trace: list[Event], last: int, score: float, vocabulary: Vocabulary, beam: float, work: int
-) -> Graph:
+) -> WordLattice:
     """Return the ways to the event `last`, which has that `score`, that lie within `beam`.
 
-    Flat scores put countless words within any beam. So it is narrowed until the lattice takes at
-    most `work` steps to make, if need be until only the best way is left.
+    Flat scores put countless words within any beam. If the lattice takes more than `work` steps to
+    make, it gets the widest of the narrower beams that does not.
     """
-    while True:
-        try:
-            final, arcs = _Determiniser(trace, vocabulary, beam, work).run(last)
-            return _as_graph(final, arcs, score, vocabulary)
-        except _TooLargeError:
-            beam = min(beam / 3, _WIDEST_RETRY) if beam > _NARROWEST else -math.inf
+
+    def within(beam: float) -> WordLattice:
+        final, arcs = _Determiniser(trace, vocabulary, beam, work).run(last)
+        return WordLattice(_as_graph(final, arcs, score, vocabulary), beam)
+
+    with contextlib.suppress(_TooLargeError):
+        return within(beam)
+    widest = None
+    with contextlib.suppress(_TooLargeError):
+        for narrower in itertools.takewhile(beam.__gt__, _NARROWER_BEAMS):
+            widest = within(narrower)
+    return widest or WordLattice(_as_graph(*_tree(trace, last, vocabulary), score, vocabulary), 0.0)
+
+
+def _tree(trace: list[Event], last: int, vocabulary: Vocabulary) -> tuple[_Subset, list[_Arc]]:
+    """Return the final state and the arcs of the best few ways, which share only their ends."""
+    final: _Subset = ((0, 0.0),)
+    before: dict[tuple[_Subset, int | str], _Subset] = {}
+    starts: dict[_Subset, float] = {}
+    for deficit, way in itertools.islice(best_ways(trace, last, vocabulary), _TIES):
+        state = final
+        for word in _words_backwards([trace[at] for at in way], vocabulary):
+            # In place of events, a state has a number that falls as it lies further back.
+            state = before.setdefault((state, word), ((NONE - 1 - len(before), 0.0),))
+        starts[state] = deficit
+
+    def marked(state: _Subset) -> _Subset:
+        return ((NONE, starts[state]), *state) if state in starts else state
+
+    return marked(final), [(marked(src), marked(dst), w, 0.0) for (dst, w), src in before.items()]
+
+
+def _words_backwards(way: list[Event], vocabulary: Vocabulary) -> list[int | str]:
+    """Return the words of `way`, which lists its last event first: numbers, or else letters."""
+    words: list[int | str] = []
+    for event in way:
+        if event.output >= 0 and words and isinstance(words[-1], str):
+            words[-1] = vocabulary.pieces[event.output] + words[-1]
+        if event.word != NONE:
+            words.append("" if event.word == UNLISTED else event.word)
+    return words
 
 
 def empty_lattice(vocabulary: Vocabulary) -> Graph:
@@ -121,7 +185,7 @@ def _as_graph(final: _Subset, arcs: list[_Arc], score: float, vocabulary: Vocabu
     number = {state: at for at, state in enumerate(states)}
     words = [word for _, _, word, _ in arcs]
     if vocabulary.pieces:
-        texts = [word if isinstance(word, str) else vocabulary.words[word] for word in words]
+        texts = [as_text(w) if isinstance(w, str) else vocabulary.words[w] for w in words]
         symbols = SymbolTable(sorted(set(texts)))
         labels = symbols.encode(texts)
     else:

@@ -13,7 +13,7 @@ from scipy.stats import mannwhitneyu
 
 from lattice import InputError
 from lattice.align import forced_align
-from lattice.decode import LanguageModel, ctc_decoder
+from lattice.decode import LanguageModel, ctc_decoder, mwer_loss
 from lattice.graphs import Lexicon
 from tests.support.arpa import random_arpa
 from tests.support.decoding import (
@@ -157,6 +157,72 @@ def test_text_without_spaces(tmp_path):
     assert ctc_decoder(tokens, lm, word_delimiter=None)(scores)[0][0].words == ["你好", "吗"]
 
 
+@pytest.mark.parametrize("delimiter", ["|", None])
+@pytest.mark.parametrize("mark", ["|", "▁", " "])
+def test_text_without_spaces_among_tokens_that_mark_words(tmp_path, mark, delimiter):
+    tokens, lm = (
+        ["-", mark, *"你好北京背ok"],
+        model_of(tmp_path, unigram_arpa(["你好", "北京", "ok"])),
+    )
+    scores = said(["你", "好", "背", "京", mark, "o", "k"], tokens)
+    scores[0, 2, tokens.index("北")] = -0.5
+    decoder = ctc_decoder(tokens, lm, word_delimiter=delimiter, word_score=0)
+    assert decoder(scores)[0][0].words == ["你好", "北京", "ok"]
+    plain = ctc_decoder(tokens, word_delimiter=None)
+    assert plain(scores, hotwords=["北京"])[0][0].text == "你 好 北 京 ok"
+
+
+def test_bytes_are_decoded():
+    tokens = ["<blk>", "▁caf", "<0xC3>", "<0xA9>", "<0x21>", "<0x20>"]
+    decoder, scores = ctc_decoder(tokens), said([*tokens[1:], "<0xC3>"], tokens, -30)
+    assert decoder(scores)[0][0].words == ["café!", "\ufffd"]
+    assert list(lattice_paths(decoder.lattices(scores)[0])) == [("café!", "\ufffd")]
+
+
+def test_a_hotword_outside_the_lexicon_has_its_own_probability(tmp_path):
+    lm = model_of(tmp_path, random_arpa(np.random.default_rng(0), 2, [*WORDS, "<unk>"]))
+    scores = said("a|aba|ab", "-|ab")
+    whole, less = (ctc_decoder("-|ab", lm, lexicon=words) for words in (WORDS, WORDS[:-1]))
+    (expected,), (found,) = (each(scores, hotwords={"aba": 3})[0] for each in (whole, less))
+    assert (found.text, found.score) == ("a aba ab", pytest.approx(expected.score))
+
+
+def test_a_short_hotword_gets_a_small_bonus():
+    decoder, scores = ctc_decoder("-|ab"), said("a|ababa-ab", "-|ab")
+    plain = decoder(scores)[0][0].score
+    for hotword, bonus in ("a", 2), ("ababaab", 12):
+        assert decoder(scores, hotwords=[hotword])[0][0].score == pytest.approx(plain + bonus)
+    flat = ctc_decoder("-|ab", hotword_weight=3)
+    assert flat(scores, hotwords=["a"])[0][0].score == pytest.approx(plain + 3)
+
+
+@pytest.mark.parametrize("lists", [[["aa", "b"], [], ["bb"]], [{"aa": 5}, [("a", 1), "b"], ()]])
+def test_each_sequence_may_have_its_own_hotwords(lists):
+    decoder, scores = ctc_decoder("-|ab"), torch.randn(3, 9, 4)
+    alone = [decoder(row[None], hotwords=own)[0] for row, own in zip(scores, lists, strict=True)]
+    assert decoder(scores, hotwords=lists) == alone != decoder(scores)
+    with pytest.raises(InputError, match="hotwords has 3 lists, but the batch has 2"):
+        decoder(scores[:2], hotwords=lists)
+
+
+@pytest.mark.parametrize("scale", [0, 1])
+def test_a_vast_lattice_is_narrowed_with_a_warning(monkeypatch, scale):
+    """With a scale of 0, all hypotheses tie."""
+    monkeypatch.setattr("lattice.decode.decoding._LATTICE_WORK", 300)
+    monkeypatch.setattr("lattice.decode.decoding._LATTICE_WORK_FOR_EACH_STEP", 0)
+    decoder, scores = ctc_decoder("-|ab", **NO_BEAM), scale * torch.randn(1, 9, 4).double()
+    every = {tuple(each.words): each.score for each in decoder(scores, nbest=10**6)[0]}
+    with pytest.warns(UserWarning, match="narrower one, down to") as caught:
+        found = lattice_paths(decoder.lattices(scores)[0])
+    beam = float(re.search(r"down to ([\d.]+)", str(caught[0].message))[1])
+    assert 1 < len(found) < len(every)
+    assert all(score <= every[words] + 1e-9 for words, score in found.items())
+    near = {key: score for key, score in every.items() if score > max(every.values()) - beam}
+    assert {words: found[words] for words in near} == pytest.approx(near)
+    if scale:
+        assert lattice_paths(decoder.lattices(scores, beam=beam)[0]) == found
+
+
 @pytest.mark.parametrize("tokens", [["-", "|", "é"], ["-", "|", "e", "\u0301"]])
 @pytest.mark.parametrize("word", ["é", "e\u0301"])
 def test_accents_match_however_they_are_stored(tmp_path, tokens, word):
@@ -196,7 +262,7 @@ def test_thousands_of_pieces_give_the_greedy_result():
     for (best,), row in zip(ctc_decoder(tokens)(scores), scores, strict=True):
         assert best.output_labels == [c for c in row.argmax(1).unique_consecutive().tolist() if c]
         assert best.score == pytest.approx(row.amax(1).sum().item())
-    assert len(ctc_decoder(tokens).lattices(scores[:1])) == 1
+    assert ctc_decoder(tokens).lattices(scores[:1], beam=0.1)[0].num_arcs
 
 
 def test_ways_to_name_the_tokens_and_the_blank():
@@ -209,6 +275,9 @@ def test_ways_to_name_the_tokens_and_the_blank():
 
 def test_mistakes_are_named(tmp_path):
     lm, decoder = model_of(tmp_path, unigram_arpa(WORDS)), ctc_decoder("-|ab")
+    of_letters = model_of(tmp_path, unigram_arpa(["|", "a", "b"]))
+    with pytest.raises(AttributeError, match="beam"):
+        decoder.beam = 5
     for call, message in [
         (lambda: decoder(torch.zeros(1, 2, 5)), "scores has 5 columns, but there are 4 tokens"),
         (lambda: decoder.stream().feed(torch.zeros(2, 3)), "chunk has 3 columns, but there are 4"),
@@ -233,10 +302,15 @@ def test_mistakes_are_named(tmp_path):
         (lambda: ctc_decoder(["-", "▁a", "bb"])(scores[..., :3], hotwords=["ab"]), "hotword 'ab'"),
         (lambda: decoder(scores.exp()), "look like probabilities"),
         (lambda: ctc_decoder(["a", "|", "<pad>"]), "pass blank=2"),
+        (lambda: ctc_decoder(["'", "|", "a", ""]), "pass blank=3"),
+        (lambda: mwer_loss(scores, decoder(scores), ["AB"]), "differ in letter case"),
         (lambda: ctc_decoder("-|a", lm), "cannot spell 3 words of lm"),
     ]:
         with pytest.warns(UserWarning, match=message):
             call()
+    with pytest.warns(UserWarning) as caught:
+        ctc_decoder("-|ab", of_letters)
+    assert "lm seems to be a model of tokens" in str(caught[0].message)
 
 
 @pytest.mark.slow

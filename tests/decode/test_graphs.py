@@ -233,7 +233,8 @@ def test_flat_scores_stay_within_bounds():
     )
     decoder, scores = Decoder(graph), torch.zeros(1, 600, 40)
     assert len({each.text for each in decoder(scores, nbest=5)[0]}) == 5
-    (words,) = decoder.lattices(scores)
+    with pytest.warns(UserWarning, match="would be vast"):
+        (words,) = decoder.lattices(scores)
     with lattice.use_backend("reference"):
         assert lattice.best_path(scores, words).score == 0
     with lattice.size_limits(candidates=9000), pytest.raises(InputError, match="candidates="):

@@ -30,12 +30,16 @@ class Search:
     Args:
         most_rivals: how many the trace keeps, besides some for each candidate. The closest stay.
         check_size: is given each number of candidates or events before there is room for it.
+
+    Attributes:
+        complete_within: no rival that was less than this behind has been dropped.
     """
 
     def __init__(
         self, problem: Problem, most_rivals: float, check_size: Callable[[int], None]
     ) -> None:
         self._problem, self._most_rivals, self._check_size = problem, most_rivals, check_size
+        self.complete_within = problem.beam
         self._memory = memory = Memory(
             progress=np.zeros(1, records.PROGRESS),
             trace=np.empty(_FIRST_EVENTS, EVENT),
@@ -133,6 +137,7 @@ class Search:
                 is_output = events["output"][way] != MEETING
                 events["deficit"][way[is_output]] = self._margins(way)[is_output]
                 most = math.nextafter(np.partition(rivals, int(kept))[int(kept)], -math.inf)
+                self.complete_within = min(self.complete_within, max(most, 0.0))
                 trace.measure(events, ends, most, deficits)
         count = trace.compact(events, ends, most, deficits, np.empty(len(events), np.int32))
         live["event"] = ends

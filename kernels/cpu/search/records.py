@@ -99,6 +99,8 @@ class Scoring(NamedTuple):
 class Hotwords(NamedTuple):
     phrases: Automaton  # Its weights are the bonuses.
     tree: Tree  # The spellings of the phrases' words, which may be numbered from W on.
+    model_word: Array  # int32: as in `Scoring`, for those from W on
+    bonus: Array  # float64: likewise
     gain: float  # the most that one output can add to a score through these
 
 

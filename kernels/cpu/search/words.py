@@ -126,13 +126,16 @@ def score_word(problem: Problem, candidate: Any, word: int) -> int:
     """Score `word`, and return it as the trace keeps it: UNLISTED if the vocabulary lacks it."""
     if word == NONE:
         return NONE
-    scoring = problem.scoring
+    scoring, hotwords = problem.scoring, problem.hotwords
     other = len(scoring.bonus) - 1
     entry = word if 0 <= word < other else other
-    bonus, phrase = follow(problem.hotwords.phrases, wide(candidate.phrase), word)
-    candidate.score += scoring.bonus[entry] + bonus
+    bonus, model_word = scoring.bonus[entry], scoring.model_word[entry]
+    if word >= other:
+        bonus, model_word = hotwords.bonus[word - other], hotwords.model_word[word - other]
+    earned, phrase = follow(hotwords.phrases, wide(candidate.phrase), word)
+    candidate.score += bonus + earned
     candidate.phrase = phrase
-    _apply_model(problem, candidate, wide(scoring.model_word[entry]))
+    _apply_model(problem, candidate, wide(model_word))
     return UNLISTED if entry == other else word
 
 
