@@ -32,6 +32,14 @@ A large one would swamp the total. A small one stays, because subtracting it in 
 """
 
 
+MIXING = (0x21F0AAAD, 0x735A2D97)
+"""The multipliers of the hash that gives a walker its 32 random bits for a step.
+
+`uniform` in `reference/walks.py` defines it. It hashes `seed + step`, so what is drawn depends
+neither on threads nor on how a sweep is cut into pieces.
+"""
+
+
 class Direction(NamedTuple):
     """A change of the scores and weights. Where those are `-inf`, it is ignored."""
 
@@ -103,6 +111,33 @@ class Backtrace(NamedTuple):
     first: torch.Tensor  # [B] int64: the state at step 0
 
 
+class Trail(NamedTuple):
+    """What a walk back reads. An arc's value at a step is `(alpha[src] + weight) + score`."""
+
+    scores: torch.Tensor  # [B, T, C] as in a `Sweep`
+    lengths: torch.Tensor  # [B] int64, from 0 to T
+    alpha: torch.Tensor  # [B, T + 1, S] from `Backend.alphas`
+    incoming: Incoming
+    with_arcs: bool  # whether `Walks.arcs` is wanted
+
+
+class Walkers(NamedTuple):
+    """K paths of each sequence, which have been followed back from their ends to one step."""
+
+    state: torch.Tensor  # [B, K] int64; -1 for a walker without a path, or with no arc to take
+    score: torch.Tensor  # [B, K] float64
+
+
+class Walks(NamedTuple):
+    """The walkers at step 0, and their arcs as fields of `Incoming`. Padding is -1."""
+
+    walkers: Walkers
+    origin: torch.Tensor | None  # [B, K] the given walker that each continues; None if itself
+    labels: torch.Tensor  # [B, K, T] int64
+    states: torch.Tensor  # [B, K, T] int64: `dst`
+    arcs: torch.Tensor  # [B, K, T] int32: `number`; [B, K, 0] if that is not wanted
+
+
 class GradientShape(NamedTuple):
     """How the gradient by [B, T, C] scores is stored."""
 
@@ -171,6 +206,19 @@ class Backend(Protocol):
         """Trace a selective sweep back: from the lowest best final state, by the first best arc.
 
         An arc's value is `(alpha + weight) + score` in float64, so that all back ends tie alike.
+        """
+
+    def draw_back(self, trail: Trail, walkers: Walkers, seeds: torch.Tensor) -> Walks:
+        """Let each walker take arcs in proportion to the exp of their values, by `seeds` [B, K].
+
+        Its score gains their weights and scores.
+        """
+
+    def rank_back(self, trail: Trail, walkers: Walkers) -> Walks:
+        """Keep, at each step, the K best of all walkers with all the arcs into their states.
+
+        A score falls by as much as the arc's value lies below the best value into that state.
+        Walker 0 must be a best one. It stays walker 0, and always takes the first best arc.
         """
 
     def row_bytes(self, sweep: Sweep) -> int:

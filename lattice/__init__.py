@@ -7,17 +7,22 @@ from lattice import _moved, align, compat, graphs, losses
 from lattice.engine.backends import use_backend
 from lattice.engine.best_path import BestPath
 from lattice.engine.checkpoints import memory_budget
+from lattice.engine.paths import Paths
 from lattice.errors import InputError
 from lattice.graphs.batch import GraphBatch
 from lattice.graphs.graph import Graph
 from lattice.limits import size_limits
 from lattice.plotting import plot_posteriors
 from lattice.queries import (
+    arc_counts,
+    backward_scores,
     best_path,
     entropy,
     expected_cost,
     forward_scores,
     posteriors,
+    sample_paths,
+    top_paths,
     total_and_posteriors,
     total_score,
 )
@@ -30,8 +35,11 @@ __all__ = [
     "InputError",
     "Leaky",
     "Log",
+    "Paths",
     "Tropical",
     "align",
+    "arc_counts",
+    "backward_scores",
     "best_path",
     "compat",
     "decode",
@@ -43,7 +51,9 @@ __all__ = [
     "memory_budget",
     "plot_posteriors",
     "posteriors",
+    "sample_paths",
     "size_limits",
+    "top_paths",
     "total_and_posteriors",
     "total_score",
     "use_backend",

@@ -38,7 +38,8 @@ def size_limits(
     Args:
         unzipped_bytes: of a gzipped file, or of one entry of a gzipped archive.
         states: of a graph whose size follows from a state's number, or that is computed.
-        arcs: made by folding epsilons, composing, expanding or counting n-grams.
+        arcs: made by folding epsilons, composing, expanding or counting n-grams, and of all the
+            paths that `sample_paths` or `top_paths` returns.
         duration: the frames of a TDT duration or a big blank.
         ngram_order: of `estimate_ngram`.
         candidates: that a decoder has room for at one step, or in its trace of earlier steps.

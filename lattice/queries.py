@@ -2,13 +2,15 @@
 
 import torch
 
-from lattice._checks import Integers, flag, length_vector, require_like_scores, scores_tensor
-from lattice.engine import expectations, sweeps
+from lattice._checks import Integers, flag, length_vector, require_like_scores, scores_tensor, whole
+from lattice.engine import betas, counts, expectations, paths, sweeps
 from lattice.engine.backends import result_for, to_working_device
 from lattice.engine.best_path import BestPath, as_best_path, decode
 from lattice.engine.call import Query, make_query, needs_gradient
 from lattice.engine.packing import Graphs, read_graphs
+from lattice.engine.paths import Paths
 from lattice.errors import InputError
+from lattice.limits import require_within
 from lattice.semirings import Expectation, Log, Selective, Semiring, Tropical
 
 _LOG, _TROPICAL = Log(), Tropical()
@@ -131,6 +133,53 @@ def forward_scores(
     return result_for(scores, sweeps.alphas(_read(scores, graphs, lengths, semiring, validate)))
 
 
+def backward_scores(
+    scores: torch.Tensor,
+    graphs: Graphs,
+    lengths: Integers | None = None,
+    *,
+    semiring: Semiring = _LOG,
+    validate: bool = True,
+) -> torch.Tensor:
+    """Return beta, [B, T + 1, S]: the total of the ways from each state, after t steps, to the end.
+
+    It includes the final weight, the epsilons that leave the state and, in `Leaky`, step t's leak.
+    In `Log`, `(alpha + beta).logsumexp(2)` is the total at every step, and padding is `-inf`. The
+    arguments are those of `total_score`. A backward pass through the result raises.
+
+    >>> import lattice, torch
+    >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
+    >>> lattice.backward_scores(torch.zeros(1, 2, 2), graph).exp()
+    tensor([[[2., 1.],
+             [1., 1.],
+             [0., 1.]]])
+    """
+    return result_for(scores, betas.betas(_read(scores, graphs, lengths, semiring, validate)))
+
+
+def arc_counts(
+    scores: torch.Tensor,
+    graphs: Graphs,
+    lengths: Integers | None = None,
+    *,
+    semiring: Semiring = _LOG,
+    validate: bool = True,
+) -> torch.Tensor:
+    """Return [B, N]: how often a path is expected to take each arc, epsilons included.
+
+    That is the total's gradient by the arc's weight, which need not be learned. Row b follows the
+    order of its graph's `src`, `dst` and `label`, and is padded with 0. A sequence without a path
+    is 0. The result is differentiable, but in `Tropical` it is a constant: the best path's counts.
+    The arguments are those of `total_score`.
+
+    >>> import lattice, torch
+    >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
+    >>> lattice.arc_counts(torch.zeros(1, 2, 2), graph)  # 01 and 11
+    tensor([[0.5000, 1.0000, 0.5000]])
+    """
+    return result_for(scores, counts.counts(_read(scores, graphs, lengths, semiring, validate)))
+
+
 def best_path(
     scores: torch.Tensor,
     graphs: Graphs,
@@ -155,6 +204,60 @@ def best_path(
     """
     decoded = decode(_read(scores, graphs, lengths, _TROPICAL, validate, dtype))
     return as_best_path(decoded, graphs, result_for(scores, decoded.total, dtype))
+
+
+def top_paths(
+    scores: torch.Tensor,
+    graphs: Graphs,
+    lengths: Integers | None = None,
+    *,
+    k: int,
+    validate: bool = True,
+    dtype: torch.dtype | None = None,
+) -> Paths:
+    """Return each sequence's `k` best paths, best first, beginning with that of `best_path`.
+
+    Two paths are different if their arcs are, even only in their epsilons, or in one of two
+    parallel arcs. Where paths run out, scores are `-inf`. The other arguments are those of
+    `total_score`.
+
+    >>> import lattice, torch
+    >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
+    >>> paths = lattice.top_paths(torch.tensor([[[2.0, 0.0], [0.0, 1.0]]]), graph, k=3)
+    >>> paths.score, paths.labels.tolist()
+    (tensor([[3., 1., -inf]]), [[[0, 1], [1, 1], [-1, -1]]])
+    """
+    query = _read(scores, graphs, lengths, _TROPICAL, validate, dtype)
+    return _paths_for(scores, paths.top(query, _path_count(k, "k", scores)), dtype)
+
+
+def sample_paths(
+    scores: torch.Tensor,
+    graphs: Graphs,
+    lengths: Integers | None = None,
+    *,
+    samples: int = 1,
+    generator: torch.Generator | None = None,
+    validate: bool = True,
+    dtype: torch.dtype | None = None,
+) -> Paths:
+    """Return `samples` paths of each sequence, drawn independently from its posterior.
+
+    A path's log-probability is its `score` less `total_score`. The same state of `generator`, or
+    else of torch's own for the scores' device, gives the same paths. The other arguments are those
+    of `total_score`.
+
+    >>> import lattice, torch
+    >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
+    >>> paths = lattice.sample_paths(torch.zeros(1, 2, 2), graph, samples=100)
+    >>> paths.labels[0].unique(dim=0).tolist()
+    [[0, 1], [1, 1]]
+    """
+    query = _read(scores, graphs, lengths, _LOG, validate, dtype)
+    if not (generator is None or isinstance(generator, torch.Generator)):
+        raise InputError(f"generator is {generator!r}, but must be a torch.Generator or None")
+    found = paths.sampled(query, _path_count(samples, "samples", scores), generator)
+    return _paths_for(scores, found, dtype)
 
 
 def entropy(
@@ -202,6 +305,19 @@ def expected_cost(
         change = torch.where(costs.isfinite(), costs - costs.detach(), 0.0)
         mean = mean + (shares.nan_to_num(0) * change).sum((1, 2))
     return result_for(scores, mean)
+
+
+def _path_count(count: object, name: str, scores: torch.Tensor) -> int:
+    count = whole(count, name)
+    if not torch.compiler.is_compiling():
+        arcs = count * max(scores.shape[0], 1) * max(scores.shape[1], 1)
+        require_within("arcs", arcs, f"with {name}={count}, the paths would have {{}} arcs")
+    return count
+
+
+def _paths_for(scores: torch.Tensor, found: Paths, dtype: torch.dtype | None) -> Paths:
+    labels, states = found.labels.to(scores.device), found.states.to(scores.device)
+    return Paths(result_for(scores, found.score, dtype), labels, states)
 
 
 def _read(

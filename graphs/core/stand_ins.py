@@ -3,11 +3,10 @@
 A stand-in has the graph's own states if that folding is small, and otherwise hubs as well.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from lattice.graphs.core.arcs import EPSILON, Arcs, IntArray
+from lattice.graphs.core.detours import Epsilons
 from lattice.graphs.core.epsilon import (
     Folded,
     fold,
@@ -17,8 +16,22 @@ from lattice.graphs.core.epsilon import (
 )
 from lattice.graphs.core.hub_graph import HubGraph
 from lattice.graphs.core.routes import Best, BestWeight, Sum, require_foldable
+from lattice.graphs.core.tape import TapedGraph
 from lattice.graphs.graph import Graph
 from lattice.semirings import Selective, Semiring, Tropical
+
+
+class RoutedGraph(Graph):
+    """The result of a small `fold` in a `Selective` semiring. Its attributes are `HubGraph`'s."""
+
+    def __init__(self, unfolded: Arcs, folded: Folded, routes: Best) -> None:
+        super().__init__(**folded.arcs._asdict())
+        self.unfolded, self.origin = unfolded, folded.origin
+        self._folding = folded, routes
+
+
+StandIn = RoutedGraph | HubGraph | TapedGraph
+"""The stand-ins that know the arcs of their graph."""
 
 
 def summed_arcs(graph: Graph) -> Arcs:
@@ -35,10 +48,15 @@ def for_sums(graph: Graph) -> Graph:
 
 def for_selection(graph: Graph, semiring: Selective) -> Graph:
     """Return a graph with the same best paths in `semiring`."""
+    return _best_routes(graph, semiring) if graph._has_epsilons else graph
+
+
+def with_tape(graph: Graph, *, hubs: bool) -> Graph:
+    """Return a graph with the same totals in `Log`: a `TapedGraph`, if there are epsilons."""
     if not graph._has_epsilons:
         return graph
-    found = _best_routes(graph, semiring)
-    return found if isinstance(found, HubGraph) else found.graph
+    arcs, leak = graph._given, graph._leak
+    return graph._remember((with_tape, hubs), lambda: TapedGraph(arcs, leak, hubs=hubs))
 
 
 def for_entropy(graph: Graph) -> Graph:
@@ -86,6 +104,16 @@ def num_own_states(graph: Graph) -> int:
     return len(graph.unfolded.start) if isinstance(graph, HubGraph) else graph.num_states
 
 
+def num_own_arcs(graph: Graph) -> int:
+    """Return the number of arcs of the user's graph, for which `graph` may stand."""
+    return len(graph.unfolded.src) if isinstance(graph, StandIn) else graph._num_arcs
+
+
+def epsilons_of(graph: StandIn) -> Epsilons:
+    """Return the epsilons that were folded away, indexed for searching."""
+    return graph._remember(Epsilons, lambda: Epsilons(graph.unfolded))
+
+
 def numbered(graph: Graph) -> Graph:
     """Return `for_sums(graph)` with each arc's index as its weight, whatever weights it has now."""
     graph = for_sums(graph)
@@ -98,15 +126,22 @@ def numbered(graph: Graph) -> Graph:
 
 def outputs_along(graph: Graph, arcs: IntArray, first_state: int) -> list[int]:
     """Return the output labels of a `Tropical` path through `for_selection`, with its epsilons'."""
-    found = _best_routes(graph, Tropical()) if graph._has_epsilons else None
-    if isinstance(found, HubGraph):
-        arcs = found.origin[arcs]
-        if (_written(graph)[graph._given.label == EPSILON] != EPSILON).any():
-            arcs = found.with_epsilons(first_state, arcs)
-    elif found is not None:
-        last_state = found.folded.arcs.dst[arcs[-1]] if len(arcs) else first_state
-        arcs = _with_epsilons(found.folded, found.routes, arcs, last_state)
-    return [label for label in _written(graph)[arcs].tolist() if label != EPSILON]
+    found, written = for_selection(graph, Tropical()), _written(graph)
+    if isinstance(found, HubGraph) and (written[graph._given.label == EPSILON] == EPSILON).all():
+        arcs = found.origin[arcs]  # Finding its epsilons is slow, and they would write nothing.
+    else:
+        arcs = arcs_along(found, arcs, first_state)
+    return [label for label in written[arcs].tolist() if label != EPSILON]
+
+
+def arcs_along(graph: Graph, arcs: IntArray, first_state: int) -> IntArray:
+    """Return the user's arcs, with the epsilons, of a path through a result of `for_selection`."""
+    if isinstance(graph, HubGraph):
+        return graph.with_epsilons(first_state, graph.origin[arcs])
+    if isinstance(graph, RoutedGraph):
+        last_state = graph._given.dst[arcs[-1]] if len(arcs) else first_state
+        return _with_epsilons(*graph._folding, arcs, last_state)
+    return arcs
 
 
 def outputs_along_stored(graph: Graph, arcs: IntArray, last_state: int) -> list[int]:
@@ -139,17 +174,11 @@ def _summed(graph: Graph) -> Folded:
     )
 
 
-class _BestRoutes(NamedTuple):
-    graph: Graph
-    folded: Folded
-    routes: Best
-
-
-def _best_routes(graph: Graph, semiring: Selective) -> _BestRoutes | HubGraph:
-    def compute() -> _BestRoutes | HubGraph:
+def _best_routes(graph: Graph, semiring: Selective) -> RoutedGraph | HubGraph:
+    def compute() -> RoutedGraph | HubGraph:
         arcs, routes = graph._given, Best(graph.num_arcs, semiring)
         if (folded := fold_if_small(arcs, routes)) is not None:
-            return _BestRoutes(Graph(**folded.arcs._asdict()), folded, routes)
+            return RoutedGraph(arcs, folded, routes)
         return HubGraph(arcs, fold_through_hubs(arcs, BestWeight(semiring)), semiring)
 
     return graph._remember(semiring, compute)

@@ -16,8 +16,10 @@ from lattice.graphs.core.stand_ins import (
     for_entropy,
     for_selection,
     has_hubs,
+    num_own_arcs,
     num_own_states,
     numbered,
+    with_tape,
     without_hubs,
 )
 from lattice.graphs.graph import Graph
@@ -40,6 +42,7 @@ class CompiledBatch:
         structure: if `graphs` have learned weights, the same batch with each arc's index as its
             weight. `tensors` are then that batch's, until a `WeightTable` fills them in.
         most_states: the states of the largest graph, without the hubs that folding may add.
+        most_arcs: likewise its arcs, as the user gave them; without `graphs`, the slots.
     """
 
     def __init__(
@@ -53,9 +56,10 @@ class CompiledBatch:
         most_labels: int | None = None,
     ) -> None:
         self.size, self.tensors, self.graphs, self.structure = size, tensors, graphs, structure
-        self.most_states = tensors.start.shape[1]
+        self.most_states, self.most_arcs = tensors.start.shape[1], tensors.arcs.num_slots
         if graphs is not None:
             self.most_states = max(map(num_own_states, graphs), default=0)
+            self.most_arcs = max(map(num_own_arcs, graphs), default=0)
         self._most_labels = most_labels
         self._handle: torch.Tensor | None = None
         self._is_one_graph = graphs is not None and _are_one(graphs)
@@ -166,7 +170,7 @@ class CompiledBatch:
         arcs = self.tensors.arcs
         if self.graphs is None and isinstance(arcs, Dense):
             return arcs.label.shape[1]
-        if self.graphs is None and self._most_labels is not None:
+        if self._most_labels is not None:
             return self._most_labels
         if self.graphs is None and isinstance(arcs, Band):
             return arcs.label.shape[1] * arcs.label.shape[2]
@@ -210,6 +214,11 @@ class CompiledBatch:
         """Return the batch whose weights are the direction of its entropy: see `for_entropy`."""
         return self._folded("entropy", for_entropy)
 
+    def with_tapes(self, semiring: Semiring) -> "CompiledBatch":
+        """As `for_semiring` in `Log` or `Leaky`, with a `TapedGraph` for each that has epsilons."""
+        hubs = semiring.leak == 0
+        return self._folded((with_tape, hubs), functools.partial(with_tape, hubs=hubs))
+
     def _folded(self, key: Hashable, stand_in: Callable[[Graph], Graph]) -> "CompiledBatch":
         graphs = self.graphs
         if graphs is None or not any(graph._has_epsilons for graph in graphs):
@@ -242,13 +251,18 @@ def compile_batch(graphs: Sequence[Graph]) -> CompiledBatch:
     """Compile a graph for each sequence. One graph, repeated, is compiled once for good."""
     graphs, size = tuple(graphs), len(graphs)
     if any(graph._is_learned for graph in graphs):
-        indexed = [numbered(graph) for graph in (graphs[:1] if _are_one(graphs) else graphs)]
-        structure = compile_shared(indexed[0]) if len(indexed) == 1 else compile_batch(indexed)
+        structure = compile_structure(graphs[:1] if _are_one(graphs) else graphs)
         return CompiledBatch(size, structure.tensors, graphs, structure)
     if size > 1 and _are_one(graphs):
         single = compile_shared(graphs[0])
         return CompiledBatch(size, single.tensors, graphs, None, single._memo, single._arcs_memo)
     return CompiledBatch(size, compile_graphs(graphs), graphs)
+
+
+def compile_structure(graphs: Sequence[Graph]) -> CompiledBatch:
+    """Return `CompiledBatch.structure` for the distinct `graphs` of a batch."""
+    indexed = [numbered(graph) for graph in graphs]
+    return compile_shared(indexed[0]) if len(indexed) == 1 else compile_batch(indexed)
 
 
 def compile_shared(graph: Graph) -> CompiledBatch:

@@ -74,6 +74,8 @@ class _CompiledUnion(CompiledBatch):
         )
         super().__init__(len(parts), tensors)
         self.graphs = cast(tuple[Graph, ...], parts)
+        owner = parts.first.searchsorted(parts.whole._given.src, "right")
+        self.most_arcs = int(np.bincount(owner).max(initial=0))
         ordered = np.sort(state_label.numpy().astype(np.int32), axis=1)
         is_new = np.diff(ordered, axis=1, prepend=-1) > 0
         self._used = [row[new] for row, new in zip(ordered, is_new, strict=True)]

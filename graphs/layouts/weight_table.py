@@ -7,7 +7,7 @@ compiled with each arc's index as its weight, so one gather from the table fills
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from lattice.graphs.core.occupancy import mean_occupancy
 from lattice.graphs.core.stand_ins import for_sums
 from lattice.graphs.graph import Graph
 from lattice.graphs.layouts.band import Band
-from lattice.graphs.layouts.compiled import CompiledBatch
+from lattice.graphs.layouts.compiled import CompiledBatch, compile_structure
 from lattice.graphs.layouts.compiler import GraphTensors, Layout
 from lattice.graphs.layouts.dense import Dense
 from lattice.graphs.layouts.incoming import Incoming, incoming_arcs
@@ -56,8 +56,12 @@ def learned_band_values(tensors: GraphTensors) -> Tensor | None:
     assert isinstance(tensors.arcs, (Band, Dense))
     parts = tensors.start, tensors.final, tensors.arcs.weight
     refuse_tangent(tensors.arcs.weight, "a weight")
-    if not any_requires_grad(*parts):
-        return None
+    return _all_values(tensors) if any_requires_grad(*parts) else None
+
+
+def _all_values(tensors: GraphTensors) -> Tensor:
+    assert isinstance(tensors.arcs, (Band, Dense))
+    parts = tensors.start, tensors.final, tensors.arcs.weight
     size = tensors.num_states.shape[0]
     return torch.cat([part.flatten(1).expand(size, -1) for part in parts], 1)
 
@@ -102,7 +106,8 @@ class WeightTable:
         if with_leak and not self._is_band:
             known["leak"] = self._leak()
         size = max(self._batch.size, len(self.table))
-        return CompiledBatch(size, tensors, self._batch.graphs, memo=known, arcs_memo=arcs_memo)
+        graphs, most_labels = self._batch.graphs, self._batch._most_labels
+        return CompiledBatch(size, tensors, graphs, None, known, arcs_memo, most_labels)
 
     def _leak(self) -> Tensor:
         """Return the leak for the table's weights. The user's tensors may have changed since."""
@@ -110,8 +115,8 @@ class WeightTable:
         leaks = []
         for at in range(1 if self._is_repeated else len(self.table)):
             graph = graphs[at % len(graphs)]
-            if graph._leak is not None:
-                leaks.append(graph._leak)
+            if graph._leak is not None or not graph._is_learned:
+                leaks.append(graph._leak_array())
                 continue
             arcs, own = for_sums(graph)._given, self.table[at].numpy(force=True)
             start, final, weight = np.split(own, [states, 2 * states])
@@ -157,6 +162,17 @@ class WeightTable:
         table.scatter_add_(1, (taken + begins).clamp(min=0), (taken >= 0).double())
         return table if self._is_band else self._learned_of(table)
 
+    def path_places(self, first: Tensor, last: Tensor, arcs: Tensor) -> Tensor:
+        """Return [B, K, T + 2]: where the weights of K such paths are among the L values, or -1."""
+        taken = torch.cat([first[:, :, None], last[:, :, None], arcs], 2)
+        begins = torch.arange(taken.shape[2], device=taken.device).clamp(max=2) * self._states
+        places = taken + begins
+        if not self._is_band:
+            own = torch.arange(self._places.shape[1], device=taken.device).expand_as(self._places)
+            inverse = own.new_full(self.table.shape, -1).scatter_(1, self._places, own)
+            places = inverse.expand(len(taken), -1).gather(1, places.clamp(min=0).flatten(1))
+        return places.view(taken.shape).masked_fill_(taken < 0, -1)
+
     def _learned_of(self, table: Tensor) -> Tensor:
         table[:, -1] = 0
         return table.gather(1, self._places.expand(len(table), -1))
@@ -178,6 +194,36 @@ class WeightTable:
     def _with_ends(self, table: Tensor, arcs: Layout) -> GraphTensors:
         num_states, states = self._structure.num_states, self._states
         return GraphTensors(num_states, table[:, :states], table[:, states : 2 * states], arcs)
+
+
+class AllLearned(NamedTuple):
+    """A batch whose whole table counts as learned, so that a sweep counts every weight."""
+
+    batch: CompiledBatch
+    values: Tensor  # [G, P]
+    places: Tensor | None  # [G, L] those that are really learned; None if all are, or none
+
+
+def all_learned(batch: CompiledBatch, learned: Tensor | None, device: torch.device) -> AllLearned:
+    """`batch` has no epsilons, and `learned` are its learned values, if it has any."""
+    if batch.graphs is None:
+        values = moved(_all_values(batch.tensors), device) if learned is None else learned
+        return AllLearned(batch, values, None)
+    empty = dict[Hashable, Any]
+    structure, arcs_memo = batch.remember_for_arcs(
+        all_learned,
+        lambda: (batch.structure or compile_structure(batch.distinct_graphs()), empty()),
+    )
+    values, places = batch.remember(("table", device), lambda: _table_of(batch, device))
+    everywhere = torch.arange(values.shape[1], device=device)[None]
+    memo: dict[Hashable, Any] = {("table", device): (values, everywhere)}
+    labels = structure.most_labels()  # An impossible arc has a slot here, and so a label.
+    whole = CompiledBatch(
+        batch.size, structure.tensors, batch.graphs, structure, memo, arcs_memo, labels
+    )
+    if learned is None:
+        return AllLearned(whole, values, None)
+    return AllLearned(whole, WeightTable(batch, learned.detach()).table, places)
 
 
 def _table_of(batch: CompiledBatch, device: torch.device) -> tuple[Tensor, Tensor]:

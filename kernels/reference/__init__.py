@@ -10,13 +10,16 @@ from lattice.kernels.reference.sweeps import (
     row_bytes,
     total,
 )
+from lattice.kernels.reference.walks import draw_back, rank_back
 
 __all__ = [
     "advance",
     "alphas",
     "best_path",
+    "draw_back",
     "pick",
     "posteriors",
+    "rank_back",
     "row_bytes",
     "spread",
     "total",

@@ -102,6 +102,13 @@ def alphas(sweep: Sweep) -> Tensor:
     return torch.stack([alpha for _, alpha in _Recursion(sweep).sweep(forward=True)], dim=1)
 
 
+def betas(sweep: Sweep) -> Tensor:
+    """Return [B, T + 1, S], with each step's leak, and `-inf` in padding."""
+    rows = [beta for _, beta in _Recursion(sweep).sweep(forward=False)]
+    beta, states = torch.stack(rows[::-1], dim=1), sweep.graphs.tensors.num_states[:, None, None]
+    return beta.masked_fill_(torch.arange(beta.shape[2], device=beta.device) >= states, ZERO)
+
+
 def advance(sweep: Sweep, later_steps: int) -> Tensor:
     """See `Backend.advance`."""
     recursion = _Recursion(sweep)

@@ -6,13 +6,16 @@
 from lattice.kernels.triton.gradient import spread
 from lattice.kernels.triton.launch import advance, alphas, best_path, posteriors, row_bytes, total
 from lattice.kernels.triton.picks import pick, unpick
+from lattice.kernels.triton.walks import draw_back, rank_back
 
 __all__ = [
     "advance",
     "alphas",
     "best_path",
+    "draw_back",
     "pick",
     "posteriors",
+    "rank_back",
     "row_bytes",
     "spread",
     "total",

@@ -17,7 +17,7 @@ from lattice.decode import ctc_decoder
 from lattice.graphs import topologies, transducer_grid
 from lattice.graphs.graph import Graph
 from lattice.losses import ctc_loss, rnnt_loss, tdt_loss
-from lattice.queries import best_path, entropy, total_score
+from lattice.queries import best_path, entropy, sample_paths, top_paths, total_score
 from lattice.semirings import Leaky
 
 Query = Callable[..., torch.Tensor]
@@ -50,6 +50,9 @@ def _graphs(scores: Callable[..., torch.Tensor]) -> None:
 
 def _paths(scores: Callable[..., torch.Tensor]) -> None:
     _on_every_layout(lambda *arguments: best_path(*arguments).score, scores)
+    arguments = scores(1, _STEPS, _CLASSES), next(_kinds_of_graph())
+    top_paths(*arguments, k=2)
+    sample_paths(*arguments)
 
 
 def _expectations(scores: Callable[..., torch.Tensor]) -> None:
@@ -84,7 +87,7 @@ _PARTS = {
     "transducers": (_transducers, "RNN-T and TDT"),
     "alignment": (_alignment, "forced alignment"),
     "graphs": (_graphs, "LF-MMI, and totals and posteriors of any graph"),
-    "paths": (_paths, "best paths of any graph"),
+    "paths": (_paths, "best and drawn paths of any graph"),
     "expectations": (_expectations, "entropies, expected costs and second derivatives"),
     "decoding": (_decoding, "the decoders' search"),
 }

@@ -15,7 +15,6 @@ from lattice.engine.sweeper import Sweeper
 from lattice.graphs.batch import GraphBatch, compiled_of
 from lattice.graphs.core.stand_ins import has_hubs, outputs_along, outputs_along_stored
 from lattice.graphs.graph import Graph
-from lattice.graphs.layouts.incoming import incoming_arcs
 
 Tensor = torch.Tensor
 
@@ -134,14 +133,16 @@ def _empty(scores: Tensor, learned: Tensor | None, counts: bool, **_: object) ->
 
 @operator(_empty)
 def _best_path(scores: Tensor, learned: Tensor | None, call: Call, counts: bool) -> Decoded:
-    size, steps, _ = scores.shape
-    if size == 0:
+    if len(scores) == 0:
         return _empty(scores, learned, counts)
+    return trace_best(scores, learned, call, counts)
+
+
+def trace_best(scores: Tensor, learned: Tensor | None, call: Call, counts: bool) -> Decoded:
+    """Find the best paths of a batch that is not empty, from inside an operator."""
+    size, steps, _ = scores.shape
     sweeper = Sweeper(scores, learned, call)
-    weights = sweeper.weights
-    incoming = (
-        incoming_arcs(sweeper.given, scores.device) if weights is None else weights.incoming()
-    )
+    weights, incoming = sweeper.weights, sweeper.incoming()
     graphs = () if sweeper.given.graphs is None else sweeper.given.distinct_graphs()
     tracer = HubTracer(sweeper.backend, graphs) if any(map(has_hubs, graphs)) else sweeper.backend
     total, taken, first = best_path_within_budget(tracer, sweeper.sweep, incoming)

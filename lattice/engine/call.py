@@ -36,6 +36,7 @@ class Query(NamedTuple):
     learned: Tensor | None  # [G, L] float64: see `WeightTable`
     call: Call
     most_states: int
+    most_arcs: int
     most_labels: int | None  # a bound on any one graph's distinct labels, if one is known
 
     def narrow_width(self) -> int | None:
@@ -64,14 +65,16 @@ def make_query(
         listed = [graphs] if isinstance(graphs, Graph) else list(graphs)
         learned = learned_values(listed)
         most_states = max([0] + [graph.num_states for graph in listed])
+        most_arcs = max([0] + [graph.num_arcs for graph in listed])
     elif batch.graphs is None:
         learned = learned_band_values(batch.tensors)
-        most_states, most_labels = batch.most_states, batch.most_labels()
+        most_states, most_arcs = batch.most_states, batch.most_arcs
+        most_labels = batch.most_labels()
         if learned is not None:  # The gradient flows through `learned` alone.
             batch = CompiledBatch(batch.size, batch.tensors.map(lambda part: part.detach()))
     else:
         learned = None if batch.structure is None else learned_values(batch.distinct_graphs())
-        most_states = batch.most_states
+        most_states, most_arcs = batch.most_states, batch.most_arcs
         most_labels = None if torch.compiler.is_compiling() else batch.most_labels()
     if isinstance(batch, CompiledBatch) and not scores.is_meta:
         require_values(batch.tensors.final, "structure")
@@ -82,7 +85,8 @@ def make_query(
     if learned is not None and not scores.is_meta:
         require_values(learned, "learned weight")
     learned = None if learned is None else moved(learned, scores.device)
-    return Query(scores if normalise else widened(scores), learned, call, most_states, most_labels)
+    scores = scores if normalise else widened(scores)
+    return Query(scores, learned, call, most_states, most_arcs, most_labels)
 
 
 def needs_gradient(tensor: Tensor | None) -> bool:

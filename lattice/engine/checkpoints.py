@@ -116,6 +116,23 @@ def posteriors_within_budget(backend: Backend, sweep: Sweep, width: int) -> Post
     return last._replace(values=values, beta=found.beta, counts=counts, all_counts=None)
 
 
+def pieces_from_the_end(backend: Backend, sweep: Sweep) -> Iterator[tuple[int, Sweep]]:
+    """Yield pieces whose `alphas` fit the budget, each after its first step, from the last on."""
+    (size, steps, _), budget = sweep.scores.shape, _budget_for(sweep)
+    sweep = sweep._replace(lengths=sweep.lengths.clamp(0, steps))
+    # A back end may hold its own rows beside the logs that it returns.
+    rows = budget / (backend.row_bytes(sweep) + 8 * size * sweep.start.shape[1])
+    if steps + 1 <= rows or steps < 4:
+        yield 0, sweep
+        return
+    span = max(math.isqrt(steps - 1) + 1, int(rows) // 2)
+    starts = _checkpoints(backend, sweep, span)
+    while starts:
+        begin, start = starts.pop()
+        piece = _piece(sweep, begin, span, start=start)
+        yield begin, piece._replace(lengths=piece.lengths.clamp(0, piece.scores.shape[1]))
+
+
 def best_path_within_budget(
     backend: Backend | HubTracer, sweep: Sweep, incoming: Incoming
 ) -> Backtrace:

@@ -119,6 +119,19 @@ def _expectation(
     """
     if len(scores) == 0:
         return empty_totals(scores, learned, call, width, counts)
+    return sweep_along(scores, learned, change, learned_change, call, width, counts)
+
+
+def sweep_along(
+    scores: Tensor,
+    learned: Tensor | None,
+    change: Tensor | None,
+    learned_change: Tensor | None,
+    call: Call,
+    width: int | None,
+    counts: bool,
+) -> Totals:
+    """Compute `_expectation` for a batch that is not empty, from inside an operator."""
     if learned is not None and learned_change is not None:
         learned = learned.expand(len(scores), -1)
     if change is not None and change.stride() != scores.stride():

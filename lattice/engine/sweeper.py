@@ -11,6 +11,7 @@ from lattice.engine.checkpoints import posteriors_within_budget
 from lattice.engine.dense import DenseBackend
 from lattice.engine.logits import normalised
 from lattice.engine.packing import unpack
+from lattice.graphs.layouts.incoming import Incoming, incoming_arcs
 from lattice.graphs.layouts.weight_table import WeightTable
 from lattice.kernels.interface import Backend, Posteriors, Sweep
 from lattice.kernels.reference.sweeps import end_counts
@@ -57,6 +58,12 @@ class Sweeper:
             precise=call.precise,
             counts=counts,
         )
+
+    def incoming(self) -> Incoming:
+        """Return the arcs into each state, with the present weights."""
+        if self.weights is None:
+            return incoming_arcs(self.given, self.sweep.scores.device)
+        return self.weights.incoming()
 
     def total(self) -> Tensor:
         """Sweep forward alone, and return [B]."""

@@ -50,14 +50,15 @@ def _total(scores: Tensor, learned: Tensor | None, call: Call) -> Tensor:
     return Sweeper(scores, learned, call).total()
 
 
-def _empty_alphas(scores: Tensor, states: int, **_: object) -> Tensor:
+def empty_rows(scores: Tensor, states: int, **_: object) -> Tensor:
+    """Return a tensor shaped like alpha or beta."""
     return scores.new_empty(scores.shape[0], scores.shape[1] + 1, states, dtype=torch.float64)
 
 
-@operator(_empty_alphas, partial(refuse, what="derivative of forward_scores"), save_shapes)
+@operator(empty_rows, partial(refuse, what="derivative of forward_scores"), save_shapes)
 def _alphas(scores: Tensor, learned: Tensor | None, call: Call, states: int) -> Tensor:
     if len(scores) == 0 or states == 0:
-        return _empty_alphas(scores, states)
+        return empty_rows(scores, states)
     graphs = unpack(call.graphs, call.semiring).without_hubs(call.semiring)
     sweeper = Sweeper(scores, learned, call._replace(graphs=graphs))
     return sweeper.backend.alphas(sweeper.sweep)

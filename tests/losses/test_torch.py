@@ -124,15 +124,27 @@ def test_queries_compile_and_follow_the_back_end(compiled, query):
 def test_every_question_compiles_with_learned_weights(compiled, container):
     graphs = random_batch("sparse", 2, 5, 3, by_state=False)
     weight = graphs[0].weight.requires_grad_()
-    graphs = container([graphs[0].replace(weight=weight), graphs[1]])
+    fixed, graphs = container(graphs), container([graphs[0].replace(weight=weight), graphs[1]])
 
     def answers(x):
         path = lattice.best_path(x, graphs)
         means = lattice.entropy(x, graphs) + lattice.expected_cost(x, x.sin(), graphs)
         shares = lattice.posteriors(x, graphs).square().sum((1, 2))
-        return lattice.total_score(x, graphs) + path.score * path.labels[:, 0] + means + shares
+        others = lattice.arc_counts(x, graphs).square().sum(1) + lattice.top_paths(
+            x, graphs, k=2
+        ).score.sum(1)
+        others = others + lattice.backward_scores(x.detach(), fixed)[:, 0, 0]
+        others = others + lattice.sample_paths(x, graphs, samples=2).score.sum(1)
+        return (
+            lattice.total_score(x, graphs)
+            + path.score * path.labels[:, 0]
+            + means
+            + shares
+            + others
+        )
 
     def results(function, x):
+        torch.manual_seed(0)
         value = function(x)
         return value, torch.autograd.grad(value.sum(), (x, weight))
 
@@ -168,7 +180,13 @@ def test_opcheck(backend):
             lattice.forward_scores(torch.randn(2, 3, 3, device=device), graphs)
             run(lattice.entropy, torch.randn(2, 3, 3, device=device), graphs)
             lattice.align.forced_align(torch.randn(1, 3, 3, device=device), [[1]])
-        assert len(recorder.calls) == 14
+            lattice.backward_scores(torch.randn(2, 3, 3, device=device), graphs)
+            lattice.sample_paths(torch.randn(2, 3, 3, device=device), graphs, samples=2)
+            run(lattice.arc_counts, torch.randn(2, 3, 3, device=device), graphs)
+            lattice.arc_counts(
+                torch.randn(2, 3, 3, device=device), graphs, semiring=lattice.Tropical()
+            )
+        assert len(recorder.calls) == 19
         for op, args in recorder.calls.items():
             plain = [arg.detach() if torch.is_tensor(arg) else arg for arg in args]
             torch.library.opcheck(op, tuple(plain))

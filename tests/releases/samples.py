@@ -92,6 +92,7 @@ def make_samples():
         "Decoder": decode.Decoder(named, lm, word_score=2.0, beam=9.0, silence=[0]),
         "CTC decoder": letters,
         "Hypothesis": letters(numbers(1, 9, 6), hotwords=["no"])[0][0],
+        "paths": lattice.top_paths(numbers(2, 5, 6), named, [5, 3], k=2),
         "ChainGraph": chain,
         "ChainGraphBatch": pychain.ChainGraphBatch(chain, 2),
         "ChainLoss": pychain.ChainLoss(chain, 0.01, avg=False),

@@ -48,6 +48,15 @@ def ask(layout, by_state, dtype, states, question):
         gradient.sum().backward()
 
 
+def walk(dtype, count):
+    graphs, scores = (
+        random_batch("neighbours", 2, 9, 5, by_state=True),
+        torch.zeros(2, 3, 5, dtype=dtype),
+    )
+    lattice.top_paths(scores, graphs, k=count, validate=False)
+    lattice.sample_paths(scores, graphs, samples=count, validate=False)
+
+
 def ctc(steps, size, classes, width, dtype=torch.float32, **options):
     log_probs = torch.zeros(steps, size, classes, dtype=dtype, requires_grad=True)
     batch = torch.ones(size, width).long(), [steps] * size, [width] * size

@@ -21,6 +21,7 @@ what a format may leave out. The rest depends on what the format serves:
 |---|---|---|
 | Best paths | `key_of_log`; its value is one float64 vector of such keys | `tropical.py` |
 | Posteriors and counts | `share`, `summand`, `count` | `split.py` |
+| Quicker rows of logs | `to_logs`, which converts all lanes | `split.py` |
 | A `Direction` | `directed`, and a complex `LOG` | `dual.py` |
 | Steps in plain float64 | `PLAIN_PARTS`, and the functions named with "plain" | `split.py` |
 | A first try that may fail | `EXACT = False`, `is_accurate` | `scaled.py` |

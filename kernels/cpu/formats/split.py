@@ -15,7 +15,7 @@ from lattice.kernels.cpu.formats import _single
 from lattice.kernels.cpu.formats._poison import POISON
 from lattice.kernels.cpu.jit import inline
 from lattice.kernels.cpu.simd import memory
-from lattice.kernels.cpu.simd.exponential import LN2, power_of_two, split_exp
+from lattice.kernels.cpu.simd.exponential import LN2, log_double, power_of_two, rough_log, split_exp
 from lattice.kernels.interface import Sweep
 from lattice.semirings import Leaky, Log
 
@@ -151,6 +151,17 @@ def to_log(a: Split, lane: int) -> float:
         return math.nan
     result: float = math.log(simd.lane(a.mantissa, lane)) + exponent * LN2
     return result
+
+
+@inline
+def to_logs(a: Split, precise: bool) -> Any:
+    """Return `to_log` of all lanes. Unless `precise`, they are good enough for float32."""
+    if precise:
+        logs = log_double(a.mantissa) + a.exponent * LN2
+    else:
+        logs = rough_log(a.mantissa, a.exponent)
+    logs = simd.select(a.mantissa > 0.0, logs, -math.inf)
+    return simd.select(a.exponent > 0.5 * POISON, math.nan, logs)
 
 
 # Posteriors and counts. `a` is the mass of the paths through some states or arcs.

@@ -68,6 +68,11 @@ def to_log(a: Any, lane: int) -> float:
 
 
 @inline
+def to_logs(a: Any, precise: bool) -> Any:
+    return simd.select(a > 0.5 * POISON, math.nan, a)
+
+
+@inline
 def key_of_log(log: float) -> float:
     """`from_log` of one number, for the trace back, except that NaN stays NaN.
 

@@ -15,6 +15,7 @@ _LN2_HIGH = round(LN2 * 2**28) / 2**28
 _LN2_LOW = 1.8206359985041462e-09
 _LN2_HIGH_SINGLE = round(LN2 * 2**12) / 2**12
 _LN2_LOW_SINGLE = LN2 - _LN2_HIGH_SINGLE
+_ONE_BITS, _HALF_SQRT2_BITS = np.array([1.0, _SQRT2 / 2]).view(np.int64).tolist()
 _TAYLOR = tuple(1 / math.factorial(n) for n in range(14))
 
 
@@ -63,7 +64,7 @@ def exp_single(x: Any) -> Any:
 
 @inline
 def log_double(x: Any) -> Any:
-    """Return float64 log(x) for a finite x >= 1. NaN stays NaN."""
+    """Return float64 log(x) for x from 1e-300 to 1e300. NaN stays NaN."""
     bits = reinterpret(x * _SQRT2, np.int64)
     exponent = reinterpret((bits >> 52) | (1075 << 52), np.float64) - (2.0**52 + 1023)
     mantissa = x * power_of_two(0.0 - exponent)
@@ -74,3 +75,15 @@ def log_double(x: Any) -> Any:
     for odd in range(17, 0, -2):
         series = series * square + 1 / odd
     return 2.0 * s * series + exponent * LN2
+
+
+@inline
+def rough_log(x: Any, exponent: Any) -> Any:
+    """Return float64 log(x * 2^exponent) within 2e-9, sooner than `log_double`."""
+    bits = reinterpret(x, np.int64) + (_ONE_BITS - _HALF_SQRT2_BITS)
+    exponent = exponent + (reinterpret((bits >> 52) | (1075 << 52), np.float64) - (2.0**52 + 1023))
+    mantissa = reinterpret((bits & (2**52 - 1)) + _HALF_SQRT2_BITS, np.float64)
+    s = (mantissa - 1.0) / (mantissa + 1.0)
+    square = s * s
+    high = (square * (2 / 9) + 2 / 7) * square + 2 / 5
+    return (high * (square * square) + (square * (2 / 3) + 2.0)) * s + exponent * LN2

@@ -126,4 +126,4 @@ def backward(
             task.total[sequence] = math.nan
         if task.edge.size:
             edge = task.edge[sequence]
-            store_logs(rows, row, (low, high), order, lane, log_scale[lane], out=edge)
+            store_logs(rows, row, (low, high), order, lane, log_scale[lane], edge, True)

@@ -21,6 +21,9 @@ BY_STATE = False
 FANS = False
 """Whether each block begins with the slots of `plan/fans.py`."""
 
+HAS_TO_LOGS = False
+"""Whether the format can turn all lanes of a value into logs at once."""
+
 LANES = 8
 """The numbers in a vector."""
 

@@ -76,7 +76,7 @@ def forward(plan: Plan, task: Task, scratch: Scratch, sequences: Array) -> tuple
             for lane in range(LANES // SPAN):
                 if simd.lane(ending, lane):
                     edge = task.edge[sequences[lane]]
-                    store_logs(rows, row, (low, high), order, lane, log_scale[lane], out=edge)
+                    store_logs(rows, row, (low, high), order, lane, log_scale[lane], edge, True)
         if step <= leaks_until:
             # Posteriors by state need alpha as the arcs left it, so that row is not overwritten.
             out = leaked if BY_STATE else row
@@ -86,7 +86,8 @@ def forward(plan: Plan, task: Task, scratch: Scratch, sequences: Array) -> tuple
             for lane in range(LANES // SPAN):
                 if step <= task.lengths[sequences[lane]]:
                     alpha = task.alphas[sequences[lane], step]
-                    store_logs(rows, row, (low, high), order, lane, log_scale[lane], out=alpha)
+                    scale, precise = log_scale[lane], task.scores.precise
+                    store_logs(rows, row, (low, high), order, lane, scale, alpha, precise)
         if simd.any_lane(ending):
             mass = dot(rows, row, final, low, high)
             total = numbers.select(ending, mass, total)

@@ -8,7 +8,7 @@ from lattice.kernels.cpu.arrays import Array, Values
 from lattice.kernels.cpu.jit import inline, kernel
 from lattice.kernels.cpu.simd import memory
 from lattice.kernels.cpu.simd.memory import read
-from lattice.kernels.cpu.sweep.constants import ACROSS, LANES, SPAN, numbers
+from lattice.kernels.cpu.sweep.constants import ACROSS, BAND, HAS_TO_LOGS, LANES, SPAN, numbers
 
 
 class Order(NamedTuple):
@@ -94,12 +94,22 @@ def store_logs(
     lane: int,
     log_scale: float,
     out: Array,
+    precise: bool,
 ) -> None:
     """Write a range of `blocks` of `row` to `out` [S], for the sequence that begins in `lane`."""
     low, high = blocks
     for block in range(low, high):
         value = numbers.load(rows, row + block * LANES)
+        if HAS_TO_LOGS:
+            logs = numbers.to_logs(value, precise) + log_scale
+            # A band's states are in their own order, and those past a graph's last are zero.
+            if BAND and (block + 1) * SPAN <= len(out):
+                memory.store(out, block * SPAN, logs)
+                continue
         for place in range(SPAN):
             state = read(order.state, (order.base + block) * SPAN + place)
             if state >= 0:
-                out[state] = numbers.to_log(value, lane + place) + log_scale
+                if HAS_TO_LOGS:
+                    out[state] = simd.lane(logs, lane + place)
+                else:
+                    out[state] = numbers.to_log(value, lane + place) + log_scale

@@ -32,6 +32,7 @@ def variant_for(numbers: ModuleType, layout: str, by_state: bool) -> ModuleType:
         ACROSS=layout == "shared",
         BY_STATE=by_state,
         FANS=numbers.TAKES_FANS and layout == "sparse" and by_state,
+        HAS_TO_LOGS=hasattr(numbers, "to_logs"),
         LANES=numbers.LANES,
         SPAN=1 if layout == "shared" else numbers.LANES,
     )

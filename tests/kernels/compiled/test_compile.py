@@ -68,6 +68,11 @@ def test_best_paths_expectations_and_counts_for_sm_90(layout, by_state, dtype, q
     check("sm_90", launches.ask, layout, by_state, dtype, 1000, question)
 
 
+@pytest.mark.parametrize(("target", "count"), [("sm_90", 10), ("sm_90", 1000), ("gfx942", 10)])
+def test_walks(target, count):
+    assert {"draw", "rank"} <= set(check(target, launches.walk, torch.float32, count).launches)
+
+
 @pytest.mark.parametrize("layout", ["ctc", "grid"])
 def test_a_band_of_1024_states_is_swept_in_registers_by_one_launch(layout):
     driver = check("sm_90", launches.sweep, layout, None, 0.0, torch.float32, 1024, "gradient")

@@ -1,0 +1,5 @@
+"""Walking K paths of each sequence back through alpha, for any layout.
+
+`launch.py` has the back end's functions, `draw.py` and `rank.py` their kernels, and `step.py` what
+both need.
+"""
