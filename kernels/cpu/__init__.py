@@ -15,6 +15,7 @@
 | `threads.py`, `arrays.py` | Threads and Ctrl-C, and memory shared with torch |
 """
 
+from lattice.kernels.cpu.dense import maxima as dense_maxima
 from lattice.kernels.cpu.dense import sums as dense_sums
 from lattice.kernels.cpu.gradient import spread
 from lattice.kernels.cpu.launch import advance, alphas, best_path, posteriors, row_bytes, total
@@ -26,6 +27,7 @@ __all__ = [
     "advance",
     "alphas",
     "best_path",
+    "dense_maxima",
     "dense_sums",
     "draw_back",
     "normalise",

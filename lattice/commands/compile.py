@@ -14,7 +14,7 @@ import torch
 
 from lattice.align import forced_align
 from lattice.decode import ctc_decoder
-from lattice.graphs import topologies, transducer_grid
+from lattice.graphs import markov_chain, topologies, transducer_grid
 from lattice.graphs.graph import Graph
 from lattice.losses import ctc_loss, rnnt_loss, tdt_loss
 from lattice.queries import best_path, entropy, sample_paths, top_paths, total_score
@@ -65,6 +65,12 @@ def _decoding(scores: Callable[..., torch.Tensor]) -> None:
     decoder.stream().feed(log_probs[0])
 
 
+def _chains(scores: Callable[..., torch.Tensor]) -> None:
+    chain = markov_chain(scores(_CLASSES, _CLASSES))
+    best_path(scores(1, _STEPS, _CLASSES), chain)
+    total_score(scores(1, _STEPS, _CLASSES), chain).backward()
+
+
 def _on_every_layout(query: Query, scores: Callable[..., torch.Tensor]) -> None:
     """A shared graph's kernel also depends on whether the batch is tiny, small or large."""
     for graph in _kinds_of_graph():
@@ -88,6 +94,7 @@ _PARTS = {
     "alignment": (_alignment, "forced alignment"),
     "graphs": (_graphs, "LF-MMI, and totals and posteriors of any graph"),
     "paths": (_paths, "best and drawn paths of any graph"),
+    "chains": (_chains, "HMMs and CRFs: totals, posteriors and best paths"),
     "expectations": (_expectations, "entropies, expected costs and second derivatives"),
     "decoding": (_decoding, "the decoders' search"),
 }

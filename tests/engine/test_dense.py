@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import lattice
-from lattice import Graph, GraphBatch, InputError, Leaky, Tropical, total_score
+from lattice import Graph, GraphBatch, InputError, Leaky, Log, Tropical, total_score
 from lattice.graphs import from_matrix, markov_chain
 from lattice.graphs.batch import compiled_of
 from tests.support.backends import assert_accurate, running_on
@@ -176,6 +176,23 @@ def test_every_query_agrees_with_all_paths(backend):
     torch.testing.assert_close((alpha[0, 4, :3] + final).logsumexp(0), weigh(*tensors).logsumexp(0))
 
 
+@pytest.mark.parametrize("budget", [0, INF])
+def test_best_paths_and_alphas_are_the_references(backend, budget):
+    scores, *weights = tensors = [each.round() for each in model(6, 7, 14)]  # With many ties.
+    _forbidden(*tensors)
+    scores[1, 2], scores[2, 3] = -INF, math.nan
+    chain, lengths = markov_chain(*weights), [7, 7, 7, 0, 3, 7]
+
+    def answers(name):
+        with running_on(name) as device, lattice.memory_budget(budget):
+            given = scores.to(device), chain, lengths
+            path = lattice.best_path(*given)
+            alphas = [lattice.forward_scores(*given, semiring=each) for each in (Log(), Tropical())]
+            return [each.cpu() for each in (path.score, path.labels, *(x[3:] for x in alphas))]
+
+    torch.testing.assert_close(answers(backend), answers("reference"), equal_nan=True)
+
+
 def test_ties_go_to_the_lowest_states(backend):
     transitions = torch.zeros(20, 20)
     transitions[0, 0] = -INF
@@ -256,7 +273,7 @@ def test_the_same_bits_in_any_group_of_sequences():
     check("cpu", [scores, *weights], lengths)
 
 
-@pytest.mark.parametrize("each", [False, True])
+@pytest.mark.parametrize("each", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_compiles_whole_and_maps(each):
     torch.compiler.reset()
     function = torch.compile(chained, backend="aot_eager", fullgraph=True, dynamic=each)

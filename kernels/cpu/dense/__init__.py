@@ -4,7 +4,7 @@
 |---|---|
 | `sums.py`, `maxima.py` | The back end's functions for `Log` and for `Tropical` |
 | `task.py` | Their kernels' arguments and scratch memory |
-| `product.py` | The matrix as probabilities, and products with it |
-| `forward.py`, `backward.py` | The two sweeps of `Log`, and the arcs' counts |
+| `matrix.py`, `product.py` | The weights as matrices, and products with them |
+| `forward.py`, `backward.py`, `counts.py` | The two sweeps of `Log`, and the arcs' counts |
 | `logs.py` | The exact way, for states whose probabilities are too small for float64 |
 """

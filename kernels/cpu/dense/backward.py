@@ -13,16 +13,21 @@ import math
 
 from lattice.kernels.cpu import simd
 from lattice.kernels.cpu.arrays import Array
+from lattice.kernels.cpu.dense import counts, product
+from lattice.kernels.cpu.dense.counts import BLOCK, count_block, pack_block
 from lattice.kernels.cpu.dense.logs import TRUSTED, arrivals, sum_arrivals
-from lattice.kernels.cpu.dense.product import TILE, multiply, panel_place
+from lattice.kernels.cpu.dense.product import Rows, multiply
 from lattice.kernels.cpu.dense.task import LANES, PANEL, Scratch, Shares, Task, own, row_of
-from lattice.kernels.cpu.jit import inline
+from lattice.kernels.cpu.jit import inline, specialise
 from lattice.kernels.cpu.simd.exponential import exp_double
 from lattice.kernels.cpu.simd.memory import load, read, store, write
 from lattice.kernels.cpu.threads import is_stopped
 
-BLOCK = 128
-"""The steps whose counts are made by one product."""
+_SINGLE = specialise([product, counts], "single", LANES=2 * LANES, PANEL=2 * PANEL)
+_pack_single, _count_single = _SINGLE.pack_block, _SINGLE.count_block
+
+_LARGEST_SINGLE = 2.0**64
+"""With ratios below this, what float32 loses to underflow counts less than 2^-62."""
 
 _NEGLIGIBLE = 2.0**-100
 """The largest posterior that may be dropped."""
@@ -42,17 +47,9 @@ def backward(task: Task, shares: Shares, scratch: Scratch, sequences: Array) -> 
             if math.isfinite(task.total[sequences[member]]):
                 _take_step(task, shares, scratch, member, sequences[member], step)
         if step > 0:
-            strides, shape = (scratch.kept * width, 1), (running, entered, width)
-            multiply(
-                scratch.sums,
-                step * width,
-                strides,
-                shape,
-                scratch.transposed,
-                scratch.product,
-                0,
-                width,
-            )
+            ratios = Rows(scratch.sums, step * width, scratch.kept * width)
+            out = Rows(scratch.product, 0, width)
+            multiply(ratios, 1, scratch.transposed, out, (running, entered, width), False)
     for member in range(len(sequences) if len(shares.counts) else 0):
         if math.isfinite(task.total[sequences[member]]):
             _count_arcs(task, shares, scratch, member, sequences[member])
@@ -63,14 +60,13 @@ def _begin(task: Task, shares: Shares, scratch: Scratch, member: int, sequence: 
     states, total = task.weight.shape[1], task.total[sequence]
     for state in range(scratch.width):
         write(scratch.product, member * scratch.width + state, 0.0)
-    if len(shares.counts):
-        begin, blank = sequence * shares.counts.shape[1], total if math.isnan(total) else 0.0
-        for place in range(shares.counts.shape[1]):
-            write(shares.counts, begin + place, blank)
-        for state in range(states if math.isfinite(total) else 0):
-            ending = read(scratch.extra, member * scratch.width + state)
-            write(shares.counts, begin + states + state, ending)
+    for state in range(states if len(shares.counts) and math.isfinite(total) else 0):
+        shares.counts[sequence, states + state] = read(
+            scratch.extra, member * scratch.width + state
+        )
     if math.isnan(total):
+        for place in range(shares.counts.shape[1] if len(shares.counts) else 0):
+            shares.counts[sequence, place] = math.nan
         _, steps, columns = shares.posteriors.shape
         for place in range(task.lengths[sequence] * columns):
             write(shares.posteriors, sequence * steps * columns + place, math.nan)
@@ -169,44 +165,12 @@ def _write_start(task: Task, shares: Shares, scratch: Scratch, mine: int, sequen
 
 @inline
 def _count_arcs(task: Task, shares: Shares, scratch: Scratch, member: int, sequence: int) -> None:
-    (_, states, entered), width = task.weight.shape, scratch.width
-    counts = sequence * shares.counts.shape[1] + 2 * states
-    for first in range(0, task.lengths[sequence], BLOCK):
-        depth = min(task.lengths[sequence] - first, BLOCK)
-        at, tile = row_of(scratch, member, first) * width, depth * width
-        # `block` takes the ratios in panels, and after them alpha of the rows that are multiplied.
-        for step in range(depth):
-            for column in range(0, width, LANES):
-                ratio = load(scratch.sums, at + (step + 1) * width + column, LANES)
-                store(scratch.block, panel_place(column, depth) + step * PANEL, ratio)
-        for row in range(0, states, TILE):
-            if is_stopped(scratch.counter):
-                return
-            for step in range(depth):
-                alpha = load(scratch.alpha, at + step * width + row, TILE)
-                store(scratch.block, tile + step * TILE, alpha)
-            shape = min(states - row, TILE), depth, width
-            multiply(
-                scratch.block, tile, (1, TILE), shape, scratch.block, scratch.product, 0, width
-            )
-            for src in range(row, row + shape[0]):
-                _add_counts(task, shares.counts, counts + src * entered, scratch, src)
-
-
-@inline
-def _add_counts(task: Task, counts: Array, begin: int, scratch: Scratch, src: int) -> None:
-    """Add one row of `product`, times the matrix, to the counts of the arcs from `src`."""
-    _, states, entered = task.weight.shape
-    at, whole = src % TILE * scratch.width, entered - entered % LANES
-    for dst in range(0, whole, LANES):
-        weight = load(scratch.matrix, panel_place(dst, states) + src * PANEL, LANES)
-        found = weight * load(scratch.product, at + dst, LANES)
-        store(counts, begin + dst, load(counts, begin + dst, LANES) + found)
-    for dst in range(whole, entered):
-        simd.keep_rolled()
-        weight = read(scratch.matrix, panel_place(dst, states) + src * PANEL)
-        write(
-            counts,
-            begin + dst,
-            read(counts, begin + dst) + weight * read(scratch.product, at + dst),
-        )
+    at = sequence * shares.counts.shape[1] + 2 * task.weight.shape[1]
+    for step in range(0, task.lengths[sequence], BLOCK):
+        row, depth = row_of(scratch, member, step), min(task.lengths[sequence] - step, BLOCK)
+        block = scratch.single_block
+        if not task.precise and _pack_single(task, scratch, block, row, depth) < _LARGEST_SINGLE:
+            _count_single(task, scratch, block, depth, shares.counts, at)
+        else:
+            pack_block(task, scratch, scratch.block, row, depth)
+            count_block(task, scratch, scratch.block, depth, shares.counts, at)

@@ -16,7 +16,7 @@ import numpy as np
 from lattice.kernels.cpu import simd
 from lattice.kernels.cpu.arrays import Array
 from lattice.kernels.cpu.dense.logs import TRUSTED, fill_logs, set_from_logs, sum_arrivals, times
-from lattice.kernels.cpu.dense.product import multiply
+from lattice.kernels.cpu.dense.product import Rows, multiply
 from lattice.kernels.cpu.dense.task import LANES, Scratch, Task, load_logs, own, read_frame, row_of
 from lattice.kernels.cpu.jit import inline
 from lattice.kernels.cpu.simd.exponential import exp_double, log_double, power_of_two, split_exp
@@ -38,18 +38,9 @@ def forward(task: Task, scratch: Scratch, sequences: Array) -> None:
         while task.lengths[sequences[running - 1]] < step:
             running -= 1
         if step > 0:
-            before, after = row_of(scratch, 0, step - 1) * width, row_of(scratch, 0, step) * width
-            shape = running, states, width
-            multiply(
-                scratch.alpha,
-                before,
-                (stride, 1),
-                shape,
-                scratch.matrix,
-                scratch.sums,
-                after,
-                stride,
-            )
+            before = Rows(scratch.alpha, row_of(scratch, 0, step - 1) * width, stride)
+            after = Rows(scratch.sums, row_of(scratch, 0, step) * width, stride)
+            multiply(before, 1, scratch.matrix, after, (running, states, width), False)
         for member in range(running):
             _finish_step(task, scratch, member, sequences[member], step)
 

@@ -1,70 +1,45 @@
-"""The weights as a matrix of probabilities, and products with it.
+"""The product of two matrices.
 
-A matrix is stored in panels: `PANEL` columns at a time, row after row. Each element of a product is
+The second is stored in panels: `PANEL` columns at a time, row after row. Each result is
 one chain of multiply-adds in a fixed order, so it does not depend on which rows are done together.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from lattice.kernels.cpu import simd
 from lattice.kernels.cpu.arrays import Array
-from lattice.kernels.cpu.dense.task import LANES, PANEL, Scratch, Task, load_logs
+from lattice.kernels.cpu.dense.task import LANES, PANEL, TILE
 from lattice.kernels.cpu.jit import inline
-from lattice.kernels.cpu.simd.exponential import exp_double
-from lattice.kernels.cpu.simd.memory import load, read, store, write
-
-TILE = 4
-"""The rows that are multiplied together. Their sums fill 12 of AVX2's 16 registers."""
+from lattice.kernels.cpu.simd.memory import load, read, store
 
 
-@inline
-def prepare(task: Task, scratch: Scratch, graph: int) -> None:
-    """Fill `shift` and `matrix`, and `transposed` unless it is empty.
+class Rows(NamedTuple):
+    """Where some rows of numbers lie."""
 
-    A column with NaN or `+inf` becomes zeros, so its state is always done in logs.
-    """
-    _, states, entered = task.weight.shape
-    begin = graph * states * entered
-    for column in range(0, scratch.width, LANES):
-        top, at = simd.splat(-math.inf, LANES), panel_place(column, states)
-        for state in range(states):
-            weight = load_logs(task.weight, begin + state * entered + column, entered - column)
-            store(scratch.matrix, at + state * PANEL, weight)
-            top = simd.larger(weight, top)
-        store(scratch.shift, column, top)
-        is_finite = (top > -math.inf) & (top < math.inf)
-        for place in range(at, at + states * PANEL, PANEL):
-            logs = simd.select(is_finite, load(scratch.matrix, place, LANES) - top, -math.inf)
-            store(scratch.matrix, place, exp_double(logs))
-    for state in range(scratch.width if len(scratch.transposed) else 0):
-        at = panel_place(state, entered)
-        for column in range(entered):
-            place = panel_place(column, states) + state * PANEL
-            value = read(scratch.matrix, place) if state < states else 0.0
-            write(scratch.transposed, at + column * PANEL, value)
+    array: Array
+    at: int
+    stride: int
 
 
 @inline
 def panel_place(column: int, depth: int) -> int:
     """Return where the first row of a matrix with `depth` rows has `column`."""
-    return column // PANEL * (depth - 1) * PANEL + column
+    return (column - column % PANEL) * depth + column % PANEL
 
 
 @inline
 def multiply(
-    left: Array,
-    left_at: int,
-    left_strides: tuple[int, int],  # from row to row, and from column to column
-    shape: tuple[int, int, int],  # rows, depth and columns
-    right: Array,  # [depth, columns] in panels
-    out: Array,
-    out_at: int,
-    out_stride: int,
+    left: Rows,
+    pitch: int,  # from one of its columns to the next
+    right: Array,  # in panels
+    out: Rows,
+    shape: tuple[int, int, int],  # the rows of `left`, its columns, and those of `right`
+    of_logs: bool,  # whether to add in place of multiplying, and take maxima in place of sums
 ) -> None:
-    """Write the product of `left` [rows, depth] and `right` to the rows of `out`."""
-    (rows, depth, columns), (stride, pitch) = shape, left_strides
-    nothing = simd.splat(0.0, LANES)
+    """Write the product of `left` and `right` to `out`."""
+    (rows, depth, columns), values, stride = shape, left.array, left.stride
+    nothing = simd.convert(simd.splat(-math.inf if of_logs else 0.0, LANES), right.dtype)
     zeros = nothing, nothing, nothing
     for column in range(0, columns, PANEL):
         panel = column * depth
@@ -73,23 +48,22 @@ def multiply(
             for inner in range(depth):
                 simd.keep_rolled()
                 weights = _load_panel(right, panel + inner * PANEL)
-                at = left_at + row * stride + inner * pitch
-                first = _plus_times(first, read(left, at), weights)
-                second = _plus_times(second, read(left, at + stride), weights)
-                third = _plus_times(third, read(left, at + 2 * stride), weights)
-                fourth = _plus_times(fourth, read(left, at + 3 * stride), weights)
-            at = out_at + row * out_stride + column
-            _store_panel(out, at, first)
-            _store_panel(out, at + out_stride, second)
-            _store_panel(out, at + 2 * out_stride, third)
-            _store_panel(out, at + 3 * out_stride, fourth)
+                at = left.at + row * stride + inner * pitch
+                first = _plus_times(first, read(values, at), weights, of_logs)
+                second = _plus_times(second, read(values, at + stride), weights, of_logs)
+                third = _plus_times(third, read(values, at + 2 * stride), weights, of_logs)
+                fourth = _plus_times(fourth, read(values, at + 3 * stride), weights, of_logs)
+            _store_panel(out, row, column, first)
+            _store_panel(out, row + 1, column, second)
+            _store_panel(out, row + 2, column, third)
+            _store_panel(out, row + 3, column, fourth)
         for row in range(rows - rows % TILE, rows):
             sums = zeros
             for inner in range(depth):
                 simd.keep_rolled()
-                factor = read(left, left_at + row * stride + inner * pitch)
-                sums = _plus_times(sums, factor, _load_panel(right, panel + inner * PANEL))
-            _store_panel(out, out_at + row * out_stride + column, sums)
+                factor = read(values, left.at + row * stride + inner * pitch)
+                sums = _plus_times(sums, factor, _load_panel(right, panel + inner * PANEL), of_logs)
+            _store_panel(out, row, column, sums)
 
 
 @inline
@@ -102,12 +76,19 @@ def _load_panel(array: Array, at: int) -> tuple[Any, Any, Any]:
 
 
 @inline
-def _store_panel(array: Array, at: int, values: tuple[Any, Any, Any]) -> None:
-    store(array, at, values[0])
-    store(array, at + LANES, values[1])
-    store(array, at + 2 * LANES, values[2])
+def _store_panel(out: Rows, row: int, column: int, values: tuple[Any, Any, Any]) -> None:
+    at = out.at + row * out.stride + column
+    store(out.array, at, values[0])
+    store(out.array, at + LANES, values[1])
+    store(out.array, at + 2 * LANES, values[2])
 
 
 @inline
-def _plus_times(sums: Any, factor: float, values: Any) -> tuple[Any, Any, Any]:
+def _plus_times(sums: Any, factor: float, values: Any, of_logs: bool) -> tuple[Any, Any, Any]:
+    if of_logs:  # `-inf + inf` is NaN, which `larger` drops: an impossible factor wins.
+        return (
+            simd.larger(values[0] + factor, sums[0]),
+            simd.larger(values[1] + factor, sums[1]),
+            simd.larger(values[2] + factor, sums[2]),
+        )
     return sums[0] + values[0] * factor, sums[1] + values[1] * factor, sums[2] + values[2] * factor

@@ -7,18 +7,22 @@ import torch
 
 from lattice.kernels.cpu import simd, threads
 from lattice.kernels.cpu.arrays import Array, aligned, packed, zeros
-from lattice.kernels.cpu.dense.backward import BLOCK, backward
+from lattice.kernels.cpu.dense.backward import backward
+from lattice.kernels.cpu.dense.counts import block_size
 from lattice.kernels.cpu.dense.forward import forward
-from lattice.kernels.cpu.dense.product import TILE, prepare
-from lattice.kernels.cpu.dense.task import PANEL, Scratch, Shares, Task, make_task, own
+from lattice.kernels.cpu.dense.matrix import prepare
+from lattice.kernels.cpu.dense.task import (
+    Scratch,
+    Shares,
+    Task,
+    make_task,
+    own,
+    padded,
+    run_in_groups,
+)
 from lattice.kernels.cpu.jit import kernel
 from lattice.kernels.cpu.simd.memory import take_ticket
 from lattice.kernels.interface import Posteriors, Sweep
-
-_CACHED_SLOTS = 2**14
-"""A matrix of this size stays in the cache, so a larger group of sequences would gain nothing."""
-
-_LARGEST_GROUP = 16
 
 
 def total(sweep: Sweep) -> torch.Tensor:
@@ -35,7 +39,7 @@ def advance(sweep: Sweep, later_steps: int) -> torch.Tensor:
 
 def row_bytes(sweep: Sweep) -> int:
     """That is for one sequence. Threads and groups of sequences take what else the budget has."""
-    return 8 * (3 * _padded(sweep.start.shape[1]) + 2)
+    return 8 * (3 * padded(sweep.start.shape[1]) + 2)
 
 
 def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Posteriors:
@@ -49,7 +53,7 @@ def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Post
         posteriors=values.numpy(),
         place=place,
         beta=np.full((size * with_beta, states), -np.inf),
-        counts=np.empty((size * sweep.counts, states * (2 + entered))),
+        counts=np.zeros((size * sweep.counts, states * (2 + entered))),
     )
     _run(task, shares, budget / row_bytes(sweep))
     beta = None
@@ -66,10 +70,6 @@ def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Post
         counts=None if all_counts is None else all_counts[:, 2 * states :],
         all_counts=all_counts,
     )
-
-
-def _padded(states: int) -> int:
-    return states + -states % PANEL
 
 
 def _narrowed(label: Array, width: int, size: int) -> tuple[Array, Array]:
@@ -91,20 +91,15 @@ def _sweep_forward(task: Task) -> Task:
 
 
 def _run(task: Task, shares: Shares, affordable_rows: float) -> None:
-    """Sweep groups of sequences on several threads. Neither changes any bit of a result."""
-    (graphs, states, entered), size = task.weight.shape, len(task.order)
-    longest, keeps_rows = int(task.lengths[task.order[0]]), len(shares.posteriors) > 0
-    kept, width = longest + 1 if keeps_rows else 2, _padded(states)
-    members = max(int(min(affordable_rows / kept, size)), 1)  # for all threads together
-    group = 1 if graphs > 1 else TILE if states * entered <= _CACHED_SLOTS else _LARGEST_GROUP
-    group = min(group, members, max(members // torch.get_num_threads() // TILE, 1) * TILE)
+    (_, states, entered), keeps_rows = task.weight.shape, len(shares.posteriors) > 0
+    width, kept = padded(states), int(task.lengths[task.order[0]]) + 1 if keeps_rows else 2
 
-    def work(counter: Array) -> None:
+    def work(counter: Array, group: int) -> None:
         matrix, transposed = aligned(2, width * states, np.float64)
         alpha, sums, logs = aligned(3, group * kept * width, np.float64)
         has_logs, drop = np.empty((2, group * kept))
-        product, extra = aligned(2, max(group, TILE) * width, np.float64)
-        (block,) = aligned(1, min(kept, BLOCK) * (width + TILE), np.float64)
+        product, extra = aligned(2, group * width, np.float64)
+        (block,) = aligned(1, block_size(width, kept), np.float64)
         scratch = Scratch(
             counter=counter,
             width=width,
@@ -123,11 +118,11 @@ def _run(task: Task, shares: Shares, affordable_rows: float) -> None:
             product=product,
             extra=extra,
             block=block,
+            single_block=block.view(np.float32),
         )
         _work_on_groups(task, shares, scratch)
 
-    most_threads = -(-size // group) if members == size else members // group
-    threads.run(work, most_threads, size * (longest + 1) * width * (states + 32) // 8)
+    run_in_groups(task, work, affordable_rows / kept)
 
 
 @kernel

@@ -1,20 +1,30 @@
 """What the dense kernels read and write."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from lattice.graphs.layouts.dense import Dense
-from lattice.kernels.cpu import simd
+from lattice.kernels.cpu import simd, threads
 from lattice.kernels.cpu.arrays import Array, flat, packed
 from lattice.kernels.cpu.jit import inline
-from lattice.kernels.cpu.simd.memory import load_part, read, store, write
+from lattice.kernels.cpu.simd.memory import load, load_part, read, store, write
 from lattice.kernels.interface import Sweep
 
 LANES = 4
 PANEL = 3 * LANES
 """The columns of a matrix that a product holds in registers at once."""
+
+TILE = 4
+"""The rows that are multiplied together. Their sums fill 12 of AVX2's 16 registers."""
+
+_CACHED_SLOTS = 2**14
+"""A matrix of this size stays in the cache, so a group of more than `TILE` would gain nothing."""
+
+_LARGEST_GROUP = 16
 
 
 class Task(NamedTuple):
@@ -43,7 +53,7 @@ class Shares(NamedTuple):
     posteriors: Array  # [B, T, W] zeros
     place: Array  # [G, E]: where among the W each state's posterior goes, or -1
     beta: Array  # [B, S] logs
-    counts: Array  # [B, 2 * S + S * E]: see `Posteriors.all_counts`
+    counts: Array  # [B, 2 * S + S * E] zeros: see `Posteriors.all_counts`
 
 
 class Scratch(NamedTuple):
@@ -67,9 +77,10 @@ class Scratch(NamedTuple):
     drop: Array  # [R, K]: how far each row's offset lies above that of the row before
     offset: Array  # [R]: that of the latest row. Without a path it is `-inf`, and it may be NaN.
     frame: Array  # [max(P, W)]
-    product: Array  # [max(R, 4), P]
+    product: Array  # [R, P]
     extra: Array  # [R, P]: the posteriors that do not come through a product
-    block: Array  # [steps of a block, P + 4]: the factors of the counts, packed
+    block: Array  # the factors of the counts: see `counts.py`
+    single_block: Array  # the same memory, as float32
 
 
 def make_task(sweep: Sweep, *, alphas: bool = False, last_alpha: bool = False) -> Task:
@@ -100,6 +111,25 @@ def make_task(sweep: Sweep, *, alphas: bool = False, last_alpha: bool = False) -
     )
 
 
+def padded(states: int) -> int:
+    """Return P: the length of a row."""
+    return states + -states % PANEL
+
+
+def run_in_groups(task: Task, work: Callable[[Array, int], None], affordable: float) -> None:
+    """Call `work` on several threads, with their counter and the size of a group of sequences.
+
+    All threads together hold at most `affordable` sequences, or one. No result depends on that.
+    """
+    (graphs, states, entered), size = task.weight.shape, len(task.order)
+    members = max(int(min(affordable, size)), 1)
+    group = 1 if graphs > 1 else TILE if states * entered <= _CACHED_SLOTS else _LARGEST_GROUP
+    group = min(group, members, max(members // torch.get_num_threads() // TILE, 1) * TILE)
+    most_threads = -(-size // group) if members == size else members // group
+    operations = size * (int(task.lengths[task.order[0]]) + 1) * padded(states) * (states + 32) // 8
+    threads.run(lambda counter: work(counter, group), most_threads, operations)
+
+
 @inline
 def own(array: Array, sequence: int) -> int:
     """Return the index of a sequence's graph in an array of the graphs."""
@@ -117,9 +147,11 @@ def load_logs(array: Array, at: int, left: int) -> Any:
 
     NaN becomes `+inf`, so that a maximum keeps it.
     """
-    used = min(max(left, 0), LANES)
-    logs = simd.convert(load_part(array, at if used else 0, used, -math.inf, LANES), np.float64)
-    return simd.smaller(logs, math.inf)
+    if left >= LANES:
+        logs = load(array, at, LANES)
+    else:
+        logs = load_part(array, at if left > 0 else 0, max(left, 0), -math.inf, LANES)
+    return simd.smaller(simd.convert(logs, np.float64), math.inf)
 
 
 @inline

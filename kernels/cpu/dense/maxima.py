@@ -1,0 +1,201 @@
+"""The back end's sweeps for the dense layout in `Tropical`. See `Backend` for what each returns.
+
+Alpha is float64 logs, with `+inf` for NaN, and a step is a product with maxima for its sums.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from lattice.graphs.layouts.incoming import Incoming
+from lattice.kernels.cpu import threads
+from lattice.kernels.cpu.arrays import Array, aligned, packed
+from lattice.kernels.cpu.dense.logs import times
+from lattice.kernels.cpu.dense.matrix import pack_weights
+from lattice.kernels.cpu.dense.product import Rows, multiply
+from lattice.kernels.cpu.dense.task import (
+    LANES,
+    Task,
+    load_logs,
+    make_task,
+    own,
+    padded,
+    read_frame,
+    run_in_groups,
+)
+from lattice.kernels.cpu.jit import inline, kernel
+from lattice.kernels.cpu.simd.memory import load, read, store, take_ticket
+from lattice.kernels.interface import Backtrace, Sweep
+
+
+class _Trace(NamedTuple):
+    """`Incoming`, and the `Backtrace` to fill. They are empty if no path is wanted."""
+
+    first_arc: Array
+    src: Array
+    weight: Array
+    arcs: Array  # [B, T], -1 at first
+    first: Array  # [B], likewise
+
+
+class _Scratch(NamedTuple):
+    """One thread's memory, with fields as in `Scratch`."""
+
+    counter: Array
+    group: int
+    kept: int
+    row_mask: int
+    matrix: Array  # logs
+    alpha: Array  # logs
+    frame: Array  # [P]
+
+
+_NONE = np.zeros((0, 0), np.int64)
+_NO_TRACE = _Trace(_NONE, _NONE, np.zeros((0, 0)), _NONE, _NONE.ravel())
+
+
+def total(sweep: Sweep) -> torch.Tensor:
+    return torch.from_numpy(_run(make_task(sweep)).total)
+
+
+def alphas(sweep: Sweep) -> torch.Tensor:
+    return torch.from_numpy(_run(make_task(sweep, alphas=True)).alphas)
+
+
+def advance(sweep: Sweep, later_steps: int) -> torch.Tensor:
+    return torch.from_numpy(_run(make_task(sweep, last_alpha=True)).last_alpha)
+
+
+def row_bytes(sweep: Sweep) -> int:
+    return 8 * padded(sweep.start.shape[1])
+
+
+def best_path(sweep: Sweep, incoming: Incoming, budget: float) -> Backtrace:
+    size, steps, _ = sweep.scores.shape
+    trace = _Trace(
+        first_arc=packed(incoming.first),
+        src=packed(incoming.src),
+        weight=packed(incoming.weight),
+        arcs=np.full((size, steps), -1),
+        first=np.full(size, -1),
+    )
+    task = _run(make_task(sweep), trace, budget / row_bytes(sweep))
+    return Backtrace(*map(torch.from_numpy, (task.total, trace.arcs, trace.first)))
+
+
+def _run(task: Task, trace: _Trace = _NO_TRACE, affordable_rows: float = math.inf) -> Task:
+    states, keeps_rows = task.weight.shape[1], trace is not _NO_TRACE
+    width, kept = padded(states), int(task.lengths[task.order[0]]) + 1 if keeps_rows else 2
+
+    def work(counter: Array, group: int) -> None:
+        scratch = _Scratch(
+            counter=counter,
+            group=group,
+            kept=kept,
+            row_mask=-1 if keeps_rows else 1,
+            matrix=aligned(1, width * states, np.float64)[0],
+            alpha=aligned(1, group * kept * width, np.float64)[0],
+            frame=np.empty(width),
+        )
+        _work_on_groups(task, trace, scratch)
+
+    run_in_groups(task, work, affordable_rows / kept)
+    return task
+
+
+@kernel
+def _work_on_groups(task: Task, trace: _Trace, scratch: _Scratch) -> None:
+    prepared = -1
+    while True:
+        ticket = take_ticket(scratch.counter)
+        if ticket >= -(-len(task.order) // scratch.group):
+            return
+        sequences = task.order[ticket * scratch.group : (ticket + 1) * scratch.group]
+        if prepared != own(task.weight, sequences[0]):
+            prepared = own(task.weight, sequences[0])
+            pack_weights(task, prepared, scratch.matrix, len(scratch.frame))
+        _forward(task, trace, scratch, sequences)
+
+
+@inline
+def _forward(task: Task, trace: _Trace, scratch: _Scratch, sequences: Array) -> None:
+    states, width, running = task.weight.shape[1], len(scratch.frame), len(sequences)
+    stride = scratch.kept * width
+    for step in range(task.lengths[sequences[0]] + 1):
+        if threads.is_stopped(scratch.counter):
+            return
+        while task.lengths[sequences[running - 1]] < step:
+            running -= 1
+        after = Rows(scratch.alpha, (step & scratch.row_mask) * width, stride)
+        if step > 0:
+            before = Rows(scratch.alpha, (step - 1 & scratch.row_mask) * width, stride)
+            multiply(before, 1, scratch.matrix, after, (running, states, width), True)
+        for member in range(running):
+            sequence, at = sequences[member], after.at + member * stride
+            _finish_step(task, scratch, sequence, step, at)
+            if step == task.lengths[sequence]:
+                last = _end(task, scratch, sequence, at)
+                if len(trace.first) and math.isfinite(task.total[sequence]):
+                    _trace_back(task, trace, scratch, sequence, at, last)
+
+
+@inline
+def _finish_step(task: Task, scratch: _Scratch, sequence: int, step: int, at: int) -> None:
+    """Apply the scores to the row at `at`, or make it the start."""
+    states = task.weight.shape[1]
+    if step == 0:
+        for state in range(0, states, LANES):
+            place = own(task.start, sequence) * states + state
+            store(scratch.alpha, at + state, load_logs(task.start, place, states - state))
+    else:
+        read_frame(task, scratch.frame, sequence, step - 1)
+        for state in range(0, states, LANES):
+            alpha = times(load(scratch.alpha, at + state, LANES), load(scratch.frame, state, LANES))
+            store(scratch.alpha, at + state, alpha)
+    for state in range(states if len(task.alphas) else 0):
+        task.alphas[sequence, step, state] = _with_nan(read(scratch.alpha, at + state))
+
+
+@inline
+def _end(task: Task, scratch: _Scratch, sequence: int, at: int) -> int:
+    """Write the total, given the last row's place. Returns the lowest best final state."""
+    top, best = -math.inf, 0
+    for state in range(task.weight.shape[1]):
+        alpha, final = read(scratch.alpha, at + state), task.final[own(task.final, sequence), state]
+        value = alpha + (final if final < math.inf else math.inf)
+        if value > top:
+            top, best = value, state
+        if len(task.last_alpha):
+            task.last_alpha[sequence, state] = _with_nan(alpha)
+    task.total[sequence] = _with_nan(top)
+    return best
+
+
+@inline
+def _trace_back(
+    task: Task, trace: _Trace, scratch: _Scratch, sequence: int, at: int, state: int
+) -> None:
+    """Walk back from `state`, in the last row at `at`, along the first best arcs."""
+    graph, labels = own(trace.src, sequence), own(task.label, sequence)
+    for step in range(task.lengths[sequence] - 1, -1, -1):
+        at -= len(scratch.frame)
+        frame = sequence * task.batch_stride + step * task.step_stride
+        score = read(task.scores, frame + task.label[labels, state] * task.class_stride)
+        top, best = -math.inf, -1
+        for arc in range(trace.first_arc[graph, state], trace.first_arc[graph, state + 1]):
+            value = (
+                read(scratch.alpha, at + trace.src[graph, arc]) + trace.weight[graph, arc]
+            ) + score
+            if value > top:
+                top, best = value, arc
+        if best < 0:  # The scores have changed under the sweep.
+            return
+        trace.arcs[sequence, step], state = best, trace.src[graph, best]
+    trace.first[sequence] = state
+
+
+@inline
+def _with_nan(log: float) -> float:
+    return log if log < math.inf else math.nan
