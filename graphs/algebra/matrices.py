@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from lattice.errors import InputError
+from lattice.errors import InputError, warn
 from lattice.graphs.algebra.draft import draft_of, log_sum, possible
 from lattice.graphs.core import values
 from lattice.graphs.core.arcs import EPSILON, IntArray
@@ -55,6 +55,10 @@ def from_matrix(
 ) -> Graph:
     """Return the graph with an arc from state i to state j wherever `matrix[i, j]` allows one.
 
+    A path takes a transition at every step, the first included. The usual HMM, whose first
+    observation comes from the start state itself, is `markov_chain`. So a `start` that looks like
+    an HMM's, a vector or a mapping of several states, gives a warning. `replace` gives none.
+
     Args:
         matrix: [S, S] probabilities: a SciPy sparse matrix, an array or a tensor. A tensor that
             requires gradients gets them.
@@ -81,7 +85,7 @@ def from_matrix(
     weight = _weights(entries, "matrix", log, place, (size, size))
     real = possible(weight)
     src, dst = np.divmod(place[real], max(size, 1))
-    return Graph(
+    graph = Graph(
         src=src,
         dst=dst,
         label=dst if labels is None else _labels(labels, src, dst, size),
@@ -89,6 +93,21 @@ def from_matrix(
         start=_ends(start, "start", size, log),
         final=np.zeros(size) if final is None else _ends(final, "final", size, log),
     )
+    if _is_distribution(start) and (labels is None or _tensor(labels, "labels").ndim == 1):
+        warn(
+            "from_matrix takes a transition before the first step, so the first state that scores "
+            "is not drawn from `start`, as an HMM's is. For that, use `markov_chain(log_matrix, "
+            "log_start)`. If this graph is what you want, leave `start` out and set it with "
+            "`graph.replace(start=log_start)`"
+        )
+    return graph
+
+
+def _is_distribution(start: Any) -> bool:
+    if isinstance(start, (Mapping, set, frozenset)):
+        return isinstance(start, Mapping) and len(start) > 1
+    vector = _tensor(start, "start")
+    return vector.is_floating_point() and vector.numel() > 0
 
 
 def _square(shape: tuple[int, ...]) -> int:

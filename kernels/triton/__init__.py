@@ -3,6 +3,7 @@
 `launch` picks a number format from `formats`, and runs `band_sweep` or `tiled_sweep` with it.
 """
 
+from lattice.kernels.triton.dense import sums as dense_sums
 from lattice.kernels.triton.gradient import spread
 from lattice.kernels.triton.launch import advance, alphas, best_path, posteriors, row_bytes, total
 from lattice.kernels.triton.picks import pick, unpick
@@ -12,6 +13,7 @@ __all__ = [
     "advance",
     "alphas",
     "best_path",
+    "dense_sums",
     "draw_back",
     "pick",
     "posteriors",

@@ -262,6 +262,7 @@ MATRIX = np.array([[0.5, 0.25, 0.25], [0, 0.1, 0.9], [0.3, 0, 0]])
 @pytest.mark.parametrize(
     "form", [np.array, np.ndarray.tolist, torch.tensor, sparse.csc_matrix, sparse.coo_array]
 )
+@pytest.mark.filterwarnings("ignore:from_matrix takes a transition")
 def test_a_matrix_is_a_markov_chain(form):
     start, final, labels = np.array([0.2, 0.8, 0]), np.array([0, 0.5, 1]), [1, 0, 1]
     graph = from_matrix(form(MATRIX), start=start, final={1: 0.5, 2: 1}, labels=labels)
@@ -273,6 +274,17 @@ def test_a_matrix_is_a_markov_chain(form):
     again = from_matrix(to_matrix(graph, log=True), start=graph.start, labels=labels, log=True)
     assert arc_list(again) == arc_list(graph)
     assert torch.equal(again.start, graph.start)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_start_that_looks_like_an_hmms_gives_a_warning():
+    for start in np.array([0.2, 0.8, 0]), [1.0, 0.0, 0.0], {0: 0.2, 1: 0.8}:
+        with pytest.warns(UserWarning, match="markov_chain") as caught:
+            from_matrix(MATRIX, start=start)
+        assert caught[0].filename == __file__
+    for start in 1, [0, 1], {0, 1}, {1: 0.5}:
+        from_matrix(MATRIX, start=start)
+    from_matrix(MATRIX, start=[0.2, 0.8, 0], labels=np.eye(3, dtype=int))
 
 
 def test_matrices_with_labels_for_arcs_and_with_gradients():

@@ -19,7 +19,7 @@ import torch
 
 import lattice
 from lattice import Graph, GraphBatch, decode, graphs, losses
-from lattice.compat import pychain
+from lattice.compat import pychain, torchcrf
 
 ROOT = Path(__file__).parents[2]
 TRANSCRIPTS = [[1, 2], [2, 0]], [5, 4], [2, 1]  # targets, lengths, target lengths
@@ -67,6 +67,8 @@ def make_samples():
         {"no": "N O", "on": {"O N": 0.75, "O": 0.25}}, silence="S", silence_probability=0.25
     )
     chain = pychain.ChainGraph(plain, "leaky", "ones")
+    crf = torchcrf.CRF(6, batch_first=True).double()
+    crf.load_state_dict({name: numbers(*each.shape) for name, each in crf.state_dict().items()})
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "lm.arpa").write_text(ARPA)
         lm = decode.LanguageModel(Path(folder, "lm.arpa"))
@@ -77,6 +79,7 @@ def make_samples():
         "graph with learned weights": learned,
         "batch": GraphBatch([named, learned]),
         "batch from a topology": graphs.topologies.ctc().expand([[1, 2], [2, 0]], [2, 1]),
+        "Markov chain": graphs.markov_chain(numbers(3, 3), numbers(3)),
         "symbols": graphs.SymbolTable({"x": 3, "y": 0}, epsilon="-"),
         "topology": graphs.topologies.hmm(2, skips=True),
         "topology with learned weights": topology,
@@ -96,6 +99,7 @@ def make_samples():
         "ChainGraph": chain,
         "ChainGraphBatch": pychain.ChainGraphBatch(chain, 2),
         "ChainLoss": pychain.ChainLoss(chain, 0.01, avg=False),
+        "CRF": crf,
         "CTCLoss": losses.CTCLoss(0, "sum", True, fused_log_softmax=True, delay_penalty=0.1),
         "GaussianCTCLoss": losses.GaussianCTCLoss(2.0, valueless_label=2),
         "TopologyLoss": losses.TopologyLoss(topology, "none"),
@@ -136,6 +140,7 @@ def _answer(sample):
         "ChainGraph": lambda: pychain.ChainLoss(sample)(scores, lengths[0], lines),
         "ChainGraphBatch": lambda: pychain.ChainFunction.apply(scores, lengths[0], sample),
         "ChainLoss": lambda: sample(scores, lengths[0], lines),
+        "CRF": lambda: sample(scores, scores.argmin(2)),
         "CTCLoss": lambda: sample(scores.transpose(0, 1), *TRANSCRIPTS),
         "GaussianCTCLoss": lambda: sample(scores, targets, scores, scores, *lengths),
         "TopologyLoss": lambda: sample(scores, *TRANSCRIPTS),

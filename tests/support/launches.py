@@ -3,7 +3,7 @@
 import torch
 
 import lattice
-from lattice.graphs import topologies, transducer_grid
+from lattice.graphs import markov_chain, topologies, transducer_grid
 from lattice.losses import ctc_loss, rnnt_loss
 from tests.support.random_graphs import random_batch
 
@@ -55,6 +55,11 @@ def walk(dtype, count):
     )
     lattice.top_paths(scores, graphs, k=count, validate=False)
     lattice.sample_paths(scores, graphs, samples=count, validate=False)
+
+
+def chain(states, dtype):
+    graphs = markov_chain(torch.zeros(states, states, requires_grad=True))
+    lattice.total_score(torch.zeros(2, 3, states, dtype=dtype), graphs).sum().backward()
 
 
 def ctc(steps, size, classes, width, dtype=torch.float32, **options):

@@ -87,6 +87,19 @@ def test_every_pick_for_sm_90(classes, dtype, fused, dense):
     check("sm_90", launches.ctc, 2, 1, classes, 1, dtype, fused_log_softmax=fused)
 
 
+@pytest.mark.parametrize(
+    ("target", "states", "dtype"),
+    [("sm_90", states, dtype) for states in (9, 400) for dtype in launches.SCORE_TYPES[:2]]
+    + [("gfx942", 400, torch.float32)],
+    ids=str,
+)
+def test_the_dense_kernels_never_spill(target, states, dtype):
+    driver = check(target, launches.chain, states, dtype)
+    assert driver.launches[:2] == ["dense_forward", "dense_backward"]
+    for variant in driver.variants if target == "sm_90" else []:
+        assert resources(variant)["spills"] == 0, variant[:3]
+
+
 @pytest.mark.parametrize("target", ["sm_80", "sm_100", "gfx942"])
 def test_a_sample_for_other_targets(target):
     sizes = {"neighbours": 1000, "sparse": 1100}

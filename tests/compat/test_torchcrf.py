@@ -1,0 +1,172 @@
+"""The CRF beside pytorch-crf in float64, and the manual's Baum-Welch beside hmmlearn."""
+
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from lattice import InputError
+from lattice.compat.torchcrf import CRF
+from tests.support.backends import running_on
+from tests.support.sampling import combinations
+
+pytestmark = pytest.mark.filterwarnings("ignore:where received a uint8")
+
+
+def pair(num_tags, batch_first):
+    """Return our module, loaded from pytorch-crf's, and that one in float64."""
+    theirs = pytest.importorskip("torchcrf").CRF(num_tags, batch_first)
+    for parameter in theirs.parameters():
+        torch.nn.init.normal_(parameter)
+    ours = CRF(num_tags, batch_first)
+    ours.load_state_dict(theirs.state_dict())
+    assert repr(ours) == repr(theirs) and list(ours.state_dict()) == list(theirs.state_dict())
+    return ours, theirs.double()
+
+
+def batch(num_tags, batch_first=True):
+    mask = torch.arange(6) < torch.tensor([[6], [1], [4]])
+    parts = torch.randn(3, 6, num_tags), torch.randint(num_tags, (3, 6)), mask
+    return [each if batch_first else each.transpose(0, 1).contiguous() for each in parts]
+
+
+def with_gradients(module, function, emissions, *rest):
+    emissions = emissions.detach().requires_grad_()
+    value = function(emissions, *rest)
+    return value, *torch.autograd.grad(value.sum(), [emissions, *module.parameters()])
+
+
+@combinations(
+    num_tags=(1, 5, 30),
+    batch_first=(False, True),
+    reduction=("none", "sum", "mean", "token_mean"),
+    mask_type=(None, torch.bool, torch.uint8, torch.int64),
+)
+def test_agrees_with_pytorch_crf(num_tags, batch_first, reduction, mask_type):
+    (ours, theirs), (emissions, tags, mask) = (
+        pair(num_tags, batch_first),
+        batch(num_tags, batch_first),
+    )
+    mask = None if mask_type is None else mask
+    expected = with_gradients(theirs, theirs, emissions.double(), tags, mask, reduction)
+    best = theirs.decode(emissions.double(), mask)
+    if mask is not None:  # Padding is never read.
+        emissions[~mask], tags[~mask], mask = math.nan, -100, mask.to(mask_type)
+    found = with_gradients(ours, ours, emissions, tags, mask, reduction)
+    torch.testing.assert_close(found, tuple(each.float() for each in expected))
+    assert ours.decode(emissions, mask) == best
+
+
+def test_forbidden_moves_and_half_types_on_every_back_end(backend):
+    (ours, theirs), (emissions, tags, mask) = pair(4, True), batch(4)
+    emissions, tags = emissions.bfloat16(), tags.clamp(min=1)
+    for module, never in (ours, -math.inf), (theirs, -1e4):
+        module.transitions.detach()[:, 0] = module.end_transitions.detach()[0] = never
+    expected = with_gradients(theirs, theirs, emissions.double(), tags, mask)
+    with running_on(backend) as device:
+        found = with_gradients(ours.to(device), ours, emissions.to(device), tags, mask)
+        assert ours.decode(emissions.to(device), mask) == theirs.decode(emissions.double(), mask)
+    assert found[0].dtype == torch.float32 and found[1].dtype == torch.bfloat16
+    for own, true in zip(found, expected, strict=True):
+        torch.testing.assert_close(own.cpu(), true.to(own.dtype))
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_wrong_values_are_named(is_compiled):
+    crf, (emissions, tags, mask) = CRF(4), batch(4, batch_first=False)
+    torch.compiler.reset()
+    call = torch.compile(crf, backend="aot_eager", fullgraph=True) if is_compiled else crf
+    hole, empty, unknown = mask.clone(), mask.clone(), tags.clone()
+    hole[2, 0], empty[0, 1], unknown[3, 2] = False, False, 4
+    for given, message in (
+        ((tags, hole), r"mask\[2, 0\] is 0"),
+        ((tags, empty), r"mask\[0, 1\] is 0"),
+        ((unknown, mask), r"tags\[3, 2\] is 4, but there are 4 tags"),
+    ):
+        with pytest.raises(InputError, match=message):
+            call(emissions, *given)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x, y, mask: CRF(0), "num_tags is 0"),
+        (lambda x, y, mask: CRF(5)(x, y), r"\[3, 6, 4\].*5 tags"),
+        (lambda x, y, mask: CRF(4)(x[:0], y[:0]), "one step or more"),
+        (lambda x, y, mask: CRF(4)(x, y.T), r"tags has shape \[6, 3\]"),
+        (lambda x, y, mask: CRF(4)(x, y.float()), "tags must hold integers"),
+        (lambda x, y, mask: CRF(4).decode(x, mask[1:]), r"mask has shape \[2, 6\]"),
+        (lambda x, y, mask: CRF(4, True).decode(x, mask.flip(1)), r"mask\[1, 0\] is 0"),
+        (lambda x, y, mask: CRF(4)(x, y, reduction="all"), "reduction is 'all'"),
+    ],
+)
+def test_wrong_arguments_are_named(call, message):
+    with pytest.raises(InputError, match=message):
+        call(*batch(4))
+
+
+@pytest.mark.slow
+def test_a_compiled_hugging_face_tagger_loads_pytorch_crfs_checkpoint(tmp_path):
+    transformers, torchcrf = map(pytest.importorskip, ("transformers", "torchcrf"))
+
+    def tagger(head):
+        class Tagger(transformers.BertPreTrainedModel):
+            def __init__(self, config):
+                super().__init__(config)
+                self.bert = transformers.BertModel(config, add_pooling_layer=False)
+                self.classifier = torch.nn.Linear(config.hidden_size, 5)
+                self.crf = head(5, batch_first=True)
+                self.post_init()
+
+            def forward(self, words, tags, mask):
+                emissions = self.classifier(self.bert(words, mask).last_hidden_state)
+                return -self.crf(emissions, tags, mask.bool(), reduction="token_mean")
+
+        return Tagger
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 9}
+    config = transformers.BertConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
+    theirs = tagger(torchcrf.CRF)(config).eval()
+    theirs.save_pretrained(tmp_path)
+    ours = tagger(CRF).from_pretrained(tmp_path)
+    torch.compiler.reset()
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
+    for lengths in [7, 2, 4], [3, 11, 11, 6]:
+        mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+        inputs = torch.randint(9, mask.shape), torch.randint(5, mask.shape), mask
+        found, expected = compiled(*inputs), theirs.double()(*inputs)
+        found = found, *torch.autograd.grad(found, list(ours.parameters()))
+        expected = expected, *torch.autograd.grad(expected, list(theirs.parameters()))
+        torch.testing.assert_close(found, tuple(each.float() for each in expected))
+
+
+def test_ten_iterations_of_the_manuals_baum_welch_agree_with_hmmlearn():
+    hmm = pytest.importorskip("hmmlearn.hmm")
+    page, names = (Path(__file__).parents[2] / "docs/hmm.md").read_text(), {}
+    blocks = iter(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    while "baum_welch" not in names:
+        exec(next(blocks), names)
+    transitions = torch.rand(3, 3, dtype=torch.float64) + torch.eye(3)
+    transitions[0, 1] = 0
+    start, means, deviations = torch.tensor([[0.5, 0.25, 0.25], [0, 0.5, 3], [1, 2, 1]]).double()
+    model = start, transitions / transitions.sum(1, keepdim=True), means, deviations
+
+    theirs = hmm.GaussianHMM(3, n_iter=10, tol=-np.inf, init_params="", covars_prior=0)
+    theirs.startprob_, theirs.transmat_ = start.numpy(), model[1].numpy()
+    theirs.means_, theirs.covars_ = means.numpy()[:, None], deviations.numpy()[:, None] ** 2
+    theirs.fit(names["signal"].numpy())
+    for expected in theirs.monitor_.history:
+        likelihood, _, model = names["baum_welch"](names["signal"], *model)
+        assert likelihood == pytest.approx(expected, rel=1e-10)
+    assert len(theirs.monitor_.history) == 10
+    fitted = (
+        theirs.startprob_,
+        theirs.transmat_,
+        theirs.means_[:, 0],
+        theirs.covars_[:, 0, 0] ** 0.5,
+    )
+    for found, expected in zip(model, fitted, strict=True):
+        np.testing.assert_allclose(found.numpy(), expected, rtol=0, atol=1e-9)
