@@ -102,6 +102,13 @@ def test_with_infinite_penalties_it_is_forced_align(dtype):
         assert vars(ours) == pytest.approx(vars(theirs))
 
 
+def test_a_huge_penalty_that_must_be_paid_leaves_the_rest_in_place():
+    log_probs, segments = spoken([0, 0, 1, 0, 0, 2, 2, 0]), [[5] * 9, [1, 2]]
+    assert align_segments(log_probs, segments, skip_penalty=1e30) == align_segments(
+        log_probs, segments
+    )
+
+
 def test_nothing_to_align():
     assert align_segments(spoken([1]), []) == []
     assert align_segments(spoken([1]), iter([[], []])) == [[], []]

@@ -5,9 +5,9 @@ from collections.abc import Collection
 
 from anyascii import anyascii
 
-from aligner.numerals import language_code, require_language, write_out
+from aligner.numerals import language_code, write_out
 
-__all__ = ["lost_letters", "require_language", "say", "spell", "without_punctuation"]
+__all__ = ["lost_letters", "say", "spell", "without_punctuation"]
 
 _APOSTROPHES = str.maketrans(dict.fromkeys("\u2018\u2019\u02bc\u00b4`", "'"))
 _DOTTED_I, _DOTLESS_I = "\u0130", "\u0131"

@@ -62,9 +62,10 @@ def split_segments(text: str, by_lines: bool = False) -> list[list[Written]]:
     has_capitals = text != text.lower()
 
     def ends_sentence(word: Written, following: Written) -> bool:
-        goes_on = (
-            has_capitals and _first_letter(following).islower() and following.line == word.line
-        )
+        letter = _first_letter(following)
+        is_numbered = letter.isdigit() and word.text.istitle() and len(word.text) <= 5  # Jan. 3
+        is_small = has_capitals and letter.islower()
+        goes_on = (is_small or is_numbered) and following.line == word.line
         is_end = _SENTENCE_END.search(word.text[-20:]) and not _ABBREVIATION.fullmatch(word.text)
         return following.line > word.line + 1 or bool(is_end and not goes_on)
 

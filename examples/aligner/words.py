@@ -1,5 +1,6 @@
 """Finding the time of each word: the one place where lattice is used."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 
 from aligner.labels import Labelled
+from aligner.mending import Spans, mend
 from aligner.model import ANYTHING, BLANK, COST_OF_ANYTHING, Model
 from aligner.sound import Recording
 from lattice import InputError
@@ -34,7 +36,7 @@ class Word(NamedTuple):
 
 
 class Skipped(NamedTuple):
-    """A segment that is not spoken, with the line on which it begins."""
+    """A segment or a part of one that is not spoken, with the line on which it begins."""
 
     text: str
     line: int
@@ -65,7 +67,7 @@ class _Aligner:
     """What both ways of aligning share."""
 
     def __init__(self, model: Model, recording: Recording, segments: Sequence[Segment]) -> None:
-        self._model, self._recording, self._frame = model, recording, model.hop / model.rate
+        self._model, self._recording, self.frame = model, recording, model.hop / model.rate
         gap = [] if model.delimiter is None else [model.tokens.index(model.delimiter)]
         # Only the classes in use get a column: a vocabulary may have thousands.
         used = {label for segment in segments for word in segment for label in word.labels}
@@ -86,7 +88,7 @@ class _Aligner:
     def scores(self, least: Sequence[int], window: float) -> torch.Tensor:
         """Return `Model.scores`, if the audio has room for the columns `least`."""
         recording = self._recording
-        self._require_room(least, recording.seconds / self._frame + 1)  # Before the long wait.
+        self._require_room(least, recording.seconds / self.frame + 1)  # Before the long wait.
         scores = self._model.scores(recording.at_rate(self._model.rate), self._labels, window)
         self._require_room(least, len(scores))
         return scores
@@ -95,27 +97,23 @@ class _Aligner:
         if (needed := _frames_needed(columns)) > frames:
             raise InputError(
                 f"the transcript is too long for the audio: its letters need more than "
-                f"{needed * self._frame:.2f} s, but the audio has {self._recording.seconds:.2f} s"
+                f"{needed * self.frame:.2f} s, but the audio has {self._recording.seconds:.2f} s"
             )
 
     def seconds(self, frame: int) -> float:
-        return round(min(frame * self._frame, self._recording.seconds), 6)
+        return round(min(frame * self.frame, self._recording.seconds), 6)
 
-    def words(self, segment: Segment, targets: _Targets, spans: list[TokenSpan]) -> list[Word]:
-        words = []
-        for (written, labels), place in zip(segment, targets.places, strict=True):
-            letters = spans[place]
-            start, end = self.seconds(letters[0].start), self.seconds(letters[-1].end)
-            score = sum(letter.score for letter in letters) / len(letters) if labels else 0.0
-            words.append(Word(written.text, start, end, round(score, 3)))
-        return words
+    def word(self, word: Labelled, letters: list[TokenSpan]) -> Word:
+        start, end = self.seconds(letters[0].start), self.seconds(letters[-1].end)
+        score = sum(letter.score for letter in letters) / len(letters) if word.labels else 0.0
+        return Word(word.written.text, start, end, round(score, 3))
 
     def stretches(self, heard: torch.Tensor) -> list[Stretch]:
         """Return where the [T] columns `heard` have speech. Words must be blanked out with -1."""
         columns = heard.numpy()
         frames = np.flatnonzero(~np.isin(columns, [-1, BLANK, *self.gap]))
         is_new_token = np.diff(columns, prepend=BLANK) != 0
-        is_after_pause = np.diff(frames) * self._frame > _LONGEST_PAUSE
+        is_after_pause = np.diff(frames) * self.frame > _LONGEST_PAUSE
         is_after_words = np.diff((columns < 0).cumsum()[frames]) > 0
         return [
             Stretch(self.seconds(int(run[0])), self.seconds(int(run[-1]) + 1))
@@ -140,17 +138,29 @@ def align_words(
     best = scores[:, ANYTHING] + COST_OF_ANYTHING
     unspelled = torch.maximum(scores[:, BLANK] - _UNSPELLED_PAUSE, best - _UNSPELLED_SPEECH)
     scores = torch.cat([scores, unspelled[:, None]], 1)
-    found = align_segments(scores, columns, BLANK, gap_penalty=_GAP_PENALTY)
+    align = functools.partial(align_segments, blank=BLANK, gap_penalty=_GAP_PENALTY)
+    whole = align(scores, columns)
+    found: list[list[Spans]] = [
+        [spans and spans[place] for place in own.places]
+        for own, spans in zip(targets, whole, strict=True)
+    ]
+    by_word = [[own.columns[place] for place in own.places] for own in targets]
+    mend(scores, by_word, found, align, aligner.frame)
 
     words, skipped, heard = list[Word](), [], scores.argmax(1)
-    for segment, own, spans in zip(segments, targets, found, strict=True):
-        if spans is None:
-            written = [word.written for word in segment]
-            text = "".join(" " * (not word.is_unspaced) + word.text for word in written).lstrip()
-            skipped.append(Skipped(text, written[0].line, words[-1].end if words else 0.0))
-        else:
-            words += aligner.words(segment, own, spans)
-            heard[spans[0].start : spans[-1].end] = -1
+    for segment, own in zip(segments, found, strict=True):
+        pairs = zip(segment, own, strict=True)
+        for is_skipped, run in itertools.groupby(pairs, lambda pair: pair[1] is None):
+            if is_skipped:
+                written = [word.written for word, _ in run]
+                text = "".join(" " * (not each.is_unspaced) + each.text for each in written)
+                time = words[-1].end if words else 0.0
+                skipped.append(Skipped(text.lstrip(), written[0].line, time))
+                continue
+            for word, spans in run:
+                assert spans is not None
+                words.append(aligner.word(word, spans))
+                heard[spans[0].start : spans[-1].end] = -1
     return Timing(words, skipped, aligner.stretches(heard))
 
 
@@ -165,4 +175,5 @@ def align_strictly(
     scores = aligner.scores(columns, window)
     tokens, log_probs = forced_align(scores[None], torch.tensor([columns]), blank=BLANK)
     spans = merge_tokens(tokens[0], log_probs[0].exp(), blank=BLANK)
-    return Timing(aligner.words(whole, targets, spans), [], [])
+    places = zip(whole, targets.places, strict=True)
+    return Timing([aligner.word(word, spans[place]) for word, place in places], [], [])

@@ -16,6 +16,9 @@ from lattice.errors import InputError
 from lattice.graphs.core.arcs import IntArray
 from lattice.graphs.core.building import untraced
 
+_LARGEST_PENALTY = 1e9
+"""Beside a larger one, float64 would round away the scores of the frames after a skip."""
+
 
 @untraced
 def align_segments(
@@ -48,6 +51,8 @@ def align_segments(
     blank = class_index(blank, "blank", scores.shape[1], "log_probs")
     gap_penalty = number(gap_penalty, "gap_penalty", least=0, finite=False)
     skip_penalty = number(skip_penalty, "skip_penalty", least=0, finite=False)
+    if skip_penalty < math.inf:
+        skip_penalty = min(skip_penalty, _LARGEST_PENALTY)
     rows = _read_segments(segments, scores.shape[1], blank)
     best = widened(scores.amax(1))
     for frame in (~(best < math.inf)).nonzero()[:1, 0].tolist():

@@ -164,6 +164,17 @@ def test_tokens_of_several_characters(tmp_path, capsys, kind):
     assert "note: the model cannot spell z: words are aligned without" in capsys.readouterr().err
 
 
+def test_a_segment_that_is_partly_right_keeps_its_spoken_words(models):
+    spoken = ["not", "one", "tent", "ten", "net", "tee", "note"]
+    times = record(spoken, f"{'Woo' * 30}: {' '.join(spoken)}")
+    require_times(aligned(models["upper"]), times)
+    (skipped,) = json.loads(Path("out.json").read_bytes())["skipped"]
+    assert skipped["text"] == f"{'Woo' * 30}:"
+
+    times = record([*spoken[:3], *["wow"] * 12, *spoken[3:]], " ".join(spoken))
+    require_times(aligned(models["upper"]), times[:3] + times[-4:])
+
+
 def test_a_flawed_transcript(models, capsys):
     spoken = ["net", "net", "not", "one", "tent", "tee", "ten", "won", "net"]
     text = "Woowoo wow. Not one. Wow, woowoo\nwoowoo! Woowoo ЩУ woowoo.\nTen won\n"

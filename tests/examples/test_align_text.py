@@ -14,7 +14,7 @@ pytest.importorskip("anyascii")
 pytest.importorskip("num2words")
 sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 
-from aligner import spelling
+from aligner import numerals, spelling
 from aligner.spelling import say, spell
 from aligner.transcript import read_transcript, split_segments, split_words
 
@@ -86,7 +86,7 @@ def test_a_number_too_large_for_its_language_is_read_as_digits():
     ],
 )
 def test_other_languages(word, language, expected):
-    spelling.require_language(language)
+    numerals.require_language(language)
     assert spell(say(word, language), {*expected, "i" if expected.islower() else "I"}) == expected
 
 
@@ -116,7 +116,7 @@ def test_other_languages_and_alphabets():
     assert spell("é", "e\u0301") == "e\u0301"
     assert spell("Да,OK", "да") == "да"
     with pytest.raises(InputError, match="--language is 'xx'"):
-        spelling.require_language("xx")
+        numerals.require_language("xx")
     assert doctest.testmod(spelling).failed == 0
 
 
