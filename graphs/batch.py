@@ -7,8 +7,10 @@ from typing import Any, cast, overload
 import numpy as np
 import torch
 
+from lattice._checks import flag
 from lattice.errors import InputError
 from lattice.graphs.core.building import NoValuesError, Unbuilt, untraced
+from lattice.graphs.from_tensors import listed_tensors
 from lattice.graphs.graph import FORMAT_VERSION, Graph, check_version, require_graph
 from lattice.graphs.layouts.compiled import CompiledBatch, compile_batch
 
@@ -42,6 +44,46 @@ class GraphBatch:
             self._compiled = cast(CompiledBatch, Unbuilt(error))
         else:
             self._compiled.handle()  # It cannot be made while `torch.compile` traces.
+
+    @staticmethod
+    def from_arcs(
+        src: Any,
+        dst: Any,
+        label: Any,
+        weight: Any = None,
+        *,
+        start: Any,
+        final: Any,
+        validate: bool = True,
+    ) -> "GraphBatch":
+        """Build graphs that share their N arcs and S states, but not their labels or weights.
+
+        It takes a fixed number of tensor operations on the inputs' device, and gradients reach
+        `weight`, `start` and `final`. There are no epsilons. A graph leaves an arc out by the
+        weight `-inf`, whatever its label. If no argument has a batch axis, the result serves a
+        batch of any size. `torch.compile` traces the call if `start` or `final` is [S] or [B, S].
+
+        Args:
+            src: [N] the state that each arc leaves. Keep it on the CPU, where it is read.
+            dst: [N] the state that it enters, likewise.
+            label: [N] or [B, N].
+            weight: [N] or [B, N] log weights; zeros by default.
+            start: [S] or [B, S] floating-point log weights. Or, as in `Graph.from_arcs`, a state,
+                a list of states or `{state: weight}`. Or [B, n] integers: each graph's own states.
+            final: likewise.
+            validate: whether to check the states and labels, which synchronises a GPU.
+
+        >>> import lattice
+        >>> labels = torch.tensor([[0, 0, 1, 1], [2, 2, 0, 0]])
+        >>> src, dst = [0, 1, 1, 2], [1, 1, 2, 2]
+        >>> batch = GraphBatch.from_arcs(src, dst, labels, start=0, final=[[2], [1]])
+        >>> lattice.best_path(torch.zeros(2, 2, 3), batch).labels
+        tensor([[0, 1],
+                [2, 2]])
+        """
+        validate = flag(validate, "validate")
+        tensors, is_one = listed_tensors(src, dst, label, weight, start, final, validate)
+        return as_graph_batch(CompiledBatch(tensors.start.shape[0], tensors), serves_all=is_one)
 
     def __len__(self) -> int:
         return self._compiled.size

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 
-from lattice._torch import has_modes
+from lattice._torch import has_modes, is_plain, is_transformed
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -45,6 +46,18 @@ def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if tensor.device == device:
         return tensor
     return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def zeros_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Return contiguous zeros. On a CPU they are NumPy's, which are several times cheaper."""
+    if (
+        torch.compiler.is_compiling()
+        or is_transformed()
+        or not (is_plain(tensor) and tensor.is_cpu)
+    ):
+        return tensor.new_zeros(tensor.shape)
+    memory = np.zeros(max(tensor.numel(), 1) * tensor.itemsize, np.uint8)
+    return torch.from_numpy(memory).view(tensor.dtype)[: tensor.numel()].view(tensor.shape)
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:

@@ -26,7 +26,9 @@ from lattice.graphs.graph import Graph
 from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.compiler import GraphTensors, analysis, compile_graphs, distinct_labels
 from lattice.graphs.layouts.dense import Dense
-from lattice.graphs.layouts.sparse import stack
+from lattice.graphs.layouts.listed import Listed
+from lattice.graphs.layouts.placement import Placement
+from lattice.graphs.layouts.sparse import Sparse, stack
 from lattice.semirings import Selective, Semiring
 
 Result = TypeVar("Result")
@@ -73,6 +75,8 @@ class CompiledBatch:
     @property
     def layout(self) -> str:
         """One of "band", "dense", "sparse" and "shared": the sparse layout of a single graph."""
+        if isinstance(self.tensors.arcs, Listed):
+            return self.laid_out().layout
         if isinstance(self.tensors.arcs, Dense):
             return "dense"
         if isinstance(self.tensors.arcs, Band):
@@ -112,7 +116,7 @@ class CompiledBatch:
     ) -> Result:
         if key not in memo:
             _, start, final, arcs = self.tensors
-            if isinstance(arcs, (Band, Dense)) and any_requires_grad(start, final, arcs.weight):
+            if not isinstance(arcs, Sparse) and any_requires_grad(start, final, arcs.weight):
                 return compute()
             memo[key] = compute()
         result: Result = memo[key]
@@ -130,6 +134,20 @@ class CompiledBatch:
             lambda: (GraphTensors(move(num_states), move(start), move(final), arcs), empty()),
         )
         return CompiledBatch(self.size, tensors, self.graphs, self.structure, memo, arcs_memo)
+
+    def laid_out(self) -> "CompiledBatch":
+        """Return `Listed` arcs in a layout, without gradients, and any other batch as it is."""
+        num_states, start, final, arcs = self.tensors
+        if not isinstance(arcs, Listed):
+            return self
+
+        def compute() -> CompiledBatch:
+            *ends, weight = (part.detach().double() for part in (start, final, arcs.weight))
+            layout = Placement(arcs, start.shape[1]).laid_out(weight)
+            tensors = GraphTensors(num_states, ends[0], ends[1], layout)
+            return CompiledBatch(self.size, tensors, most_labels=self.most_labels())
+
+        return self.remember(Listed, compute)
 
     def as_sparse(self, *, by_arc: bool = False) -> "CompiledBatch":
         """Return a dense batch in the sparse layout, and any other as it is."""
@@ -172,6 +190,8 @@ class CompiledBatch:
             return arcs.label.shape[1]
         if self._most_labels is not None:
             return self._most_labels
+        if isinstance(arcs, Listed):
+            return max(arcs.num_slots, 1)
         if self.graphs is None and isinstance(arcs, Band):
             return arcs.label.shape[1] * arcs.label.shape[2]
         return self.remember_for_arcs("most labels", lambda: max([1, *map(len, self._labels())]))
@@ -180,7 +200,8 @@ class CompiledBatch:
         """Return [G]: each graph's largest label, or -1. It is on the CPU if `graphs` are known."""
         if self.graphs is None:
             arcs = self.tensors.arcs
-            return (arcs if isinstance(arcs, Dense) else self.arc_list()).label.amax(1)
+            label = (arcs if isinstance(arcs, Dense) else self.arc_list()).label
+            return label.amax(1) if label.shape[1] else label.new_full((len(label),), -1)
         largest = self.remember_for_arcs(
             "largest labels", lambda: [int(own[-1]) if len(own) else -1 for own in self._labels()]
         )
@@ -233,14 +254,14 @@ class CompiledBatch:
         return [analysis(graph, distinct_labels) for graph in graphs]
 
     def _decode(self) -> tuple[Graph, ...]:
-        # Every slot of a matrix stays an arc, so that forbidding one does not renumber the others.
-        is_dense = self.layout == "dense"
-        listed = (self.tensors.arcs if is_dense else self).arc_list()
+        # Every slot of a matrix or a list stays an arc: forbidding one must not renumber the rest.
+        keeps_all = isinstance(self.tensors.arcs, (Dense, Listed))
+        listed = (self.tensors.arcs if keeps_all else self).arc_list()
         parts = self.tensors.num_states, self.tensors.start, self.tensors.final, *listed
         by_graph = (part.cpu().expand(self.size, *part.shape[1:]) for part in parts)
         graphs = []
         for size, start, final, src, dst, label, weight in zip(*by_graph, strict=True):
-            real = (weight > -math.inf) | is_dense
+            real = (weight > -math.inf) | keeps_all
             arcs = {"src": src, "dst": dst, "label": label, "weight": weight}
             arcs = {name: part[real] for name, part in arcs.items()}
             graphs.append(Graph(**arcs, start=start[:size], final=final[:size]))

@@ -11,11 +11,13 @@ from lattice.graphs.core.stand_ins import summed_arcs
 from lattice.graphs.graph import Graph
 from lattice.graphs.layouts.band import Band, common_offsets, make_band, slots_needed
 from lattice.graphs.layouts.dense import Dense, make_dense
+from lattice.graphs.layouts.listed import Listed
 from lattice.graphs.layouts.sparse import HostSlices, Sparse, make_sparse, slice_arcs, stack
 
 Result = TypeVar("Result")
 
-Layout = Band | Sparse | Dense
+Layout = Band | Sparse | Dense | Listed
+"""No kernel reads the last: `CompiledBatch.laid_out` turns it into one of the others."""
 
 
 class GraphTensors(NamedTuple):

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.functional import pad
 
 from lattice._tensors import moved
 from lattice.graphs.graph import Graph
 from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.compiled import CompiledBatch
 from lattice.graphs.layouts.dense import Dense
+from lattice.graphs.layouts.listed import Listed
 from lattice.graphs.layouts.sparse import stack
 
 
@@ -34,6 +36,8 @@ def incoming_arcs(batch: CompiledBatch, device: torch.device) -> Incoming:
     if batch.graphs is None:
         batch = batch.to(device)
         arcs = batch.tensors.arcs
+        if isinstance(arcs, Listed):
+            return _of_list(arcs, batch.most_states)
         return _of_matrix(arcs) if isinstance(arcs, Dense) else _of_band(batch)
     return batch.remember_for_arcs((Incoming, device), lambda: _of_graphs(batch, device))
 
@@ -54,6 +58,18 @@ def _of_matrix(dense: Dense) -> Incoming:
     parts = src, dst, dense.label[:, :, None], src * entered + dst, dense.weight.mT
     by_arc = [part.contiguous().flatten(1) for part in torch.broadcast_tensors(*parts)]
     return Incoming((state.clamp(max=entered) * states).repeat(count, 1), *by_arc)
+
+
+def _of_list(arcs: Listed, states: int) -> Incoming:
+    (size, count), device = arcs.weight.shape, arcs.weight.device
+    dst, order = arcs.dst[0].sort(stable=True)
+    first = moved(torch.searchsorted(dst, torch.arange(states + 1, device="cpu")), device)
+    order = moved(order, device)
+    src, dst, label, weight = (part[:, order] for part in arcs.arc_list())
+    parts = src, dst, label, order.expand(size, -1), weight.detach()
+    # Without any arc, there must still be a column to read.
+    padded = (pad(part, (0, int(count == 0))).contiguous() for part in parts)
+    return Incoming(first.repeat(size, 1), *padded)
 
 
 def _of_graphs(batch: CompiledBatch, device: torch.device) -> Incoming:

@@ -19,12 +19,12 @@ from lattice.graphs.core.learned import FIELDS
 from lattice.graphs.core.occupancy import mean_occupancy
 from lattice.graphs.core.stand_ins import for_sums
 from lattice.graphs.graph import Graph
-from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.compiled import CompiledBatch, compile_structure
 from lattice.graphs.layouts.compiler import GraphTensors, Layout
-from lattice.graphs.layouts.dense import Dense
 from lattice.graphs.layouts.incoming import Incoming, incoming_arcs
-from lattice.graphs.layouts.sparse import stack
+from lattice.graphs.layouts.listed import Listed
+from lattice.graphs.layouts.placement import Placement
+from lattice.graphs.layouts.sparse import Sparse, stack
 
 Tensor = torch.Tensor
 
@@ -53,17 +53,17 @@ def _learned_fields(graph: Graph) -> list[str]:
 
 def learned_band_values(tensors: GraphTensors) -> Tensor | None:
     """The same for a batch that tensor operations built, all of whose weights are learned."""
-    assert isinstance(tensors.arcs, (Band, Dense))
+    assert not isinstance(tensors.arcs, Sparse)
     parts = tensors.start, tensors.final, tensors.arcs.weight
     refuse_tangent(tensors.arcs.weight, "a weight")
     return _all_values(tensors) if any_requires_grad(*parts) else None
 
 
 def _all_values(tensors: GraphTensors) -> Tensor:
-    assert isinstance(tensors.arcs, (Band, Dense))
+    assert not isinstance(tensors.arcs, Sparse)
     parts = tensors.start, tensors.final, tensors.arcs.weight
     size = tensors.num_states.shape[0]
-    return torch.cat([part.flatten(1).expand(size, -1) for part in parts], 1)
+    return torch.cat([part.double().flatten(1).expand(size, -1) for part in parts], 1)
 
 
 class WeightTable:
@@ -79,6 +79,8 @@ class WeightTable:
         )
         self._structure = structure.repeated(len(learned))
         self._states = structure.start.shape[1]
+        arcs = structure.arcs
+        self._placement = Placement(arcs, self._states) if isinstance(arcs, Listed) else None
         self._is_repeated = learned.stride(0) == 0  # One graph's values, for every sequence.
         graphs = () if self._is_band else batch.distinct_graphs()
         self._has_fixed_arcs = len(graphs) == len(learned) and not any(
@@ -107,6 +109,8 @@ class WeightTable:
             known["leak"] = self._leak()
         size = max(self._batch.size, len(self.table))
         graphs, most_labels = self._batch.graphs, self._batch._most_labels
+        if self._placement is not None:
+            most_labels = self._batch.most_labels()
         return CompiledBatch(size, tensors, graphs, None, known, arcs_memo, most_labels)
 
     def _leak(self) -> Tensor:
@@ -142,6 +146,8 @@ class WeightTable:
 
     def counts(self, start: Tensor, final: Tensor, by_slot: Tensor) -> Tensor:
         """Return [B, L], given counts [B, S] of the ends and [B, N] in the order of `arc_list`."""
+        if self._placement is not None:
+            by_slot = self._placement.of_slots(by_slot)
         if self._is_band:
             return torch.cat([start, final, by_slot], 1)
         places = self._arc_places(self._structure.arcs.arc_list().weight).expand_as(by_slot)
@@ -150,7 +156,7 @@ class WeightTable:
 
     def learned_counts(self, all_counts: Tensor) -> Tensor:
         """As `counts`, given its arguments side by side."""
-        if self._is_band:
+        if self._is_band and self._placement is None:
             return all_counts
         return self.counts(*all_counts.tensor_split([self._states, 2 * self._states], 1))
 
@@ -182,6 +188,9 @@ class WeightTable:
 
     def _laid_out(self, table: Tensor, by_arc: bool) -> GraphTensors:
         arcs, states = self._structure.arcs, self._states
+        if self._placement is not None:
+            layout = self._placement.laid_out(table[:, 2 * states :])
+            return self._with_ends(table, layout.by_arc() if by_arc else layout)
 
         def weights(numbers: Tensor) -> Tensor:
             if self._is_band:

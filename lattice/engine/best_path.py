@@ -70,7 +70,8 @@ class BestPath:
         if isinstance(graphs, GraphBatch) and compiled_of(graphs).graphs is None:
             return [[label for label in path if label >= 0] for path in self.labels.tolist()]
         arcs = self._arcs.numpy(force=True)
-        listed = [graphs] * len(ends) if isinstance(graphs, Graph) else graphs
+        listed = [graphs] if isinstance(graphs, Graph) else list(graphs)
+        listed = listed * len(ends) if len(listed) == 1 else listed  # One may serve them all.
         return [
             [] if end < 0 else along(graph, np.compress(path >= 0, path), end)
             for graph, path, end in zip(listed, arcs, ends.tolist(), strict=True)

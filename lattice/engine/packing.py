@@ -21,6 +21,8 @@ from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.compiled import CompiledBatch, compile_batch, compile_shared
 from lattice.graphs.layouts.compiler import GraphTensors
 from lattice.graphs.layouts.dense import Dense
+from lattice.graphs.layouts.listed import Listed
+from lattice.graphs.layouts.sparse import Sparse
 from lattice.semirings import Selective, Semiring
 
 Graphs = Graph | GraphBatch | Sequence[Graph]
@@ -43,6 +45,8 @@ class PackedGraphs(NamedTuple):
     label: torch.Tensor | None = None
     weight: torch.Tensor | None = None
     offsets: list[int] | None = None  # None for the dense layout, which has the other five too
+    src: torch.Tensor | None = None  # `Listed` arcs have those five, and these two
+    dst: torch.Tensor | None = None
 
     def tensors(self) -> dict[str, torch.Tensor]:
         return {name: each for name, each in self._asdict().items() if torch.is_tensor(each)}
@@ -94,7 +98,7 @@ def pack(batch: CompiledBatch) -> PackedGraphs:
             return PackedGraphs(handles=handle_of(graph), learned=[learned_mask(graph)])
         return PackedGraphs(handles=batch.handle())
     num_states, start, final, band = batch.tensors
-    assert isinstance(band, (Band, Dense))
+    assert not isinstance(band, Sparse)
     return PackedGraphs(
         num_states=num_states,
         start=start,
@@ -102,6 +106,8 @@ def pack(batch: CompiledBatch) -> PackedGraphs:
         label=band.label,
         weight=band.weight,
         offsets=list(band.offsets) if isinstance(band, Band) else None,
+        src=band.src if isinstance(band, Listed) else None,
+        dst=band.dst if isinstance(band, Listed) else None,
     )
 
 
@@ -114,8 +120,11 @@ def unpack(graphs: OperatorGraphs, semiring: Semiring) -> CompiledBatch:
         if graphs.offsets is None:  # `vmap` may have repeated some of the tensors, but not all.
             size = max(map(len, given.values()))
             given = {name: each.expand(size, *each.shape[1:]) for name, each in given.items()}
-            dense = Dense(given.pop("label"), given.pop("weight"))
-            return CompiledBatch(size, GraphTensors(**given, arcs=dense))
+            label, weight = given.pop("label"), given.pop("weight")
+            arcs: Dense | Listed = Dense(label, weight)
+            if "src" in given:
+                arcs = Listed(given.pop("src")[:1], given.pop("dst")[:1], label, weight)
+            return CompiledBatch(size, GraphTensors(**given, arcs=arcs))
         band = Band(tuple(graphs.offsets), given.pop("label"), given.pop("weight"))
         return CompiledBatch(len(given["num_states"]), GraphTensors(**given, arcs=band))
     owners = owners_of(graphs.handles)

@@ -43,7 +43,7 @@ class Sweeper:
         self.weights = None if learned is None else WeightTable(self.given, learned.detach())
         if self.weights is None:
             assert self.given.structure is None
-            graphs = self.given.to(scores.device)
+            graphs = self.given.to(scores.device).laid_out()
         else:
             graphs = self.weights.batch(by_arc=counts, with_leak=call.semiring.leak > 0)
         if graphs.layout == "dense":

@@ -1,0 +1,86 @@
+"""Which frames each token takes, in a speech synthesiser."""
+
+import numpy as np
+import torch
+
+from lattice._checks import flag, floating
+from lattice._tensors import zeros_like
+from lattice.engine.validation import check_operator, on_host
+from lattice.errors import InputError
+from lattice.graphs.topology import Topology, expand_unchecked
+from lattice.queries import best_path
+
+Tensor = torch.Tensor
+
+_STAY_OR_ADVANCE = Topology(labels=[0], arcs=[(0, 0)])
+
+
+def maximum_path(value: Tensor, mask: Tensor, *, validate: bool = True) -> Tensor:
+    """Return Glow-TTS's monotonic alignment: a 1 at one token of each real frame, and else 0.
+
+    The path begins with the first token, ends with the last, and at each frame stays or advances by
+    one. Of all such paths it has the highest summed `value`; of equals, it advances soonest. The
+    result has the shape, type and device of `value`, and no gradient.
+
+    Args:
+        value: [B, tokens, frames] log-likelihoods.
+        mask: the same shape, of any type: ones for a sequence's tokens and frames, then zeros.
+        validate: whether to check the mask, and to refuse a sequence without a path, such as one
+            with more tokens than frames. Without that, it is all 0. Checking synchronises a GPU.
+
+    >>> value = torch.tensor([[[0.0, 0.0, -1.0], [-1.0, -1.0, 0.0]]])
+    >>> maximum_path(value, torch.ones(1, 2, 3))
+    tensor([[[1., 1., 0.],
+             [0., 0., 1.]]])
+    """
+    value = floating(value, "value", "B, tokens, frames").detach()
+    if not isinstance(mask, Tensor) or mask.shape != value.shape:
+        found = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
+        raise InputError(f"mask must have the shape of value, {list(value.shape)}, but is {found}")
+    size, width, steps = value.shape
+    if width == 0 or steps == 0:
+        return torch.zeros_like(value)
+    mask = mask.detach().to(value.device)
+    tokens, frames = (mask[:, :, 0] != 0).sum(1), (mask[:, 0] != 0).sum(1)
+    units = torch.arange(width, device=value.device).expand(size, -1)
+    graphs = expand_unchecked(_STAY_OR_ADVANCE, units, tokens)
+    path = best_path(value.transpose(1, 2), graphs, frames, validate=False, dtype=torch.float64)
+    token = path.labels
+    if flag(validate, "validate"):
+        token = _check_monotonic(token, path.score, mask, tokens, frames)
+    is_real = (token >= 0).to(value.dtype)
+    sequence, frame = (torch.arange(count, device=value.device) for count in (size, steps))
+    return zeros_like(value).index_put_((sequence[:, None], token.clamp(min=0), frame), is_real)
+
+
+@check_operator
+def _check_monotonic(
+    token: Tensor, total: Tensor, mask: Tensor, tokens: Tensor, frames: Tensor
+) -> Tensor:
+    is_rectangle, totals, heights, widths = on_host(
+        _is_rectangle(mask, tokens, frames), total, tokens, frames
+    )
+    for at in np.flatnonzero(~is_rectangle)[:1]:
+        raise InputError(
+            f"mask[{at}] must be a rectangle of ones that begins at the first token and the first "
+            "frame, with zeros elsewhere"
+        )
+    for at in np.flatnonzero(~np.isfinite(totals))[:1]:
+        if heights[at] > widths[at]:
+            raise InputError(
+                f"mask[{at}] has {heights[at]} tokens and {widths[at]} frames, but each token "
+                "needs a frame. Are the last two axes [tokens, frames]?"
+            )
+        cause = "NaN or +inf" if np.isnan(totals[at]) else "-inf on every path"
+        raise InputError(f"sequence {at} cannot be aligned, because value[{at}] has {cause}")
+    return token
+
+
+def _is_rectangle(mask: Tensor, tokens: Tensor, frames: Tensor) -> Tensor:
+    """Return [B]. Sums by row and by column decide it for zeros and ones, and make no copy."""
+    counted = torch.float32 if mask.dtype != torch.float64 else None
+    by_token, by_frame = mask.sum(2, dtype=counted), mask.sum(1, dtype=counted)
+    token, frame = (torch.arange(count, device=mask.device) for count in mask.shape[1:])
+    rows = by_token == (token < tokens[:, None]) * frames[:, None]
+    columns = by_frame == (frame < frames[:, None]) * tokens[:, None]
+    return rows.all(1) & columns.all(1)
