@@ -1,105 +1,183 @@
-"""Test the Triton kernels on a GPU, then time them beside the peers, and write one table.
+"""Time the Triton kernels on a GPU beside the peers, then test them there, and write one report.
 
-It needs torch, Triton, NumPy, SciPy, pytest and Hypothesis, but no network or installing.
+It needs lattice's dependencies, pytest and Hypothesis, but no network or installing. Each part runs
+in a process of its own, within a time limit, so a crash or a hang loses that part alone.
 `--rehearse` runs a small part of everything on a CPU, under Triton's interpreter, to keep this
 script working; those times mean nothing.
 """
 
 import argparse
+import importlib.util
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import lattice
-from benchmarks import workloads
+from benchmarks import gpu_workloads, workloads
 from benchmarks.measure import Work, best_times, header, megabytes, milliseconds, peak_bytes, row
-from benchmarks.workloads import Workload, ctc, on_graph, rnnt
+from benchmarks.workloads import Workload, ctc, rnnt
+
+Report = Callable[[str], None]
+Maker = Callable[..., Workload]
+"""It takes `device`."""
+
+ROOT = Path(__file__).parents[1]
+NEEDED = "triton", "numba", "pytest", "hypothesis"
 
 
-def run_tests(rehearse: bool) -> bool:
-    """Most of the time goes into compiling, so the tests are shared out among processes."""
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short"]
-    command += ["--ignore=tests/kernels/compiled", "--ignore=tests/project"]
-    command += (
-        ["tests/losses/test_ctc.py", "-k", "triton and masked"] if rehearse else ["-k", "triton"]
-    )
-    count = 1 if rehearse else min(max((os.cpu_count() or 1) - 2, 1), 14)
-
-    def run(shard: int) -> subprocess.CompletedProcess[str]:
-        environment = {
-            **os.environ,
-            "LATTICE_TEST_SHARD": f"{shard}/{count}",
-            "OMP_NUM_THREADS": "1",
-        }
-        return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-
-    with ThreadPoolExecutor(count) as pool:
-        results = list(pool.map(run, range(count)))
-    for result in results:
-        print(
-            result.stdout + result.stderr if result.returncode else result.stdout.splitlines()[-1]
-        )
-    return not any(result.returncode for result in results)
+def denominator(
+    graph: Callable[[], tuple[str, lattice.Graph]], size: int, steps: int, leak: float = 1e-5
+) -> Maker:
+    return lambda device: workloads.on_graph(*graph(), size, steps, leak, device=device)
 
 
-def chosen(rehearse: bool) -> Iterator[Workload]:
+def makers(rehearse: bool) -> list[Maker]:
+    """Return the work to time, with one of each kind first."""
+    wsj, by_arc = partial(workloads.wsj, "den"), gpu_workloads.labelled_by_arc
     if rehearse:
-        yield from (ctc(6, 2, 5, 2), rnnt(1, 3, 2, 5))
-        yield on_graph("generated", workloads.generated(20, 99, 5, True), 1, 3, 1e-5)
-        return
-    for shape in (128, 64, 32, 45), (500, 32, 32, 150), (400, 32, 500, 80), (4000, 4, 32, 1000):
-        yield ctc(*shape, device="cuda")
-    for shape in (16, 150, 40, 28), (30, 442, 104, 500), (4, 150, 20, 5000):
-        yield rnnt(*shape, device="cuda")
-    for leak in 1e-5, 0:
-        yield on_graph(*workloads.wsj("den"), 128, 700, leak, device="cuda")
+        small = denominator(partial(by_arc, 20, 99, 5), 1, 3)
+        return [partial(ctc, 6, 2, 5, 2), partial(gpu_workloads.half_rnnt, 1, 3, 2, 5), small]
+    return [
+        partial(ctc, 500, 32, 32, 150),
+        partial(gpu_workloads.half_rnnt, 32, 400, 100, 1024),
+        denominator(wsj, 128, 700),
+        partial(gpu_workloads.ctc_from_logits, 400, 32, 5000, 80),
+        partial(gpu_workloads.concatenated_ctc, 1000, 32, 32, 100),
+        denominator(partial(by_arc, 30_000, 300_000), 64, 50),
+        denominator(wsj, 16, 700),
+        partial(ctc, 500, 16, 32, 150),
+        partial(ctc, 128, 64, 32, 45),
+        partial(ctc, 400, 32, 500, 80),
+        partial(ctc, 4000, 4, 32, 1000),
+        partial(rnnt, 16, 150, 40, 28),
+        partial(rnnt, 30, 442, 104, 500),
+        partial(rnnt, 4, 150, 20, 5000),
+        denominator(wsj, 128, 700, leak=0),
+    ]
 
 
-def timings(rehearse: bool) -> Iterator[str]:
-    device = "cpu" if rehearse else "cuda"
-    yield "A rehearsal, under the interpreter" if rehearse else torch.cuda.get_device_name()
-    yield f"torch {torch.__version__}; float32, forward plus backward\n"
-    yield header("Work", "By", "ms", "Times lattice's", "Peak MB")
-    with lattice.use_backend("triton"):
-        for work in chosen(rehearse):
-            works: dict[str, Work] = {}
-            for name, run in {"lattice": work.run, **work.peers}.items():
-                try:
-                    work.check() if name == "lattice" else run()
-                    works[name] = run
-                except (AssertionError, RuntimeError) as error:
-                    yield row(work.name, name, f"failed: {str(error).splitlines()[0][:60]}", "", "")
-            if "lattice" not in works:
-                continue
-            times = best_times(list(works.values()), 1 if rehearse else 3, 0.1)
-            for (name, run), time in zip(works.items(), times, strict=True):
-                memory = megabytes(peak_bytes(run, device))
-                yield row(work.name, name, milliseconds(time), f"{time / times[0]:.3g}", memory)
+def time_one(make: Maker, device: str) -> None:
+    """Print the rows of one workload, each as soon as it is known. Then check lattice's result."""
+    torch.manual_seed(0)
+    work, own_time = make(device=device), None
+    runs: dict[str, Work] = {"lattice": work.run, **work.peers}
+    for name, run in runs.items():
+        try:
+            (time,) = best_times([run], 1 if device == "cpu" else 4, 0.1)
+        except RuntimeError as error:
+            if name == "lattice":
+                raise
+            print(row(work.name, name, f"failed: {' '.join(str(error).split())[:60]}", "", ""))
+            continue
+        own_time = own_time or time
+        cells = milliseconds(time), f"{time / own_time:.3g}", megabytes(peak_bytes(run, device))
+        print(row(work.name, name, *cells))
+    gpu_workloads.check(work, *work.run())
+
+
+def run_part(
+    name: str, arguments: list[str], seconds: float, report: Report, **environment: str
+) -> bool:
+    """Run Python, and report each line as it comes. Return whether it succeeded in time."""
+    with subprocess.Popen(
+        [sys.executable, "-u", *arguments],
+        cwd=ROOT,
+        env={**os.environ, **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as process:
+        timer = threading.Timer(seconds, process.kill)
+        timer.start()
+        try:
+            for line in process.stdout or ():
+                report(line.rstrip())
+            status, is_late = process.wait(), not timer.is_alive()
+        finally:
+            timer.cancel()
+    if status != 0:
+        reason = f"stopped after {seconds:g} s" if is_late else f"exit status {status}"
+        report(f"FAILED: {name} ({reason})")
+    return status == 0
+
+
+def run_timings(options: argparse.Namespace, report: Report) -> bool:
+    report(f"\n{header('Forward plus backward', 'By', 'ms', 'Times lattice', 'Peak MB')}")
+    command = ["-m", __spec__.name, *["--rehearse"] * options.rehearse, "--time"]
+    results = [
+        run_part(f"--time {at}", [*command, str(at)], options.seconds, report)
+        for at in range(len(makers(options.rehearse)))
+    ]
+    return all(results)
+
+
+def run_tests(options: argparse.Namespace, report: Report) -> bool:
+    """Run every test of the back end. Compiling takes most of the time, so processes share it."""
+    command = ["-m", "pytest", "-q", "--tb=short", "-m", "on_triton", "-p", "no:cacheprovider"]
+    command += [f"--ignore=tests/{each}" for each in ("kernels/compiled", "project", "examples")]
+    command += ["--continue-on-collection-errors"]
+    workers = min(max((os.cpu_count() or 1) - 2, 1), 14)
+    shards = 28
+    if options.rehearse:
+        command, shards = [*command, "tests/losses/test_ctc.py", "-k", "masked"], 1
+
+    def run(shard: int) -> bool:
+        name = f"tests {shard}/{shards}"
+        settings = {"LATTICE_TEST_SHARD": f"{shard}/{shards}", "OMP_NUM_THREADS": "1"}
+        settings["LATTICE_TEST_FULL"] = "" if options.rehearse else "1"
+        seconds = 3 * options.seconds
+        return run_part(name, command, seconds, lambda line: report(f"{name}: {line}"), **settings)
+
+    report("")
+    with ThreadPoolExecutor(workers) as pool:
+        results = list(pool.map(run, range(shards)))
+    return all(results)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("gpu-check.md"))
+    parser.add_argument("--no-tests", action="store_true", help="stop after the timings")
+    parser.add_argument("--time", type=int, metavar="N", help="time only the N-th workload, from 0")
+    limit = "the limit for a workload; a share of the tests gets three times as long"
+    parser.add_argument("--seconds", type=float, default=180, help=limit)
     options = parser.parse_args()
     if options.rehearse:
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     elif not torch.cuda.is_available():
         parser.error("torch finds no GPU")
-    passed = run_tests(options.rehearse)
-    torch.manual_seed(0)
+    if options.time is not None:
+        with lattice.use_backend("triton"):
+            time_one(makers(options.rehearse)[options.time], "cpu" if options.rehearse else "cuda")
+        return
+
     with options.out.open("w") as file:
-        print(f"The tests {'passed' if passed else 'FAILED'}.", file=file)
-        for line in timings(options.rehearse):
-            print(line, flush=True)
-            print(line, file=file)
-            passed &= "| lattice | failed" not in line
-    sys.exit(0 if passed else "Some checks failed: see above.")
+        lock = threading.Lock()
+
+        def report(line: str) -> None:
+            with lock:
+                print(line, flush=True)
+                print(line, file=file, flush=True)
+
+        report("A rehearsal on a CPU" if options.rehearse else torch.cuda.get_device_name())
+        missing = [name for name in NEEDED if importlib.util.find_spec(name) is None]
+        if missing:
+            report(f"Parts will fail without: {', '.join(missing)}")
+        passed = run_timings(options, report)
+        report("")
+        check = ["-m", "lattice", "check", "--backend", "triton"]
+        passed &= run_part("lattice check", check, options.seconds, report)
+        passed &= options.no_tests or run_tests(options, report)
+        report("\nEverything passed." if passed else "\nSome parts FAILED: see above.")
+    sys.exit(0 if passed else 1)
 
 
 if __name__ == "__main__":

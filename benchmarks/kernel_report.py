@@ -12,52 +12,30 @@ from benchmarks.measure import header, row
 # The tests' own driver and calls, so that the report is of what they check.
 driver, launches = (import_module(f"tests.support.{name}") for name in ("driver", "launches"))
 
+PARTS = {1: ", first half", 2: ", second half"}
+
 
 def main() -> None:
     def gradient(layout: str, by_state: bool, leak: float, states: int) -> None:
         launches.sweep(layout, by_state, leak, torch.float32, states, "gradient")
 
     calls = {
-        "CTC, 128 states": partial(launches.ctc, 2, 1, 32, 60),
-        "CTC, 1,024 states": partial(launches.ctc, 2, 1, 32, 500),
-        "CTC, more states": partial(launches.ctc, 2, 1, 32, 1000),
-        "RNN-T, V=500": partial(launches.rnnt, 1, 2, 100, 500),
-        "RNN-T, V=28": partial(launches.rnnt, 1, 2, 100, 28),
-        "shared, by state, Leaky": partial(gradient, "shared", True, 0.1, 3000),
-        "sparse, by arc, Log": partial(gradient, "sparse", False, 0.0, 500),
+        "CTC, 256 states": partial(launches.ctc, 2, 1, 32, 120),
+        "RNN-T, bfloat16, V=1024": partial(launches.rnnt, 1, 2, 100, 1024, torch.bfloat16),
+        "shared, by state, `Leaky`": partial(gradient, "shared", True, 0.1, 3000),
     }
-    print(f"Triton {triton.__version__}, sm_90, float32\n")
-    print(
-        header(
-            "Call",
-            "Kernel",
-            "Warps",
-            "Registers",
-            "Spills",
-            "Shared bytes",
-            "Inner loops: instructions / barriers",
-        )
-    )
+    print(f"Triton {triton.__version__}, sm_90\n")
+    names = "Warps", "Registers", "Spilled bytes", "Inner loops: instructions / barriers"
+    print(header("Call", "Kernel", *names))
     for name, call in calls.items():
         with driver.compiling_for("sm_90") as compiler, lattice.use_backend("triton"):
             call()
         for variant in compiler.variants:
-            used = driver.resources(variant)
-            direction = {True: ", forward", False: ", backward", None: ""}[
-                variant.constants.get("FORWARD")
-            ]
-            loops = ", ".join(f"{size} / {barriers}" for size, barriers in used["loops"])
-            print(
-                row(
-                    name,
-                    f"`{variant.name}`{direction}",
-                    variant.warps,
-                    used["registers"],
-                    used["spills"],
-                    variant.shared,
-                    loops,
-                )
-            )
+            numbers, loops = variant.constants.get("numbers"), driver.inner_loops(variant)
+            kernel = f"`{variant.name}`{PARTS.get(variant.constants.get('PART'), '')}"
+            kernel += f", `{numbers.name}`" if numbers else ""
+            sizes = ", ".join(f"{size} / {barriers}" for size, barriers in loops)
+            print(row(name, kernel, variant.warps, *driver.usage(variant).values(), sizes))
 
 
 if __name__ == "__main__":

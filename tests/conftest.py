@@ -49,7 +49,8 @@ def pytest_collection_modifyitems(items):
 
     for item in items:
         backend = getattr(getattr(item, "callspec", None), "params", {}).get("backend")
-        is_kernel_test = item.path.parent.name == "compiled" or item.path.stem in _KERNEL_TESTS
+        is_compiled = item.path.parent.name == "compiled"
+        is_kernel_test = is_compiled or item.path.stem.startswith(_KERNEL_TESTS)
         if backend == "triton" and item.originalname in _NOT_EMULATED:
             item.add_marker(pytest.mark.skipif(IS_EMULATED, reason="left to the interpreter"))
         elif backend == "triton" or is_kernel_test:

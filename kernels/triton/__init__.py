@@ -4,8 +4,9 @@
 """
 
 from lattice.kernels.triton.dense import sums as dense_sums
-from lattice.kernels.triton.gradient import spread
+from lattice.kernels.triton.gradient import spread, spread_less_softmax
 from lattice.kernels.triton.launch import advance, alphas, best_path, posteriors, row_bytes, total
+from lattice.kernels.triton.logits import normalise
 from lattice.kernels.triton.picks import pick, unpick
 from lattice.kernels.triton.walks import draw_back, rank_back
 
@@ -15,11 +16,13 @@ __all__ = [
     "best_path",
     "dense_sums",
     "draw_back",
+    "normalise",
     "pick",
     "posteriors",
     "rank_back",
     "row_bytes",
     "spread",
+    "spread_less_softmax",
     "total",
     "unpick",
 ]

@@ -1,16 +1,12 @@
 """Elementwise kernels between the caller's logs and a number format's words."""
 
-from typing import TYPE_CHECKING, Any
-
 import torch
 
 import triton
 import triton.language as tl
 from lattice.kernels.interface import Sweep
-from lattice.kernels.triton.jit import helper, kernel, launch
-
-if TYPE_CHECKING:  # The formats import this module.
-    from lattice.kernels.triton.formats import Format
+from lattice.kernels.triton.formats import Format
+from lattice.kernels.triton.jit import kernel, launch
 
 BLOCK = tl.constexpr(1024)
 THREADS = 256
@@ -21,7 +17,7 @@ def as_floats(logs: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(logs) if logs.is_complex() else logs
 
 
-def to_words(logs: torch.Tensor, numbers: "Format") -> torch.Tensor:
+def to_words(logs: torch.Tensor, numbers: Format) -> torch.Tensor:
     """Return logs of any shape as words, with one more axis for the words of a value."""
     words = logs.new_empty(*logs.shape, numbers.WORDS, dtype=torch.int64)
     launch(
@@ -36,9 +32,9 @@ def to_words(logs: torch.Tensor, numbers: "Format") -> torch.Tensor:
     return words
 
 
-def to_logs(sweep: Sweep, words: torch.Tensor, numbers: "Format") -> torch.Tensor:
-    """Return [B, R, S, WORDS] words as [B, R, S] logs. Padding is not read, and gives `-inf`."""
-    size, rows, states, _ = words.shape
+def to_logs(sweep: Sweep, words: torch.Tensor, numbers: Format) -> torch.Tensor:
+    """Return [B, R, S * WORDS] words as [B, R, S] logs. Padding is not read, and gives `-inf`."""
+    (size, rows, _), states = words.shape, sweep.start.shape[1]
     logs = sweep.start.new_empty(size, rows, states)
     launch(
         decode,
@@ -76,15 +72,9 @@ def decode(
     states: tl.int64,
     numbers: tl.constexpr,
 ) -> None:
-    sequence, at = own_tile(rows * states)
+    program, tiles = tl.program_id(0).to(tl.int64), (rows * states + BLOCK - 1) // BLOCK
+    sequence, at = program // tiles, program % tiles * BLOCK + tl.arange(0, BLOCK)
     length = tl.minimum(tl.maximum(tl.load(lengths + sequence), 0), rows - 1)
     is_real = (at < (length + 1) * states) & (at % states < tl.load(num_states + sequence))
     place = sequence * rows * states + at
     numbers.store_log(logs, place, numbers.load(words, place, is_real), at < rows * states)
-
-
-@helper
-def own_tile(count: tl.tensor) -> Any:
-    """Return this program's sequence, and its `BLOCK` places among that sequence's `count`."""
-    program, tiles = tl.program_id(0).to(tl.int64), (count + BLOCK - 1) // BLOCK
-    return program // tiles, program % tiles * BLOCK + tl.arange(0, BLOCK)

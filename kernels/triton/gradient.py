@@ -1,27 +1,57 @@
 """From posteriors to a gradient."""
 
+from typing import Any
+
 import torch
 
 import triton
 import triton.language as tl
 from lattice.kernels.interface import GradientShape
-from lattice.kernels.triton.jit import kernel, launch, size_class
-
-_TILE = 1024
+from lattice.kernels.triton.jit import helper, kernel, launch
+from lattice.kernels.triton.logit_tiles import (
+    exponential,
+    load_tiles,
+    own_frames,
+    store_rounded,
+    tiles_at,
+    tiling_for,
+)
 
 
 def spread(
     values: torch.Tensor, columns: torch.Tensor, upstream: torch.Tensor, shape: GradientShape
 ) -> torch.Tensor:
     """See `Backend.spread`."""
-    gradient = shape.empty(values)
-    size, steps, classes = shape.sizes
-    block = size_class(classes, (32, 128, _TILE))
+    values = values.contiguous()
+    return _scaled(values, upstream, shape, logits=values, normalisers=None)
+
+
+def spread_less_softmax(
+    logits: torch.Tensor,
+    normalisers: torch.Tensor,
+    values: torch.Tensor,
+    columns: torch.Tensor,
+    upstream: torch.Tensor,
+    shape: GradientShape,
+    overwrite: bool,
+) -> torch.Tensor:
+    """See `FusingBackend.spread_less_softmax`."""
+    return _scaled(values.contiguous(), upstream, shape, logits, normalisers.contiguous())
+
+
+def _scaled(
+    values: torch.Tensor,
+    upstream: torch.Tensor,
+    shape: GradientShape,
+    logits: torch.Tensor,
+    normalisers: torch.Tensor | None,
+) -> torch.Tensor:
+    gradient, (size, steps, classes) = shape.empty(values), shape.sizes
+    tiling = tiling_for(values, gradient, logits)
     launch(
         scale_frames,
-        programs=size * triton.cdiv(steps, _TILE // block),
-        threads=128,
-        values=values.contiguous(),
+        programs=size * triton.cdiv(steps, tiling.ROWS),
+        values=values,
         upstream=upstream,
         upstream_stride=upstream.stride(0),
         gradient=gradient,
@@ -29,15 +59,20 @@ def spread(
         step_stride=gradient.stride(1),
         steps=steps,
         classes=classes,
-        FRAMES=_TILE // block,
-        BLOCK=block,
+        logits=logits,
+        logits_batch_stride=logits.stride(0),
+        logits_step_stride=logits.stride(1),
+        logits_class_stride=logits.stride(2),
+        normalisers=values if normalisers is None else normalisers,
+        LESS_SOFTMAX=normalisers is not None,
+        **tiling._asdict(),
     )
     return gradient
 
 
 @kernel
 def scale_frames(
-    values: tl.tensor,  # [B, T, C]: the posteriors
+    values: tl.tensor,  # [B, T, C], contiguous: the posteriors
     upstream: tl.tensor,  # [B]
     upstream_stride: tl.int64,
     gradient: tl.tensor,  # [B, T, C]: the result
@@ -45,17 +80,70 @@ def scale_frames(
     step_stride: tl.int64,
     steps: tl.int64,
     classes: tl.int64,
-    FRAMES: tl.constexpr,  # the frames that one program takes
-    BLOCK: tl.constexpr,  # the classes in a tile
+    logits: tl.tensor,  # [B, T, C], if `LESS_SOFTMAX`
+    logits_batch_stride: tl.int64,
+    logits_step_stride: tl.int64,
+    logits_class_stride: tl.int64,
+    normalisers: tl.tensor,  # [B, T, 2] float64, likewise
+    LESS_SOFTMAX: tl.constexpr,
+    PARTS: tl.constexpr,  # This and the rest are a `Tiling`.
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    VECTOR: tl.constexpr,
 ) -> None:
-    program, tiles = tl.program_id(0).to(tl.int64), (steps + FRAMES - 1) // FRAMES
-    sequence, step = program // tiles, (program % tiles * FRAMES + tl.arange(0, FRAMES))[:, None]
-    scale = tl.load(upstream + sequence * upstream_stride).to(gradient.dtype.element_ty)
+    kind: tl.constexpr = values.dtype.element_ty
+    sequence, step = own_frames(steps, ROWS)
+    frame, out = sequence * steps + step, gradient + sequence * batch_stride + step * step_stride
+    shares = values + frame * classes
+    scale = tl.load(upstream + sequence * upstream_stride).to(kind)
+    to_write = tl.where(step < steps, classes, 0)
+    to_read = tl.where(scale == 0, 0, to_write)
+    if LESS_SOFTMAX:
+        to_read = tl.where(_has_posteriors(shares, to_read, PARTS, WIDTH, VECTOR), classes, 0)
+        top = tl.load(normalisers + 2 * frame, to_read > 0, other=0).to(kind)
+        inverse = (1 / tl.load(normalisers + 2 * frame + 1, to_read > 0, other=1)).to(kind)
+        logits += sequence * logits_batch_stride
+        rows = logits + step * logits_step_stride
     begin = classes * 0
     while begin < classes:
-        column = begin + tl.arange(0, BLOCK)[None, :]
-        is_inside = (step < steps) & (column < classes)
-        share = tl.load(values + (sequence * steps + step) * classes + column, is_inside, other=0)
-        place = gradient + sequence * batch_stride + step * step_stride + column
-        tl.store(place, tl.where(scale == 0, 0, share * scale), is_inside)
-        begin += BLOCK
+        share = _load_shares(*tiles_at(shares, 1, begin, to_read, PARTS, WIDTH, VECTOR))
+        if LESS_SOFTMAX:
+            stride = logits_class_stride
+            x = load_tiles(*tiles_at(rows, stride, begin, to_read, PARTS, WIDTH, VECTOR))
+        places, masks = tiles_at(out, 1, begin, to_write, PARTS, WIDTH, VECTOR)
+        for part in tl.static_range(PARTS):
+            value = share[part]
+            if LESS_SOFTMAX:
+                value -= exponential(x[part] - top[:, None]) * inverse[:, None]
+            store_rounded(places[part], value * scale, masks[part])
+        begin += PARTS * WIDTH
+
+
+@helper
+def _load_shares(places: tl.tuple, masks: tl.tuple) -> Any:
+    tiles = ()  # type: Any
+    for part in tl.static_range(len(places)):
+        tiles += (tl.load(places[part], masks[part], other=0),)
+    return tiles
+
+
+@helper
+def _has_posteriors(
+    shares: tl.tensor,
+    count: tl.tensor,
+    PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> Any:
+    """Return which frames are not all 0. Each is read only until that shows."""
+    found, last = count < 0, tl.max(count, 0)
+    begin = last * 0
+    while begin < last:
+        tiles = _load_shares(*tiles_at(shares, 1, begin, count, PARTS, WIDTH, VECTOR))
+        sums = tiles[0]
+        for part in tl.static_range(1, PARTS):
+            sums += tiles[part]
+        found |= tl.sum(sums, 1) != 0
+        count = tl.where(found, 0, count)
+        begin, last = begin + PARTS * WIDTH, tl.max(count, 0)
+    return found

@@ -1,11 +1,6 @@
-"""Choosing a sweep kernel, and giving it its memory.
+"""Choosing a sweep kernel, and giving it its memory."""
 
-Kernels are launched by keyword, and the functions that return `Arguments` each name one group.
-An array with the first axis G holds one graph for each sequence, or one for all. Its `_stride`
-leads from one sequence's graph to the next, and so is 0 for a single graph.
-"""
-
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -14,15 +9,13 @@ from lattice._tensors import constant
 from lattice.graphs.layouts.band import MOST_SLOTS, Band
 from lattice.graphs.layouts.compiler import Layout
 from lattice.graphs.layouts.incoming import Incoming
-from lattice.graphs.layouts.sparse import Slices, Sparse
 from lattice.kernels.interface import Backtrace, Posteriors, Sweep
-from lattice.kernels.triton import convert, trace
+from lattice.kernels.triton import arguments, convert, grouped_arcs, spans, trace
+from lattice.kernels.triton.arguments import Arguments, or_unused, with_strides
 from lattice.kernels.triton.band_sweep import band_sweep
-from lattice.kernels.triton.formats import Format, format_for
+from lattice.kernels.triton.formats import Format, format_for, tries_for
 from lattice.kernels.triton.jit import launch, size_class
 from lattice.kernels.triton.tiled_sweep import tiled_sweep
-
-Arguments = dict[str, Any]
 
 _BAND_BLOCKS = (128, 256, 512, 1024)
 _TILED_BLOCKS = (128, 512, 1024)
@@ -35,58 +28,60 @@ _MOST_NARROW_SITES = 8192
 
 
 class _Wanted(NamedTuple):
-    """What a sweep is asked to fill. `sums` asks for the backward sweep."""
+    """What a sweep is asked to fill besides its totals. `posteriors` asks for both directions."""
 
-    alpha: torch.Tensor | None = None  # [B, T + 1, S, WORDS]
-    sums: torch.Tensor | None = None  # [B, T, C] fixed-point zeros; needs `alpha`
+    rows: torch.Tensor | None = None  # [B, T + 1, ...] words: alpha, unless both directions use it
+    last_row: torch.Tensor | None = None  # [B, S] logs: alpha at the end, or else beta at step 0
+    posteriors: torch.Tensor | None = None  # [B, T, C]; needs `rows`
+    sums: torch.Tensor | None = None  # [B, T, C] fixed point, which may be a view of `posteriors`
     units: torch.Tensor | None = None  # [B]: the format's `units` for `sums` and `counts`
-    counts: torch.Tensor | None = None  # [B, N] fixed-point zeros; needs `sums`
+    counts: torch.Tensor | None = None  # [B, N] fixed-point zeros
+    spare_bytes: float = 0  # the memory that may be spent on speed
 
-
-class _Swept(NamedTuple):
-    """What every sweep fills."""
-
-    totals: torch.Tensor  # [B] logs
-    last_row: torch.Tensor  # [B, 1, S, WORDS]: alpha at the end, or beta at step 0 given `sums`
+    def parts(self) -> tuple[int, ...]:
+        """Return each launch's `PART`."""
+        if self.posteriors is None:
+            return (spans.WHOLE.value,)
+        return spans.FIRST_HALF.value, spans.SECOND_HALF.value
 
 
 def total(sweep: Sweep) -> torch.Tensor:
     """See `Backend.total`."""
-    return _run(sweep, format_for(sweep), _Wanted()).totals
+    return _run(sweep, tries_for(sweep), _Wanted())
 
 
 def advance(sweep: Sweep, later_steps: int) -> torch.Tensor:
     """See `Backend.advance`."""
-    numbers = format_for(sweep)
-    return convert.to_logs(sweep, _run(sweep, numbers, _Wanted()).last_row, numbers)[:, 0]
+    alpha = _empty_logs(sweep)
+    _run(sweep, tries_for(sweep), _Wanted(last_row=alpha))
+    return alpha
 
 
 def row_bytes(sweep: Sweep) -> int:
     """See `Backend.row_bytes`."""
-    words: int = len(sweep.scores) * sweep.start.shape[1] * format_for(sweep).WORDS
-    return words * torch.int64.itemsize
+    return len(sweep.scores) * _row_words(sweep, tries_for(sweep)) * torch.int64.itemsize
 
 
 def alphas(sweep: Sweep) -> torch.Tensor:
     """See `Backend.alphas`."""
     numbers = format_for(sweep)
-    alpha = _empty_rows(sweep, numbers, sweep.scores.shape[1] + 1)
-    _run(sweep, numbers, _Wanted(alpha))
+    alpha = _empty_rows(sweep, [numbers])
+    _run(sweep, [numbers], _Wanted(alpha))
     return convert.to_logs(sweep, alpha, numbers)
 
 
 def best_path(sweep: Sweep, incoming: Incoming, budget: float) -> Backtrace:
     """See `Backend.best_path`."""
     numbers, (size, steps, _) = format_for(sweep), sweep.scores.shape
-    alpha = _empty_rows(sweep, numbers, steps + 1)
-    totals = _run(sweep, numbers, _Wanted(alpha)).totals
+    alpha = _empty_rows(sweep, [numbers])
+    totals = _run(sweep, [numbers], _Wanted(alpha))
     arcs, first = sweep.lengths.new_full((size, steps), -1), sweep.lengths.new_empty(size)
     launch(
         trace.trace_back,
         programs=size,
         threads=trace.BLOCK.value,
-        **_batch(sweep),
-        **_with_strides(final=sweep.final, first_arc=incoming.first, weight=incoming.weight),
+        **arguments.batch(sweep),
+        **with_strides(final=sweep.final, first_arc=incoming.first, weight=incoming.weight),
         src=incoming.src,
         label=incoming.label,
         totals=totals,
@@ -100,182 +95,165 @@ def best_path(sweep: Sweep, incoming: Incoming, budget: float) -> Backtrace:
 
 def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Posteriors:
     """See `Backend.posteriors`."""
-    numbers, arcs = format_for(sweep), sweep.graphs.tensors.arcs
-    size, steps, _ = sweep.scores.shape
-    sites = sweep.start.shape[1] if arcs.by_state else arcs.num_slots
-    sum_type = numbers.SUM_TYPE if sites <= _MOST_NARROW_SITES else torch.int64
-    sums = sweep.scores.new_zeros(sweep.scores.shape, dtype=sum_type)
-    counts = sums.new_zeros(size, arcs.num_slots, dtype=torch.int64) if sweep.counts else None
-    units = numbers.units(sweep, total)
-    alpha = _empty_rows(sweep, numbers, steps + 1)
-    totals, beta = _run(sweep, numbers, _Wanted(alpha, sums=sums, units=units, counts=counts))
-    del alpha  # The posteriors may take its memory.
-    return Posteriors(
-        total=totals,
-        values=numbers.to_posteriors(sweep, sums, totals, units),
-        columns=sweep.lengths.new_empty(size, 0),
-        beta=convert.to_logs(sweep, beta, numbers)[:, 0] if with_beta else None,
-        counts=None if counts is None else numbers.to_counts(sweep, counts, units),
+    tries, size = tries_for(sweep), len(sweep.scores)
+    exact, slots = tries[-1], sweep.graphs.tensors.arcs.num_slots
+    units = exact.units(sweep, total)
+    values, rows = sweep.scores.new_empty(sweep.scores.shape), _empty_rows(sweep, tries)
+    wanted = _Wanted(
+        rows,
+        last_row=_empty_logs(sweep) if with_beta else None,
+        posteriors=values,
+        sums=_empty_sums(sweep, exact, values),
+        units=units,
+        counts=rows.new_zeros(size, slots) if sweep.counts else None,
+        spare_bytes=budget - rows.nbytes,
     )
+    totals = _run(sweep, tries, wanted)
+    counts = None if wanted.counts is None else exact.to_counts(sweep, wanted.counts, units)
+    return Posteriors(totals, values, rows.new_empty(size, 0), wanted.last_row, counts)
 
 
-def _run(sweep: Sweep, numbers: Format, wanted: _Wanted) -> _Swept:
-    """Sweep forward, and backward too if posteriors are wanted, with the kernel that suits."""
-    arcs = sweep.graphs.tensors.arcs
-    swept = _Swept(sweep.start.new_empty(len(sweep.scores)), _empty_rows(sweep, numbers, 1))
+def _run(sweep: Sweep, tries: list[Format], wanted: _Wanted) -> torch.Tensor:
+    """Sweep with the kernel that suits, and return the totals."""
+    arcs, totals = sweep.graphs.tensors.arcs, sweep.start.new_empty(len(sweep.scores))
+    last_row = totals if wanted.last_row is None else wanted.last_row
     common = dict(
-        **_batch(sweep),
-        **_with_strides(start=sweep.start, final=sweep.final),
-        totals=convert.as_floats(swept.totals),
-        last_row=swept.last_row,
-        alpha=_or_unused(wanted.alpha, sweep),
-        sums=_or_unused(wanted.sums, sweep),
-        units=_or_unused(wanted.units, sweep),
+        **arguments.batch(sweep),
+        **with_strides(start=sweep.start, final=sweep.final),
+        totals=convert.as_floats(totals),
+        last_row=convert.as_floats(last_row),
+        has_last_row=int(wanted.last_row is not None),
+        rows=or_unused(wanted.rows, sweep),
+        sums=or_unused(wanted.sums, sweep),
+        posteriors=or_unused(wanted.posteriors, sweep),
+        units=or_unused(wanted.units, sweep),
         BY_STATE=arcs.by_state,
-        KEEP=wanted.alpha is not None,
-        numbers=numbers,
     )
-    is_plain = sweep.semiring.leak == 0 and wanted.counts is None
-    if isinstance(arcs, Band) and is_plain and _fits_registers(arcs, sweep.start.shape[1], numbers):
-        _launch_band(sweep, arcs, wanted, common)
+    is_plain = sweep.semiring.leak == 0 and wanted.counts is None and len(tries) == 1
+    if isinstance(arcs, Band) and is_plain and _fits_registers(sweep, arcs, tries[0]):
+        _launch_band(sweep, arcs, tries[0], wanted, common)
     else:
-        _launch_tiled(sweep, numbers, wanted, common)
-    return swept
+        are_done = totals.new_empty(len(totals), len(wanted.parts()), dtype=torch.bool)
+        for at, numbers in enumerate(tries):
+            retry = {"are_done": are_done, "is_second_try": int(at > 0)}
+            _launch_tiled(sweep, numbers, wanted, {**common, **retry})
+    return totals
 
 
-def _fits_registers(band: Band, states: int, numbers: Format) -> bool:
+def _fits_registers(sweep: Sweep, band: Band, numbers: Format) -> bool:
     """Whether `band_sweep` can hold the band, and a row with one word for each state."""
+    states = sweep.start.shape[1]
     slots, block = triton.next_power_of_2(len(band.offsets)), size_class(states, _BAND_BLOCKS)
     if numbers.WORDS > 1 or states > block or slots > MOST_SLOTS:
         return False
     return bool(slots * block <= _MOST_IN_REGISTERS[band.by_state])
 
 
-def _launch_band(sweep: Sweep, band: Band, wanted: _Wanted, common: Arguments) -> None:
-    block = size_class(sweep.start.shape[1], _BAND_BLOCKS)
-    launch(
-        band_sweep,
-        programs=len(sweep.scores),
-        threads=block,
-        **common,
-        **_with_strides(label=band.label, weight=band.weight),
+def _launch_band(
+    sweep: Sweep, band: Band, numbers: Format, wanted: _Wanted, common: Arguments
+) -> None:
+    (size, steps, classes), states = sweep.scores.shape, sweep.start.shape[1]
+    block, width = size_class(states, _BAND_BLOCKS), min(classes, _sites(sweep))
+    has_room = size * steps * width * torch.int64.itemsize <= wanted.spare_bytes
+    is_converted = wanted.posteriors is not None and numbers.CONVERTS_SLOWLY and has_room
+    own = dict(
+        **with_strides(label=band.label, weight=band.weight),
         offsets=constant(band.offsets, torch.int32, sweep.scores.device),
+        middle=sweep.lengths.new_empty(size, 2, states),
+        table=sweep.lengths.new_empty(size, steps, width) if is_converted else sweep.lengths,
+        width=width,
         K=len(band.offsets),
         SLOTS=triton.next_power_of_2(len(band.offsets)),
         BLOCK=block,
-        BACKWARD=wanted.sums is not None,
+        CONVERTED=is_converted,
+        numbers=numbers,
     )
+    for part in wanted.parts():
+        programs, keeps = size * len(wanted.parts()), _keeps_rows(wanted, part)
+        launch(band_sweep, programs=programs, threads=block, **common, **own, PART=part, KEEP=keeps)
 
 
 def _launch_tiled(sweep: Sweep, numbers: Format, wanted: _Wanted, common: Arguments) -> None:
-    arcs, size, states = sweep.graphs.tensors.arcs, len(sweep.scores), sweep.start.shape[1]
-    spare = sweep.lengths.new_empty(size, 2 * states + 1, numbers.WORDS)
-    block = size_class(states, _TILED_BLOCKS)
-    for forward in (True,) if wanted.sums is None else (True, False):
-        counts = None if forward else wanted.counts
+    arcs, (size, _, classes) = sweep.graphs.tensors.arcs, sweep.scores.shape
+    block, programs = _tile_size(sweep.start.shape[1], numbers), size * len(wanted.parts())
+    is_converted = numbers.CONVERTS_SLOWLY and 2 * classes <= _sites(sweep)
+    spare_words = 2 * (_row_words(sweep, [numbers]) + is_converted * classes * numbers.WORDS)
+    spares = [sweep.lengths.new_empty(programs, spare_words) for _ in wanted.parts()]
+    own = dict(
+        **arguments.tiled_leak(sweep, numbers),
+        **arguments.tiled_arcs(sweep, numbers, both_ways=wanted.posteriors is not None),
+        middle=spares[0],
+        spare_stride=spare_words,
+        # Counts go by outgoing slot, which only beta's program knows unless the layout is a band.
+        is_halved=int(wanted.counts is None or isinstance(arcs, Band)),
+        changes=sweep.scores if sweep.direction is None else sweep.direction.scores,
+        counts=or_unused(wanted.counts, sweep),
+        counts_stride=arcs.num_slots,
+        BLOCK=block,
+        GROUP=_arcs_at_once(arcs, numbers),
+        GROUPED=numbers.SHARES_A_SCALE,
+        CONVERTED=is_converted,
+        numbers=numbers,
+    )
+    for part, spare in zip(wanted.parts(), spares, strict=True):
         launch(
             tiled_sweep,
-            programs=size,
+            programs=programs,
             threads=block,
             **common,
-            **_tiled_leak(sweep, numbers),
-            **_tiled_arcs(sweep, numbers, forward),
-            totals_stride=common["totals"].stride(0),
+            **own,
             spare=spare,
-            changes=sweep.scores if sweep.direction is None else sweep.direction.scores,
-            counts=_or_unused(counts, sweep),
-            counts_stride=arcs.num_slots,
-            BLOCK=block,
-            GROUP=1 if counts is not None else _arcs_at_once(arcs, numbers),
-            AFTER_LEAK=wanted.sums is None or not arcs.by_state,
-            FORWARD=forward,
-            COUNT=counts is not None,
+            PART=part,
+            KEEP=_keeps_rows(wanted, part),
+            COUNT=wanted.counts is not None and part == spans.SECOND_HALF.value,
         )
+
+
+def _tile_size(states: int, numbers: Format) -> int:
+    """Return `tiled_sweep`'s `BLOCK`.
+
+    All of a tile loops to its largest degree. So the graphs of a first try, which have many arcs
+    for each state, are cut into several tiles.
+    """
+    if numbers.SHARES_A_SCALE:
+        return 512 if states <= 4096 else 1024
+    return size_class(states, _TILED_BLOCKS)
+
+
+def _keeps_rows(wanted: _Wanted, part: int) -> bool:
+    return wanted.rows is not None and part != spans.SECOND_HALF.value
 
 
 def _arcs_at_once(arcs: Layout, numbers: Format) -> int:
     """Return `tiled_sweep`'s `GROUP`. An arc with its own score takes twice the registers."""
+    if numbers.SHARES_A_SCALE:
+        return int(grouped_arcs.GROUP.value)
     group: int = numbers.ARCS_AT_ONCE if arcs.by_state else max(numbers.ARCS_AT_ONCE // 2, 1)
     return min(group, len(arcs.offsets)) if isinstance(arcs, Band) else group
 
 
-def _batch(sweep: Sweep) -> Arguments:
-    """Return the scores and the sizes, which every kernel here begins with."""
-    _, steps, classes = sweep.scores.shape
-    batch_stride, step_stride, class_stride = sweep.scores.stride()
-    return dict(
-        scores=sweep.scores,
-        batch_stride=batch_stride,
-        step_stride=step_stride,
-        class_stride=class_stride,
-        lengths=sweep.lengths.contiguous(),
-        steps=steps,
-        classes=classes,
-        **_with_strides(num_states=sweep.graphs.tensors.num_states),
-        states=sweep.start.shape[1],
-    )
+def _sites(sweep: Sweep) -> int:
+    arcs = sweep.graphs.tensors.arcs
+    return sweep.start.shape[1] if arcs.by_state else arcs.num_slots
 
 
-def _tiled_leak(sweep: Sweep, numbers: Format) -> Arguments:
-    """Return the leak as `tiled_sweep` takes it."""
-    leak = None
-    if sweep.semiring.leak:
-        logs = (sweep.graphs.leak() * sweep.semiring.leak).log().to(sweep.start.dtype)
-        leak = convert.to_words(logs, numbers)
-    return dict(**_with_strides(leak=_or_unused(leak, sweep)), LEAKY=leak is not None)
+def _row_words(sweep: Sweep, formats: list[Format]) -> int:
+    """Return the words that hold a row in any of `formats`."""
+    return max(int(sweep.start.shape[1] * each.WORDS + each.SHARES_A_SCALE) for each in formats)
 
 
-def _tiled_arcs(sweep: Sweep, numbers: Format, forward: bool) -> Arguments:
-    """Return the arcs as `tiled_sweep` takes them in one direction."""
-
-    def grouped(arcs: Layout) -> Band | Slices:
-        assert isinstance(arcs, (Band, Sparse))
-        return arcs if isinstance(arcs, Band) else arcs.incoming if forward else arcs.outgoing
-
-    arcs, unused = sweep.graphs.tensors.arcs, _or_unused(None, sweep)
-    slots = grouped(arcs)
-    logs = slots.weight
-    if sweep.direction is not None:
-        logs = torch.complex(logs, grouped(sweep.direction.arcs).weight)
-    by_slot = _with_strides(label=slots.label, weight=convert.to_words(logs, numbers))
-    if isinstance(slots, Band):
-        return dict(
-            **by_slot,
-            state_label=by_slot["label"],
-            state_label_stride=by_slot["label_stride"],
-            offsets=constant(slots.offsets, torch.int32, sweep.scores.device),
-            K=len(slots.offsets),
-            **_with_strides(ranked_state=unused, first_slot=unused),
-            other=unused,
-            degree=unused,
-        )
-    assert isinstance(arcs, Sparse)
-    return dict(
-        **by_slot,
-        **_with_strides(state_label=_or_unused(arcs.state_label, sweep)),
-        **_with_strides(ranked_state=slots.state, first_slot=slots.first),
-        other=slots.other,
-        degree=slots.degree,
-        K=0,
-        offsets=unused,
-    )
+def _empty_rows(sweep: Sweep, formats: list[Format]) -> torch.Tensor:
+    size, steps, _ = sweep.scores.shape
+    return sweep.lengths.new_empty(size, steps + 1, _row_words(sweep, formats))
 
 
-def _with_strides(**arrays: torch.Tensor) -> Arguments:
-    """Return each [G, ...] array, with each graph's part contiguous, and its `_stride`."""
-    arguments: Arguments = {}
-    for name, array in arrays.items():
-        floats = convert.as_floats(array if array[:1].is_contiguous() else array.contiguous())
-        arguments[name] = floats
-        arguments[f"{name}_stride"] = floats.stride(0) if len(floats) > 1 else 0
-    return arguments
+def _empty_logs(sweep: Sweep) -> torch.Tensor:
+    return sweep.start.new_empty(len(sweep.scores), sweep.start.shape[1])
 
 
-def _or_unused(array: torch.Tensor | None, sweep: Sweep) -> torch.Tensor:
-    """Return `array`. In place of None, which a kernel will not read, any tensor will do."""
-    return sweep.lengths if array is None else array
-
-
-def _empty_rows(sweep: Sweep, numbers: Format, rows: int) -> torch.Tensor:
-    """Return [B, rows, S, WORDS] words, unset."""
-    return sweep.lengths.new_empty(len(sweep.scores), rows, sweep.start.shape[1], numbers.WORDS)
+def _empty_sums(sweep: Sweep, numbers: Format, values: torch.Tensor) -> torch.Tensor:
+    """Return the fixed-point sums for the posteriors `values`: in their memory, if they fit."""
+    is_narrow = torch.int32 == numbers.SUM_TYPE and _sites(sweep) <= _MOST_NARROW_SITES
+    if values.dtype == torch.float64:
+        return values.view(torch.int64)
+    return values.view(torch.int32) if is_narrow else torch.empty_like(values, dtype=torch.int64)

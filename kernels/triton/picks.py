@@ -1,7 +1,7 @@
 """The fused log-softmax-and-pick, and its gradient.
 
-Node (t, u) is the V logits of frame t at position u. A program takes `NODES` neighbouring nodes of
-one frame, and walks their logits in tiles of `BLOCK` classes.
+Node (t, u) is the V logits of frame t at position u. A program takes `ROWS` neighbouring nodes of
+one frame, and walks their logits in the tiles of `logit_tiles`.
 """
 
 import math
@@ -12,18 +12,27 @@ import torch
 import triton
 import triton.language as tl
 from lattice.kernels.interface import TOP_LOGIT, Pick
-from lattice.kernels.triton.jit import INFINITY, helper, kernel, launch, size_class
+from lattice.kernels.triton.jit import INFINITY, helper, kernel, launch
+from lattice.kernels.triton.logit_tiles import (
+    exponential,
+    load_logits,
+    load_tiles,
+    normaliser,
+    store_rounded,
+    tiles_at,
+    tiling_for,
+)
 
 _TOP_LOGIT = tl.constexpr(TOP_LOGIT)
-_SHAPES = {8: (32, 128), 32: (16, 128), 128: (4, 32), 512: (2, 32)}
-"""A tile's nodes and threads, by its classes. With one warp, a reduction needs no barrier."""
 
 
 def pick(logits: torch.Tensor, pick: Pick) -> tuple[torch.Tensor, torch.Tensor]:
     """See `Backend.pick`."""
-    picked = logits.new_full(pick.picked_shape(logits), -math.inf, dtype=torch.float64)
+    picked = logits.new_empty(pick.picked_shape(logits), dtype=torch.float64)
+    if logits.shape[1] == 0:  # No program runs, but a skew still leaves steps.
+        picked.fill_(-math.inf)
     normalisers = picked.new_empty(*logits.shape[:3], 2)
-    _launch(pick_nodes, logits, pick, tiles_held=1, picked=picked, normalisers=normalisers)
+    _launch(pick_nodes, logits, pick, picked=picked, normalisers=normalisers)
     return picked, normalisers
 
 
@@ -40,28 +49,23 @@ def unpick(
         unpick_nodes,
         logits,
         pick,
-        tiles_held=2,  # One of the logits, and one of their gradient.
         by_picks=gradient.contiguous(),
         normalisers=normalisers,
-        limits=limit.contiguous(),
+        limits=limit,
+        limit_stride=limit.stride(0),
         gradient=by_logits,
     )
     return by_logits
 
 
-def _launch(
-    function: Any, logits: torch.Tensor, pick: Pick, tiles_held: int, **arrays: torch.Tensor
-) -> None:
-    """Run a kernel that holds the addresses of `tiles_held` tiles in its registers."""
+def _launch(function: Any, logits: torch.Tensor, pick: Pick, **own: Any) -> None:
     size, frames, positions, classes = logits.shape
     batch_stride, frame_stride, position_stride, class_stride = logits.stride()
-    block = size_class(classes, tuple(_SHAPES))
-    nodes, threads = _SHAPES[block]
-    nodes //= tiles_held
+    tiling = tiling_for(logits)
     launch(
         function,
-        programs=size * frames * triton.cdiv(positions, nodes),
-        threads=threads,
+        programs=size * frames * triton.cdiv(positions, tiling.ROWS),
+        **tiling._asdict(),
         logits=logits,
         batch_stride=batch_stride,
         frame_stride=frame_stride,
@@ -74,12 +78,9 @@ def _launch(
         positions=positions,
         classes=classes,
         skew=int(pick.skew),
-        **arrays,
+        **own,
         K=pick.columns.shape[2],
-        NODES=nodes,
-        BLOCK=block,
         NORMALISE=pick.normalise,
-        DENSE=class_stride == 1,
     )
 
 
@@ -91,40 +92,18 @@ def _locate(
     positions: tl.tensor,
     skew: tl.tensor,
     K: tl.constexpr,
-    NODES: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> Any:
     """Return this program's b, t and u, which nodes are real, and where their first picks lie."""
     # The grid fits 32 bits, so the divisions can use 32 bits too.
-    program, tiles = tl.program_id(0), ((positions + NODES - 1) // NODES).to(tl.int32)
+    program, tiles = tl.program_id(0), ((positions + ROWS - 1) // ROWS).to(tl.int32)
     flat_frame, count = program // tiles, frames.to(tl.int32)
     sequence, frame = (flat_frame // count).to(tl.int64), (flat_frame % count).to(tl.int64)
-    position = (program % tiles).to(tl.int64) * NODES + tl.arange(0, NODES)
+    position = (program % tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     last = tl.minimum(tl.load(last_positions + sequence), positions - 1)
     is_real = position <= tl.where(frame < tl.load(lengths + sequence), last, -1)
     step = sequence * (frames + (positions - 1) * skew) + frame + position * skew
     return sequence, frame, position, is_real, step * (K * positions) + position
-
-
-@helper
-def _load(logits: tl.tensor, mask: tl.tensor) -> Any:
-    """Read logits, and widen half types to float32."""
-    x = tl.load(logits, mask, other=-INFINITY)
-    return x if x.dtype == tl.float64 else x.to(tl.float32)
-
-
-@helper
-def _load_tile(
-    nodes: tl.tensor,  # [NODES]: the address of each node's first logit
-    class_stride: tl.tensor,
-    begin: tl.tensor,
-    count: tl.tensor,
-    BLOCK: tl.constexpr,
-    DENSE: tl.constexpr,
-) -> Any:
-    """Return `BLOCK` classes of each node, from `begin` on, and `-inf` past the node's `count`."""
-    column, stride = tl.arange(0, BLOCK)[None, :], 1 if DENSE else class_stride
-    left = tl.minimum(tl.maximum(count - begin, 0), BLOCK).to(tl.int32)
-    return _load((nodes + begin * stride)[:, None] + column * stride, column < left[:, None])
 
 
 @kernel
@@ -141,21 +120,22 @@ def pick_nodes(
     positions: tl.int64,  # U
     classes: tl.int64,  # V
     skew: tl.int64,  # 1 if node (t, u) belongs to step t + u, and 0 if to step t
-    picked: tl.tensor,  # [B, steps, K * U] float64, full of `-inf`: gets the picks
+    picked: tl.tensor,  # [B, steps, K * U] float64: the result
     normalisers: tl.tensor,  # [B, T, U, 2] float64: each node's maximum and sum of exponentials
     K: tl.constexpr,
-    NODES: tl.constexpr,
-    BLOCK: tl.constexpr,
     NORMALISE: tl.constexpr,
-    DENSE: tl.constexpr,  # whether `class_stride` is 1
+    PARTS: tl.constexpr,  # This and the rest are a `Tiling`.
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    VECTOR: tl.constexpr,
 ) -> None:
     sequence, frame, position, is_real, first_pick = _locate(
-        lengths, last_positions, frames=frames, positions=positions, skew=skew, K=K, NODES=NODES
+        lengths, last_positions, frames=frames, positions=positions, skew=skew, K=K, ROWS=ROWS
     )
     nodes = logits + sequence * batch_stride + frame * frame_stride + position * position_stride
-    top, mass = tl.zeros((NODES,), tl.float64), tl.full((NODES,), 1, tl.float64)
+    top, mass = tl.zeros((ROWS,), tl.float64), tl.full((ROWS,), 1, tl.float64)
     if NORMALISE:
-        top, mass = _normaliser(nodes, class_stride, classes, is_real, NODES, BLOCK, DENSE)
+        top, mass = normaliser(nodes, class_stride, classes, is_real, PARTS, WIDTH, VECTOR)
     own = normalisers + 2 * ((sequence * frames + frame) * positions + position)
     tl.store(own, top, position < positions)
     tl.store(own + 1, mass, position < positions)
@@ -163,51 +143,18 @@ def pick_nodes(
     for k in tl.static_range(K):
         column = tl.load(columns + (sequence * positions + position) * K + k, is_real, other=-1)
         is_column = (column >= 0) & (column < classes)
-        logit = _load(nodes + column * class_stride, is_column).to(tl.float64)
+        logit = load_logits(nodes + column * class_stride, is_column).to(tl.float64)
         value = tl.where(is_column, logit - top, 0) - log_mass
-        tl.store(picked + first_pick + k * positions, value, is_column | (column == _TOP_LOGIT))
-
-
-@helper
-def _normaliser(
-    nodes: tl.tensor,  # [NODES]: the address of each node's first logit
-    class_stride: tl.tensor,
-    classes: tl.tensor,
-    is_real: tl.tensor,
-    NODES: tl.constexpr,
-    BLOCK: tl.constexpr,
-    DENSE: tl.constexpr,
-) -> Any:
-    """Return each node's maximum, and the sum of its exponentials relative to that, in one pass.
-
-    Terms equal to the maximum are counted apart, or a confident node would lose its small terms.
-    """
-    kind: tl.constexpr = tl.float64 if nodes.dtype.element_ty == tl.float64 else tl.float32
-    top, ties, rest = (
-        tl.full((NODES,), -INFINITY, kind),
-        tl.zeros((NODES,), kind),
-        tl.zeros((NODES,), kind),
-    )
-    begin = classes * 0
-    while begin < classes:
-        x = _load_tile(nodes, class_stride, begin, tl.where(is_real, classes, 0), BLOCK, DENSE)
-        higher = tl.maximum(top, tl.max(x, 1))
-        base = tl.where(higher > -INFINITY, higher, 0)
-        rest = tl.where(higher > top, (rest + ties) * tl.exp(top - base), rest)
-        ties = tl.where(higher > top, 0, ties)
-        is_tie = x == base[:, None]
-        ties += tl.sum(is_tie.to(kind), 1)
-        rest += tl.sum(tl.where(is_tie, 0, tl.exp(x - base[:, None])), 1)
-        top = higher
-        begin += BLOCK
-    # A maximum may drop a NaN, depending on the target, but the sum always keeps it.
-    mass = tl.where(
-        (rest < INFINITY) & (top < INFINITY),
-        ties.to(tl.float64) + rest.to(tl.float64),
-        float("nan"),
-    )
-    # A node whose logits are all -inf gets (0, 1), so that its picks are -inf and not NaN.
-    return tl.where(top > -INFINITY, top, 0).to(tl.float64), tl.where(mass == 0, 1, mass)
+        value = tl.where(is_column | (column == _TOP_LOGIT), value, -INFINITY)
+        tl.store(picked + first_pick + k * positions, value, position < positions)
+    # A skew leaves U - 1 steps of each position without a node. The frames take them in turn.
+    spare = frame
+    while spare < (positions - 1) * skew:
+        from_own = tl.where(spare < position, spare, frames + spare) - (frame + position)
+        for k in tl.static_range(K):
+            place = first_pick + (from_own * K + k) * positions
+            tl.store(picked + place, -INFINITY, position < positions)
+        spare += frames
 
 
 @kernel
@@ -227,20 +174,22 @@ def unpick_nodes(
     by_picks: tl.tensor,  # [B, steps, K * U] float64: the gradient by the picks
     normalisers: tl.tensor,  # [B, T, U, 2] float64: each node's maximum and sum of exponentials
     limits: tl.tensor,  # [B] float64: what the gradient is clipped to
+    limit_stride: tl.int64,
     gradient: tl.tensor,  # [B, T, U, V], contiguous: the result
     K: tl.constexpr,
-    NODES: tl.constexpr,
-    BLOCK: tl.constexpr,
     NORMALISE: tl.constexpr,
-    DENSE: tl.constexpr,  # whether `class_stride` is 1
+    PARTS: tl.constexpr,  # This and the rest are a `Tiling`.
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    VECTOR: tl.constexpr,
 ) -> None:
     kind: tl.constexpr = tl.float64 if logits.dtype.element_ty == tl.float64 else tl.float32
     sequence, frame, position, is_real, first_pick = _locate(
-        lengths, last_positions, frames=frames, positions=positions, skew=skew, K=K, NODES=NODES
+        lengths, last_positions, frames=frames, positions=positions, skew=skew, K=K, ROWS=ROWS
     )
     nodes = logits + sequence * batch_stride + frame * frame_stride + position * position_stride
     node = (sequence * frames + frame) * positions + position
-    by_node = tl.zeros((NODES,), kind)
+    by_node = tl.zeros((ROWS,), kind)
     for k in tl.static_range(K):
         by_node += tl.load(by_picks + first_pick + k * positions, is_real, other=0).to(kind)
     # A node whose picks have no gradient is not read at all.
@@ -248,48 +197,45 @@ def unpick_nodes(
     top = tl.load(normalisers + 2 * node, is_read, other=0).to(kind)
     mass = tl.load(normalisers + 2 * node + 1, is_read, other=1)
     inverse, excess = 1 / mass.to(kind), (mass - 1).to(kind)
-    limit = tl.load(limits + sequence).to(kind)
-    own_columns = columns + (sequence * positions + position) * K
-    column = tl.arange(0, BLOCK)[None, :]
-    begin = classes * 0
+    limit = tl.load(limits + sequence * limit_stride).to(kind)
+    out = gradient + node * classes
+    begin, factor = classes * 0, -by_node * inverse
+    to_read, to_write = tl.where(is_read, classes, 0), tl.where(position < positions, classes, 0)
     while begin < classes:
-        value = tl.zeros((NODES, BLOCK), kind)
         if NORMALISE:
-            x = _load_tile(nodes, class_stride, begin, tl.where(is_read, classes, 0), BLOCK, DENSE)
-            value = tl.exp(x - top[:, None]) * (-by_node * inverse)[:, None]
-        for k in tl.static_range(K):
-            chosen = tl.load(own_columns + k, is_real, other=-1)
-            is_here = (chosen >= begin) & (chosen < tl.minimum(begin + BLOCK, classes))
-            # The gradients by the picks of this class, and by the node's other picks.
-            entry, others = tl.zeros((NODES,), kind), tl.zeros((NODES,), kind)
-            for j in tl.static_range(K):
-                by_pick = tl.load(by_picks + first_pick + j * positions, is_real, other=0).to(kind)
-                is_same = tl.load(own_columns + j, is_real, other=-1) == chosen
-                entry, others = (
-                    entry + tl.where(is_same, by_pick, 0),
-                    others + tl.where(is_same, 0, by_pick),
-                )
+            x = load_tiles(*tiles_at(nodes, class_stride, begin, to_read, PARTS, WIDTH, VECTOR))
+        places, masks = tiles_at(out, 1, begin, to_write, PARTS, WIDTH, VECTOR)
+        for part in tl.static_range(PARTS):
+            value = tl.zeros((ROWS, WIDTH), kind)
             if NORMALISE:
-                # This is `entry * (1 - softmax) - others * softmax`, arranged so that nothing
-                # cancels when the class is very likely.
-                share = tl.exp(_load(nodes + chosen * class_stride, is_here & is_read) - top)
-                entry = (entry * (excess + (1 - share)) - others * share) * inverse
-            place = tl.where(is_here, chosen - begin, -1).to(tl.int32)
-            value = tl.where(column == place[:, None], entry[:, None], value)
-        value = tl.where(value > limit, limit, tl.where(value < -limit, -limit, value))
-        left = tl.where(position < positions, tl.minimum(classes - begin, BLOCK), 0).to(tl.int32)
-        out = (gradient + node * classes + begin)[:, None] + column
-        tl.store(out, _narrow(value, gradient), column < left[:, None])
-        begin += BLOCK
+                value = exponential(x[part] - top[:, None]) * factor[:, None]
+            store_rounded(places[part], _clipped(value, limit), masks[part])
+        begin += PARTS * WIDTH
+
+    # The classes that were picked are written again, with their picks' own gradients.
+    tl.debug_barrier()
+    own_columns = columns + (sequence * positions + position) * K
+    chosen, by_pick = (), ()  # type: Any, Any
+    for k in tl.static_range(K):
+        chosen += (tl.load(own_columns + k, is_real, other=-1),)
+        by_pick += (tl.load(by_picks + first_pick + k * positions, is_real, other=0).to(kind),)
+    for k in tl.static_range(K):
+        is_column = (chosen[k] >= 0) & (chosen[k] < classes)
+        # The gradients by the picks of this class, and by the node's other picks.
+        entry, others = tl.zeros((ROWS,), kind), tl.zeros((ROWS,), kind)
+        for j in tl.static_range(K):
+            entry += tl.where(chosen[j] == chosen[k], by_pick[j], 0)
+            others += tl.where(chosen[j] == chosen[k], 0, by_pick[j])
+        if NORMALISE:
+            # This is `entry * (1 - softmax) - others * softmax`, arranged so that nothing
+            # cancels when the class is very likely.
+            logit = load_logits(nodes + chosen[k] * class_stride, is_column & is_read)
+            share = exponential(logit - top)
+            entry = (entry * (excess + (1 - share)) - others * share) * inverse
+        store_rounded(out + chosen[k], _clipped(entry, limit), is_column)
 
 
 @helper
-def _narrow(value: tl.tensor, out: tl.tensor) -> Any:
-    """Round to the type of `out`. Triton's interpreter would truncate to bfloat16."""
-    if out.dtype.element_ty == tl.bfloat16:
-        bits = value.to(tl.uint32, bitcast=True)
-        rounded = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16)
-        narrow = tl.where(tl.abs(value) <= INFINITY, rounded, 0x7FC0).to(tl.bfloat16, bitcast=True)
-    else:
-        narrow = value.to(out.dtype.element_ty)
-    return narrow
+def _clipped(value: tl.tensor, limit: tl.tensor) -> Any:
+    at_most = tl.minimum(value, limit, tl.PropagateNan.ALL)
+    return tl.maximum(at_most, -limit, tl.PropagateNan.ALL)

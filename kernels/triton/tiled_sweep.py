@@ -1,55 +1,22 @@
-"""The sweeps over any graph: one program for each sequence, with its rows in memory.
+"""The sweeps over any graph, with a program's rows in memory.
 
-A pass walks a row in tiles of `BLOCK` states, and a barrier stands between passes. A row holds
-words, in the order of the user's states. Shapes count values: each takes the format's `WORDS`.
+A step is a few passes over the row, with a barrier between them. Shapes count values: each takes
+the format's `WORDS`, and a row has one more word for its scale if the format `SHARES_A_SCALE`.
 """
 
-from typing import Any, NamedTuple
-
 import triton.language as tl
-from lattice.graphs.layouts.sparse import SLICE
-from lattice.kernels.triton.jit import INFINITY, Opaque, helper, kernel
-
-_SLICE = tl.constexpr(SLICE)
-
-
-class _OwnGraph(NamedTuple):
-    """One sequence's graph. The kernel's arguments of the same names say what each field holds."""
-
-    size: tl.tensor  # the states of this graph, at most S
-    state_label: tl.tensor
-    leak: tl.tensor
-    label: tl.tensor
-    weight: tl.tensor
-    offsets: tl.tensor
-    other: tl.tensor
-    ranked_state: tl.tensor
-    degree: tl.tensor
-    first_slot: tl.tensor
-
-
-class _StepScores(NamedTuple):
-    """One sequence's scores at one step."""
-
-    scores: tl.tensor  # [C]
-    changes: tl.tensor  # [C]
-    class_stride: tl.tensor
-    classes: tl.tensor
-
-
-class _Shares(NamedTuple):
-    """What a backward step needs to collect its posteriors."""
-
-    alpha: tl.tensor  # [S] words: after the step if labels go by state, and otherwise before it
-    sums: tl.tensor  # [C] fixed point
-    divisor: Opaque  # the total, from the format's `as_divisor`
-
-
-class _Tally(NamedTuple):
-    """What a backward step needs to count its arcs."""
-
-    counts: tl.tensor  # [N] fixed point
-    scale: tl.tensor  # 1 / T, which keeps a count within the range of a fixed-point sum
+from lattice.kernels.triton import tiled_rows
+from lattice.kernels.triton.fixed_point import Results, begin_sums, finish_sums
+from lattice.kernels.triton.jit import INFINITY, double, kernel
+from lattice.kernels.triton.spans import FIRST_HALF, SECOND_HALF, WHOLE, own_span
+from lattice.kernels.triton.tiled_step import (
+    Frame,
+    OwnGraph,
+    Shares,
+    convert_frame,
+    follow_arcs,
+    prepare_row,
+)
 
 
 @kernel
@@ -68,300 +35,194 @@ def tiled_sweep(
     start_stride: tl.int64,
     final: tl.tensor,  # [G, S] logs
     final_stride: tl.int64,
-    totals: tl.tensor,  # [B] logs: the forward sweep writes them, and the backward one reads them
-    totals_stride: tl.int64,
-    last_row: tl.tensor,  # [B, S] words: the row that the sweep ends on, before the leak
-    alpha: tl.tensor,  # [B, T + 1, S] words, if `KEEP`
-    sums: tl.tensor,  # [B, T, C] fixed-point zeros for the posteriors, unless `FORWARD`
+    totals: tl.tensor,  # [B] logs: a result
+    last_row: tl.tensor,  # [B, S] logs: alpha at the end of a `WHOLE` sweep, or else beta at step 0
+    has_last_row: tl.int32,
+    rows: tl.tensor,  # [B, T + 1, S] words, if `KEEP` or in two halves
+    sums: tl.tensor,  # [B, T, C] fixed point, unset
+    posteriors: tl.tensor,  # [B, T, C]: the second half's result
     units: tl.tensor,  # [B] float64, if the format has any
-    spare: tl.tensor,  # [B, 2 * S + 1] words: two rows to work in, and the total
+    spare: tl.tensor,  # for each program, two rows to work in, and two frames if `CONVERTED`
+    spare_stride: tl.int64,
+    middle: tl.tensor,  # the `spare` of the first half
+    are_done: tl.tensor,  # for each program, whether a format that `SHARES_A_SCALE` has succeeded
+    is_second_try: tl.int32,  # whether to leave out the sequences of such programs
+    is_halved: tl.int32,  # see `own_span`
     changes: tl.tensor,  # [B, T, C] with the scores' strides: the direction, if there is one
     counts: tl.tensor,  # [B, N] fixed-point zeros for each count divided by T, if `COUNT`
     counts_stride: tl.int64,
     state_label: tl.tensor,  # [G, S], if `BY_STATE`
     state_label_stride: tl.int64,
-    leak: tl.tensor,  # [G, S] words, if `LEAKY`: the coefficient times the distribution
+    leak: tl.tensor,  # [G, 2, S] words, if `LEAKY`: ones, and the leak's weight into each state
     leak_stride: tl.int64,
-    label: tl.tensor,  # [G, N], for the N slots of the band or of this direction's `Slices`
+    offsets: tl.tensor,  # [K], for a band
+    label: tl.tensor,  # [G, N], for the N slots of the band or of the incoming `Slices`
     label_stride: tl.int64,
     weight: tl.tensor,  # [G, N] words
     weight_stride: tl.int64,
-    offsets: tl.tensor,  # [K], for a band. The other arrays are for `Slices`.
     other: tl.tensor,  # [G, N], with the stride of `label`: the state at each arc's other end
     ranked_state: tl.tensor,  # [G, R]: the state that has each rank
     ranked_state_stride: tl.int64,
     degree: tl.tensor,  # [G, R], with the stride of `ranked_state`
     first_slot: tl.tensor,  # [G, R / SLICE + 1]: where each slice begins
     first_slot_stride: tl.int64,
+    out_label: tl.tensor,  # This and the rest are the same for the outgoing arcs.
+    out_label_stride: tl.int64,
+    out_weight: tl.tensor,
+    out_weight_stride: tl.int64,
+    out_other: tl.tensor,
+    out_ranked_state: tl.tensor,
+    out_ranked_state_stride: tl.int64,
+    out_degree: tl.tensor,
+    out_first_slot: tl.tensor,
+    out_first_slot_stride: tl.int64,
     K: tl.constexpr,  # a band's slots for each state, or 0 for `Slices`
     BLOCK: tl.constexpr,  # the states in a tile
     GROUP: tl.constexpr,  # the arcs of a state that are taken together, so their loads overlap
+    GROUPED: tl.constexpr,  # whether `other`, `label` and `weight` are those of `grouped_arcs`
     BY_STATE: tl.constexpr,  # whether all arcs into a state have one label
     LEAKY: tl.constexpr,
-    KEEP: tl.constexpr,  # whether to store every row of alpha
-    AFTER_LEAK: tl.constexpr,  # whether those rows are stored after the leak, or before it
-    FORWARD: tl.constexpr,  # a backward launch follows a forward one, with the same buffers
+    PART: tl.constexpr,  # see `spans`
+    KEEP: tl.constexpr,  # whether to store every row; those of a `WHOLE` sweep are after the leak
+    CONVERTED: tl.constexpr,  # whether a step first converts its whole frame
     COUNT: tl.constexpr,
     numbers: tl.constexpr,
 ) -> None:
-    WORDS: tl.constexpr = numbers.WORDS
-    sequence = tl.program_id(0).to(tl.int64)
-    length = tl.minimum(tl.maximum(tl.load(lengths + sequence), 0), steps)
+    span = own_span(lengths, steps, is_halved != 0, PART)
+    sequence, is_forward = span.sequence, span.is_forward
+    first_program = sequence if PART == WHOLE else 2 * sequence
+    if is_second_try != 0:  # noqa: SIM102, as `are_done` is unset before.
+        if tl.load(are_done + first_program) & tl.load(are_done + first_program + (PART != WHOLE)):
+            return
     size = tl.minimum(tl.maximum(tl.load(num_states + sequence * num_states_stride), 0), states)
-    size, row_words = size.to(tl.int32), states * WORDS
-    last_row += sequence * row_words
-    alpha += sequence * (steps + 1) * row_words
-    sums += sequence * steps * classes
-    spare += sequence * (2 * row_words + WORDS)
+    size, columns = size.to(tl.int32), tl.minimum(tl.maximum(classes, 0), 2**31 - 1).to(tl.int32)
+    WORDS: tl.constexpr = numbers.WORDS
+    SCALE_WORDS: tl.constexpr = 1 if numbers.SHARES_A_SCALE else 0
+    row_words = states * WORDS + SCALE_WORDS
+    rows += sequence * (steps + 1) * row_words + SCALE_WORDS
+    row = spare + tl.program_id(0) * spare_stride + SCALE_WORDS
+    ready, frames = row + row_words, row + 2 * row_words - SCALE_WORDS
     final += sequence * final_stride
-    graph = _OwnGraph(
+    # Backward, the leak's arcs are reversed: they weigh what leaves a state, not what enters it.
+    ones, leak = leak + sequence * leak_stride, leak + sequence * leak_stride + states * WORDS
+    by_slot = sequence * tl.where(is_forward, label_stride, out_label_stride)
+    by_rank = sequence * tl.where(is_forward, ranked_state_stride, out_ranked_state_stride)
+    graph = OwnGraph(
         size=size,
+        is_forward=is_forward,
         state_label=state_label + sequence * state_label_stride,
-        leak=leak + sequence * leak_stride,
-        label=label + sequence * label_stride,
-        weight=weight + sequence * weight_stride,
+        leak_into=tl.where(is_forward, leak, ones),
+        label=tl.where(is_forward, label, out_label) + by_slot,
+        weight=tl.where(
+            is_forward, weight + sequence * weight_stride, out_weight + sequence * out_weight_stride
+        ),
         offsets=offsets,
-        other=other + sequence * label_stride,
-        ranked_state=ranked_state + sequence * ranked_state_stride,
-        degree=degree + sequence * ranked_state_stride,
-        first_slot=first_slot + sequence * first_slot_stride,
+        other=tl.where(is_forward, other, out_other) + by_slot,
+        ranked_state=tl.where(is_forward, ranked_state, out_ranked_state) + by_rank,
+        degree=tl.where(is_forward, degree, out_degree) + by_rank,
+        first_slot=tl.where(is_forward, first_slot, out_first_slot)
+        + sequence * tl.where(is_forward, first_slot_stride, out_first_slot_stride),
+    )
+    results = Results(
+        sums + sequence * steps * classes, posteriors + sequence * steps * classes, steps, classes
     )
 
-    if FORWARD:
-        # The arcs fill `arrived`, and the leak turns that into `leaked`. Both are spare rows, but
-        # the one that is to be kept lies in `alpha`. Without a leak, the two swap at each step.
-        arrived, leaked = spare, spare + row_words
-        if KEEP and not (LEAKY and AFTER_LEAK):
-            arrived = alpha
-        _fill(arrived, start + sequence * start_stride, size, BLOCK, numbers)
-        step = length * 0
-        while step <= length:
-            tl.debug_barrier()
-            if LEAKY:
-                if KEEP and AFTER_LEAK:
-                    leaked = alpha + step * row_words
-                _leak_forward(arrived, leaked, graph, BLOCK, numbers)
-                tl.debug_barrier()
-            else:
-                leaked, arrived = arrived, leaked
-            if KEEP and not (LEAKY and AFTER_LEAK):
-                arrived = alpha + (step + 1) * row_words
-            if step < length:
-                begin = sequence * batch_stride + step * step_stride
-                frame = _StepScores(scores + begin, changes + begin, class_stride, classes)
-                _follow_arcs(
-                    leaked, arrived, graph, frame, shares=None, tally=None,
-                    K=K, BLOCK=BLOCK, GROUP=GROUP, BY_STATE=BY_STATE, numbers=numbers,
-                )  # fmt: skip
-            step += 1
-        if not KEEP:
-            _copy(arrived if LEAKY else leaked, last_row, size * WORDS, BLOCK)
-        mass = _sum_row(leaked, size, logs=final, words=None, BLOCK=BLOCK, numbers=numbers)
-        numbers.store_log(totals, sequence, mass, size >= 0)
-        numbers.store(spare, 2 * states, mass, size >= 0)
+    if PART == SECOND_HALF:
+        # Alpha is taken after the leak and beta before it, so that the leak counts once.
+        middle += first_program * spare_stride + SCALE_WORDS
+        alpha, beta = middle + row_words, middle + spare_stride
+        mass = tiled_rows.inner_product(alpha, beta, size, BLOCK, numbers)
+        total_scale = tiled_rows.load_scale(alpha, numbers) + tiled_rows.load_scale(beta, numbers)
+        total = tiled_rows.to_log(mass, total_scale, numbers)
+        divisor = numbers.as_divisor(mass, units, sequence)
+        tiled_rows.store_logs(totals, sequence, mass, total_scale, is_forward, numbers)
+        count = begin_sums(results, span, total, BLOCK)
+        own_middle = tl.where(is_forward, middle, beta)
+        tiled_rows.copy_row(own_middle, row, size * WORDS, BLOCK)
+        scale = tiled_rows.load_scale(own_middle, numbers)
     else:
-        divisor = numbers.as_divisor(numbers.load(spare, 2 * states, size >= 0), units, sequence)
-        tally = _Tally(counts=counts + sequence * counts_stride, scale=1 / steps.to(tl.float64))
-        # The arcs read `ready`, which is `beta` after the leak and the scores of states.
-        beta, ready = spare, spare + row_words
-        _fill(beta, final, size, BLOCK, numbers)
-        # A sequence whose total is not finite has no posteriors, so it takes no step back.
-        total = tl.load(totals + sequence * totals_stride)
-        step = tl.where(tl.abs(total) < INFINITY, length, 0) - 1
-        while step >= 0:
-            tl.debug_barrier()
-            begin = sequence * batch_stride + step * step_stride
-            frame = _StepScores(scores + begin, changes + begin, class_stride, classes)
-            shares = _Shares(
-                alpha=alpha + (step + BY_STATE) * row_words,
-                sums=sums + step * classes,
-                divisor=divisor,
-            )
-            if LEAKY or BY_STATE:
-                _prepare_beta(
-                    beta, ready, graph, frame, shares,
-                    BLOCK=BLOCK, BY_STATE=BY_STATE, LEAKY=LEAKY, numbers=numbers,
-                )  # fmt: skip
-                tl.debug_barrier()
-            else:
-                ready, beta = beta, ready
-            _follow_arcs(
-                ready, beta, graph, frame, shares=shares, tally=tally if COUNT else None,
-                K=K, BLOCK=BLOCK, GROUP=GROUP, BY_STATE=BY_STATE, numbers=numbers,
-            )  # fmt: skip
-            step -= 1
+        ends = tl.where(is_forward, start + sequence * start_stride, final)
+        scale = tiled_rows.fill_row(row, ends, size, BLOCK, numbers)
+        total, count = 0.0, span.end - span.begin
+
+    # Each turn prepares the row, and all but the last then take it over a step.
+    # Triton would not carry `row_scale` through the loop if it began as the same value as `scale`.
+    step, left, row_scale = span.first, count, double(0)
+    while left >= 0:
+        begin = sequence * batch_stride + step * step_stride
+        frame = Frame(scores + begin, changes + begin, class_stride, tl.where(left > 0, columns, 0))
+        if CONVERTED:  # Other threads may still be reading the frame before.
+            frame = convert_frame(frame, frames + (left & 1) * classes * WORDS, BLOCK, numbers)
         tl.debug_barrier()
-        _copy(beta, last_row, size * WORDS, BLOCK)
+        if LEAKY or numbers.SHARES_A_SCALE:
+            leak_from = tl.where(is_forward, ones, leak)
+            largest, leaking = tiled_rows.sum_row(row, leak_from, size, BLOCK, LEAKY, numbers)
+        if numbers.SHARES_A_SCALE:
+            factor, change = numbers.rescaling(largest)
+            row_scale, scale = scale, scale + change
+        kept = rows + (step + (BY_STATE and PART != WHOLE)) * row_words
+        if PART == FIRST_HALF:
+            # The two programs stop at the same row, which neither keeps.
+            kept = tl.where(left > 0, kept, ready)
+            tiled_rows.store_scale(kept, scale, numbers)
+        if PART == SECOND_HALF:
+            step_divisor = divisor
+            if numbers.SHARES_A_SCALE:  # noqa: SIM102, as Triton decides this one while it compiles.
+                if left > 0:
+                    opposite_scale = tiled_rows.load_scale(kept, numbers)
+                    excess = scale + opposite_scale - total_scale
+                    step_divisor, is_safe = numbers.divisor_at(divisor, excess)
+                    scale = tl.where(is_safe, scale, float("nan"))
+            shares = Shares(
+                opposite=kept,
+                sums=results.sums + step * classes,
+                divisor=step_divisor,
+                counts=counts + sequence * counts_stride,
+                count_scale=1 / steps.to(tl.float64),
+            )
+        prepare_row(
+            row, ready, graph, leaking=leaking if LEAKY else None,
+            factor=factor if numbers.SHARES_A_SCALE else None,
+            frame=frame, has_scores=(left > 0) & ~is_forward, kept=kept if KEEP else None,
+            shares=shares if PART == SECOND_HALF else None,
+            BLOCK=BLOCK, BY_STATE=BY_STATE and PART != WHOLE, numbers=numbers,
+        )  # fmt: skip
+        tl.debug_barrier()
+        if left > 0:
+            follow_arcs(
+                ready, row, graph, frame, kept=kept if PART == FIRST_HALF else None,
+                shares=shares if PART == SECOND_HALF else None,
+                K=K, BLOCK=BLOCK, GROUP=GROUP, GROUPED=GROUPED, BY_STATE=BY_STATE, COUNT=COUNT,
+                numbers=numbers,
+            )  # fmt: skip
+        step += span.move
+        left -= 1
+        if numbers.SHARES_A_SCALE:  # There is no point in going on with a try that has failed.
+            left = tl.where(tl.abs(scale) < INFINITY, left, -1)
 
-
-@helper
-def _copy(row: tl.tensor, out: tl.tensor, words: tl.tensor, BLOCK: tl.constexpr) -> None:
-    begin = words * 0
-    while begin < words:
-        word = begin + tl.arange(0, BLOCK)
-        tl.store(out + word, tl.load(row + word, word < words, other=0), word < words)
-        begin += BLOCK
-
-
-@helper
-def _fill(
-    row: tl.tensor, logs: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr, numbers: tl.constexpr
-) -> None:
-    """Set `row` to the values of `logs`."""
-    begin = size * 0
-    while begin < size:
-        state = begin + tl.arange(0, BLOCK)
-        numbers.store(row, state, numbers.load_log(logs, state, state < size), state < size)
-        begin += BLOCK
-
-
-@helper
-def _sum_row(
-    row: tl.tensor,
-    size: tl.tensor,
-    logs: tl.tensor,
-    words: tl.tensor,
-    BLOCK: tl.constexpr,
-    numbers: tl.constexpr,
-) -> Any:
-    """Return the sum of `row`, weighted by the [S] `logs` or `words` unless they are None."""
-    mass = numbers.zeros(BLOCK)
-    begin = size * 0
-    while begin < size:
-        state = begin + tl.arange(0, BLOCK)
-        value = numbers.load(row, state, state < size)
-        if logs is not None:
-            value = numbers.times(value, numbers.load_log(logs, state, state < size))
-        if words is not None:
-            value = numbers.times(value, numbers.load(words, state, state < size))
-        mass = numbers.plus(mass, value)
-        begin += BLOCK
-    return numbers.plus_along(mass)
-
-
-@helper
-def _leak_forward(
-    row: tl.tensor, out: tl.tensor, graph: _OwnGraph, BLOCK: tl.constexpr, numbers: tl.constexpr
-) -> None:
-    """Set `out` to `row + leak * sum(row)`."""
-    size = graph.size
-    mass = _sum_row(row, size, logs=None, words=None, BLOCK=BLOCK, numbers=numbers)
-    begin = size * 0
-    while begin < size:
-        state = begin + tl.arange(0, BLOCK)
-        value = numbers.load(row, state, state < size)
-        leaked = numbers.times(numbers.load(graph.leak, state, state < size), mass)
-        numbers.store(out, state, numbers.plus(value, leaked), state < size)
-        begin += BLOCK
-
-
-@helper
-def _load_scores(
-    frame: _StepScores, labels: tl.tensor, mask: tl.tensor, numbers: tl.constexpr
-) -> Any:
-    """Read the labels at `labels`. Return their scores, themselves, and which are columns."""
-    column = tl.load(labels, mask, other=-1)
-    is_column = (column >= 0) & (column < frame.classes)
-    place = column * frame.class_stride
-    score = numbers.from_log(tl.load(frame.scores + place, is_column, other=-INFINITY))
-    return numbers.with_change(score, frame.changes, place, is_column), column, is_column
-
-
-@helper
-def _prepare_beta(
-    beta: tl.tensor,
-    out: tl.tensor,
-    graph: _OwnGraph,
-    frame: _StepScores,
-    shares: _Shares,
-    BLOCK: tl.constexpr,
-    BY_STATE: tl.constexpr,
-    LEAKY: tl.constexpr,
-    numbers: tl.constexpr,
-) -> None:
-    """Add the leak to beta. If labels go by state, collect posteriors and apply the scores too."""
-    size = graph.size
-    if LEAKY:
-        mass = _sum_row(beta, size, logs=None, words=graph.leak, BLOCK=BLOCK, numbers=numbers)
-    begin = size * 0
-    while begin < size:
-        state = begin + tl.arange(0, BLOCK)
-        is_state = state < size
-        value = numbers.load(beta, state, is_state)
-        if LEAKY:
-            value = numbers.plus(value, mass)
-        if BY_STATE:
-            labels = graph.state_label + state
-            score, column, is_column = _load_scores(frame, labels, is_state, numbers)
-            alpha = numbers.load(shares.alpha, state, is_state)
-            share = numbers.posterior(numbers.times(alpha, value), shares.divisor)
-            numbers.collect(shares.sums + column, share, is_column)
-            value = numbers.times(value, score)
-        numbers.store(out, state, value, is_state)
-        begin += BLOCK
-
-
-@helper
-def _follow_arcs(
-    row: tl.tensor,
-    out: tl.tensor,
-    graph: _OwnGraph,
-    frame: _StepScores,
-    shares: _Shares,
-    tally: _Tally,
-    K: tl.constexpr,
-    BLOCK: tl.constexpr,
-    GROUP: tl.constexpr,
-    BY_STATE: tl.constexpr,
-    numbers: tl.constexpr,
-) -> None:
-    """Take one step from `row` to `out`, in which each state adds up its own arcs.
-
-    The step is forward if `shares` is None. Otherwise it is backward, and if labels go by arc it
-    collects their posteriors, and their counts unless `tally` is None.
-    """
-    size = graph.size
-    begin = size * 0
-    while begin < size:
-        rank = begin + tl.arange(0, BLOCK)
-        is_state = rank < size
-        if K:
-            state, most_arcs = rank, K
-        else:
-            state = tl.load(graph.ranked_state + rank, is_state, other=0)
-            degree = tl.load(graph.degree + rank, is_state, other=0)
-            most_arcs = tl.load(graph.degree + begin)  # Degrees fall as the rank rises.
-            first = tl.load(graph.first_slot + rank // _SLICE, is_state, other=0) + rank % _SLICE
-        if shares is not None and not BY_STATE:
-            alpha = numbers.load(shares.alpha, state, is_state)
-        arrived = numbers.zeros(BLOCK)
-        done = size * 0
-        while done < most_arcs:
-            for within in tl.static_range(GROUP):
-                k = done + within
-                if K:
-                    offset = tl.load(graph.offsets + tl.minimum(k, K - 1))
-                    other = state - offset if shares is None else state + offset
-                    is_arc = is_state & (other >= 0) & (other < tl.where(k < K, size, 0))
-                    slot = (state if shares is None else other).to(tl.int64) * K + k
-                else:
-                    is_arc, slot = k < degree, first + k * _SLICE
-                    other = tl.load(graph.other + slot, is_arc, other=0)
-                value = numbers.load(row, other, is_arc)
-                value = numbers.times(value, numbers.load(graph.weight, slot, is_arc))
-                if not BY_STATE:
-                    labels = graph.label + slot
-                    score, column, is_column = _load_scores(frame, labels, is_arc, numbers)
-                    value = numbers.times(value, score)
-                    if shares is not None:
-                        share = numbers.posterior(numbers.times(alpha, value), shares.divisor)
-                        numbers.collect(shares.sums + column, share, is_column)
-                        if tally is not None:
-                            numbers.collect(tally.counts + slot, share * tally.scale, is_column)
-                arrived = numbers.plus(arrived, value)
-            done += GROUP
-        if BY_STATE and shares is None:
-            own, _, _ = _load_scores(frame, graph.state_label + state, is_state, numbers)
-            arrived = numbers.times(arrived, own)
-        numbers.store(out, state, arrived, is_state)
-        begin += BLOCK
+    if PART == FIRST_HALF:
+        tiled_rows.store_scale(row, tl.where(tl.abs(scale) < INFINITY, row_scale, scale), numbers)
+        tiled_rows.store_scale(ready, scale, numbers)
+    else:
+        is_done = (tl.abs(total) < INFINITY) & (tl.abs(scale) < INFINITY)
+        if (has_last_row != 0) & (is_forward == (PART == WHOLE)):
+            tile = states * 0
+            while tile < states:
+                state = tile + tl.arange(0, BLOCK)
+                value = numbers.load(row, state, state < size)
+                place = sequence * states + state
+                tiled_rows.store_logs(last_row, place, value, row_scale, state < states, numbers)
+                tile += BLOCK
+        if is_forward & (tl.abs(total) < INFINITY):
+            # Taken at the end, the total has the same bits with posteriors as without.
+            tl.debug_barrier()
+            end_scale = scale + tiled_rows.fill_row(row, final, size, BLOCK, numbers)
+            tl.debug_barrier()
+            ending = tiled_rows.inner_product(ready, row, size, BLOCK, numbers)
+            tiled_rows.store_logs(totals, sequence, ending, end_scale, is_forward, numbers)
+            if numbers.SHARES_A_SCALE:
+                is_done &= (ending > 0) & (ending < INFINITY) & (tl.abs(end_scale) < INFINITY)
+        if numbers.SHARES_A_SCALE:
+            tl.store(are_done + tl.program_id(0), is_done)
+    if PART == SECOND_HALF:
+        finish_sums(results, span.begin, count, divisor, BLOCK, numbers)

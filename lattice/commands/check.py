@@ -42,7 +42,10 @@ def _cases(size: int, steps: int) -> Iterator[_Case]:
     integers = partial(torch.randint, generator=generator)
     lengths = torch.linspace(steps, steps // 2, size).long()
     width = steps // 4
-    batch: dict[str, Any] = {"targets": integers(1, 32, (size, width)), "target_lengths": lengths // 4}
+    batch: dict[str, Any] = {
+        "targets": integers(1, 32, (size, width)),
+        "target_lengths": lengths // 4,
+    }
     sizes = f"B={size} T={steps}"
 
     ctc = partial(ctc_loss, **batch, input_lengths=lengths, reduction="none")

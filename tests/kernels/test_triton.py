@@ -23,6 +23,7 @@ pytest.importorskip("triton")
 SIZES = (1, 2, 127, 128, 129, 256, 257, 512, 513, 1023, 1024, 1025, 4097)
 
 
+@pytest.mark.slow
 @combinations(
     states=SIZES, layout=("neighbours", "band", "sparse"), by_state=(True, False), leak=(0.0, 0.1)
 )

@@ -98,6 +98,7 @@ every_loss = pytest.mark.parametrize("loss", [WildCard(), OTC()], ids=repr)
 @every_loss
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_enumerated_paths(backend, loss):
+    page()  # Its own calls are on the CPU, whatever the back end.
     test_contract.test_unnormalised_scores_match_enumerated_paths(backend, loss, torch.float64)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import floors, measure, workloads
+from benchmarks import floors, gpu_check, measure, workloads
 from tests.support.backends import HAS_TRITON
 
 ROOT = Path(__file__).parents[2]
@@ -142,8 +142,19 @@ needs_compiler = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not instal
 def test_the_gpu_check_rehearses_on_a_cpu(tmp_path):
     python("-m", "benchmarks.gpu_check", "--rehearse", "--out", tmp_path / "table.md")
     table = (tmp_path / "table.md").read_text()
-    assert table.startswith("The tests passed.")
     assert table.count("| lattice |") == 3
+    assert table.rindex("| lattice |") < table.index("| right |") < table.index(" passed")
+    assert table.endswith("Everything passed.\n")
+
+
+@pytest.mark.parametrize(
+    ("ending", "seconds", "verdict"),
+    [("time.sleep(99)", 2, "stopped after 2 s"), ("os._exit(3)", 99, "exit status 3")],
+)
+def test_the_gpu_check_keeps_what_a_part_printed_before_it_failed(ending, seconds, verdict):
+    lines, program = [], f"import os, time; print('a row'); {ending}"
+    assert not gpu_check.run_part("part", ["-S", "-c", program], seconds, lines.append)
+    assert lines == ["a row", f"FAILED: part ({verdict})"]
 
 
 @needs_compiler
@@ -151,5 +162,5 @@ def test_the_gpu_check_rehearses_on_a_cpu(tmp_path):
 def test_the_kernel_report_lists_every_sweep():
     printed = python("-m", "benchmarks.kernel_report", TRITON_INTERPRET="0")
     assert all(
-        name in printed for name in ("`band_sweep`", "`tiled_sweep`, backward", "`unpick_nodes`")
+        name in printed for name in ("`band_sweep`", "`tiled_sweep`, second half", "`unpick_nodes`")
     )

@@ -88,17 +88,23 @@ def compiling_for(target):
         triton.runtime.driver.set_active(before)
 
 
-def resources(variant):
-    """Return what an NVIDIA kernel uses, with (instructions, barriers) for each inner loop."""
+def _dumped(variant, flag):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(variant.binary)
         file.flush()
-        usage, code = (
-            subprocess.check_output(
-                [triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True
-            )
-            for flag in ("-res-usage", "-sass")
-        )
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
+        return subprocess.check_output(command, text=True)
+
+
+def usage(variant):
+    """Return an NVIDIA kernel's registers, and its bytes of local memory, where spills go."""
+    found = dict(re.findall(r"(REG|STACK|LOCAL):(\d+)", _dumped(variant, "-res-usage")))
+    return {"registers": int(found["REG"]), "spilled": int(found["STACK"]) + int(found["LOCAL"])}
+
+
+def inner_loops(variant):
+    """Return (instructions, barriers) for each inner loop of an NVIDIA kernel's machine code."""
+    code = _dumped(variant, "-sass")
     lines = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", code)]
     jumps = [
         (int(to[1], 16), at) for at, text in lines if (to := re.search(r"\bBRA\b.*0x(\w+)", text))
@@ -106,9 +112,4 @@ def resources(variant):
     loops = [(begin, end) for begin, end in jumps if begin < end]
     inner = [a for a in loops if not any(a != b and a[0] <= b[0] and b[1] <= a[1] for b in loops)]
     bodies = [[text for at, text in lines if begin <= at <= end] for begin, end in inner]
-    return {
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spills": sum(bool(re.search(r"\b(STL|LDL)\b", text)) for _, text in lines),
-        "instructions": len(lines),
-        "loops": [(len(body), sum("BAR." in text for text in body)) for body in bodies],
-    }
+    return [(len(body), sum("BAR." in text for text in body)) for body in bodies]

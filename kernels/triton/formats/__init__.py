@@ -7,23 +7,24 @@ it takes one load or one gather. A *log* is what the caller gives and gets: a fl
 
 Every format defines these. Those with `@` are Triton helpers, which work on whole tiles.
 
-    serves(semiring, precise)             whether it is the format for such a sweep
+    serves(semiring, precise)             whether it is the exact format for such a sweep
     WORDS                                 the words that a value takes in memory
-    ARCS_AT_ONCE                          how many arcs of a state a thread has registers for
+    ARCS_AT_ONCE                          if exact, how many arcs a thread has registers for
     @ zeros(SIZE)                         a tile of the semiring's zero
     @ times(a, b), plus(a, b)             the semiring's product and sum
+    @ dot(values, weights)                the sum of the products of two tuples
     @ plus_along(value)                   the sum over the first axis
-    @ from_log(log)                       the value of a score or a weight
-    @ with_change(value, changes, place, mask)
-                                          a score's value, with its part of the sweep's direction
+    @ from_log(log), to_log(value)        the value of a score or a weight, and back
     @ load(words, index, mask), store(words, index, value, mask)
     @ load_log(logs, index, mask), store_log(logs, index, value, mask)
 
-A format of one word also runs in `band_sweep`, which needs:
+Triton 3.6 forgets the fields' names of what is appended to a tuple, so `times` and `dot` name them
+again.
 
-    @ to_log(value)                       the inverse of `from_log`
-    @ pack(value), unpack(word, mask)     to and from the word
-    @ reshape(value, SLOTS, BLOCK)        a flat tile as [SLOTS, BLOCK]
+A format of one word also serves `band_sweep` and `grouped_arcs`, which need:
+
+    @ pack(value), unpack(word)           to and from the word
+    ZERO_WORD                             the word of the semiring's zero
 
 A format for a `Selective` semiring is traced back, which needs:
 
@@ -32,16 +33,31 @@ A format for a `Selective` semiring is traced back, which needs:
 A format for any other semiring has posteriors, which are added up in `fixed_point`:
 
     SUM_TYPE                              the narrowest integers that are precise enough for them
-    units(sweep, total)                   [B] factors that bring them within ±1, or None if they are
     @ as_divisor(total, units, sequence)  what `posterior` needs of the total
-    @ posterior(paths, divisor)           the share that `paths` have of the total, in those units
-    @ collect(sums, share, mask)          adds such a share to a fixed-point sum
-    to_posteriors(sweep, sums, totals, units), to_counts(sweep, sums, units)
+    @ posterior(own, opposite, divisor)   the share that the product of two values has of the total
+
+`_defaults.py` has these for a format that leaves them out:
+
+    CONVERTS_SLOWLY                       whether a score's word is worth keeping for other arcs
+    tries(sweep)                          whether to sweep in it first, before the exact format
+    SHARES_A_SCALE                        whether a row has one scale, as such a format must
+    @ with_change(value, changes, place, mask)
+                                          a score's value, with its part of the sweep's direction
+    units(sweep, total)                   [B] factors that bring posteriors within ±1, or None
+    @ collect(sums, share, mask)          adds a share, in those units, to a fixed-point sum
+    @ from_sum(whole, kind, divisor), to_counts(sweep, sums, units)
                                           the finished sums as floats
 
-A score or weight of NaN or `+inf` becomes a huge finite value, the poison. It outweighs every path
-without it and vanishes with every impossible one, so no maximum ever sees a NaN. On the way back
-to a log, a poisoned value becomes NaN.
+A format that `SHARES_A_SCALE` stores no logs itself. It gives NaN for what it cannot hold, and has:
+
+    @ magnitude(value)                    a uint32 that grows with a value, and is huge for NaN
+    @ rescaling(largest)                  a row's factor, by its largest, and its scale's change
+    @ rescaled(value, factor)
+    @ divisor_at(divisor, scale)          the divisor for products of this scale, and if it is safe
+
+In an exact format, a score or weight of NaN or `+inf` becomes a huge finite value, the poison. It
+outweighs every path without it and vanishes with every impossible one, so no maximum ever sees a
+NaN. On the way back to a log, a poisoned value becomes NaN.
 """
 
 import functools
@@ -50,8 +66,10 @@ from types import ModuleType
 from typing import Any
 
 import triton
+import triton.language as tl
 from lattice.errors import InputError
 from lattice.kernels.interface import Sweep, formats_in
+from lattice.kernels.triton.formats import _defaults
 
 
 class Format:
@@ -61,7 +79,7 @@ class Format:
         self.name, self.module = name, module
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.module, name)
+        return getattr(self.module if hasattr(self.module, name) else _defaults, name)
 
     def __repr__(self) -> str:
         """Triton tells the compiled variants of a kernel apart by this, within one process."""
@@ -75,8 +93,8 @@ class Format:
         """
         parts = [
             (name, getattr(member, "cache_key", member))
-            for name, member in sorted(vars(self.module).items())
-            if isinstance(member, triton.JITFunction | int)
+            for name, member in sorted({**vars(_defaults), **vars(self.module)}.items())
+            if isinstance(member, triton.JITFunction | tl.constexpr | int)
         ]
         return hashlib.sha256(repr((self.name, parts)).encode()).hexdigest()
 
@@ -93,3 +111,8 @@ def format_for(sweep: Sweep) -> Format:
         f"the triton back end has no number format for {sweep.semiring!r}; "
         f"its formats are {', '.join(FORMATS)}"
     )
+
+
+def tries_for(sweep: Sweep) -> list[Format]:
+    """Return the formats to sweep in, in order. Each redoes what those before it could not do."""
+    return [*(numbers for numbers in FORMATS.values() if numbers.tries(sweep)), format_for(sweep)]

@@ -3,10 +3,13 @@
 from typing import Any, NamedTuple
 
 import triton.language as tl
-from lattice.kernels.triton.jit import Opaque, double, helper
+from lattice.kernels.triton.jit import double, helper
 
 POISON = tl.constexpr(1e250)
 """The float64 log that stands for NaN and `+inf`."""
+
+ZERO_LOG_WORD = -1 << 52
+"""The bits of the float64 `-inf`."""
 
 
 @helper
@@ -22,12 +25,6 @@ def is_poisoned(log: tl.tensor) -> Any:
     return log > double(POISON / 2)
 
 
-@helper
-def without_change(value: Opaque, changes: tl.tensor, place: tl.tensor, mask: tl.tensor) -> Any:
-    """The `with_change` of a format that carries no derivative."""
-    return value
-
-
 class Scaled(NamedTuple):
     """The mantissa times a factor that the exponent stands for. Zero has the exponent `-inf`.
 
@@ -40,6 +37,7 @@ class Scaled(NamedTuple):
 
 @helper
 def times(a: Scaled, b: Scaled) -> Any:
+    a, b = Scaled(*a), Scaled(*b)
     return Scaled(a.mantissa * b.mantissa, a.exponent + b.exponent)
 
 
@@ -63,25 +61,9 @@ def plus_along(value: Scaled, factor_of: tl.constexpr) -> Any:
 
 
 @helper
-def reshape(value: Scaled, SLOTS: tl.constexpr, BLOCK: tl.constexpr) -> Any:
-    mantissa = tl.reshape(value.mantissa, (SLOTS, BLOCK))
-    return Scaled(mantissa, tl.reshape(value.exponent, (SLOTS, BLOCK)))
-
-
-class Divisor(NamedTuple):
-    """A total, ready to be divided by at every step."""
-
-    inverse: tl.tensor  # 1 / mantissa
-    exponent: tl.tensor
-
-
-@helper
-def as_divisor(total: Scaled, units: tl.tensor, sequence: tl.tensor) -> Any:
-    return Divisor(1 / total.mantissa, total.exponent)
-
-
-@helper
-def posterior(paths: Scaled, divisor: Divisor, factor_of: tl.constexpr) -> Any:
-    excess = paths.exponent - divisor.exponent
-    factor = factor_of(tl.where(excess > 200, 200, excess))
-    return paths.mantissa * divisor.inverse * factor
+def dot(values: tl.tuple, weights: tl.tuple, times: tl.constexpr, plus: tl.constexpr) -> Any:
+    """The `dot` of a format that has no quicker way than term by term."""
+    result = times(values[0], weights[0])
+    for k in tl.static_range(1, len(values)):
+        result = plus(result, times(values[k], weights[k]))
+    return result

@@ -4,7 +4,6 @@ In memory, as two words or as a complex log, a value is its log and then that lo
 What the other formats call a posterior is here the posterior's derivative.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,9 +12,9 @@ import torch
 import triton.language as tl
 from lattice.kernels.interface import LARGEST_CHANGE, Direction, Sweep
 from lattice.kernels.triton import fixed_point
-from lattice.kernels.triton.formats import _shared
+from lattice.kernels.triton.formats import _defaults, _shared
 from lattice.kernels.triton.formats._shared import POISON, add_mantissas
-from lattice.kernels.triton.formats.logs import factor_of, pack, to_log, unpack
+from lattice.kernels.triton.formats.logs import ZERO_WORD, factor_of, pack, to_log, unpack
 from lattice.kernels.triton.jit import INFINITY, double, helper
 from lattice.semirings import Expectation, Semiring
 
@@ -78,6 +77,7 @@ def _derivative_of_log(value: Dual) -> Any:
 
 @helper
 def times(a: Dual, b: Dual) -> Any:
+    a, b = Dual(*a), Dual(*b)
     mantissa, exponent = a.mantissa * b.mantissa, a.exponent + b.exponent
     return Dual(mantissa, exponent, a.mantissa * b.slope + a.slope * b.mantissa)
 
@@ -98,9 +98,14 @@ def plus_along(value: Dual) -> Any:
 
 
 @helper
+def dot(values: tl.tuple, weights: tl.tuple) -> Any:
+    return _shared.dot(values, weights, times, plus)
+
+
+@helper
 def load(words: tl.tensor, index: tl.tensor, mask: tl.tensor) -> Any:
     pair = words + index.to(tl.int64) * 2
-    mantissa, exponent = unpack(tl.load(pair, mask, other=0), mask)
+    mantissa, exponent = unpack(tl.load(pair, mask, other=ZERO_WORD))
     return Dual(mantissa, exponent, tl.load(pair + 1, mask, other=0).to(tl.float64, bitcast=True))
 
 
@@ -135,12 +140,18 @@ def as_divisor(total: Dual, units: tl.tensor, sequence: tl.tensor) -> Any:
 
 
 @helper
-def posterior(paths: Dual, divisor: DualDivisor) -> Any:
+def posterior(own: Dual, opposite: Dual, divisor: DualDivisor) -> Any:
     """Return the derivative of `paths / total` by the quotient rule, times the sequence's unit."""
+    paths = times(own, opposite)
     excess = paths.exponent - divisor.exponent
     factor = factor_of(tl.where(excess > 200, 200, excess))
     share = (paths.slope - paths.mantissa * divisor.derivative) * divisor.inverse * factor
     return share * divisor.unit
+
+
+@helper
+def from_sum(whole: tl.tensor, kind: tl.constexpr, divisor: DualDivisor) -> Any:
+    return (fixed_point.as_fraction(whole, tl.float64) / divisor.unit).to(kind)
 
 
 def units(sweep: Sweep, total: Callable[[Sweep], torch.Tensor]) -> torch.Tensor:
@@ -160,14 +171,5 @@ def units(sweep: Sweep, total: Callable[[Sweep], torch.Tensor]) -> torch.Tensor:
     return 1 / (2 * mean).nan_to_num(1).clamp(min=1e-200)
 
 
-def to_posteriors(
-    sweep: Sweep, sums: torch.Tensor, totals: torch.Tensor, units: torch.Tensor
-) -> torch.Tensor:
-    is_real = torch.arange(sums.shape[1], device=sums.device) < sweep.lengths[:, None]
-    is_poisoned = is_real & totals.isnan()[:, None]
-    scale = torch.where(is_poisoned, math.nan, fixed_point.WIDE_RESOLUTION / units[:, None])
-    return (sums * scale[:, :, None]).to(sweep.scores.dtype)
-
-
 def to_counts(sweep: Sweep, sums: torch.Tensor, units: torch.Tensor) -> torch.Tensor:
-    return fixed_point.to_counts(sweep, sums, None) / units[:, None]
+    return _defaults.to_counts(sweep, sums, None) / units[:, None]

@@ -4,29 +4,22 @@ A value is `mantissa * exp(exponent)`, both float64, so that a sum of many terms
 `log`. Its word holds its log.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import triton.language as tl
-from lattice.kernels.triton import fixed_point
 from lattice.kernels.triton.formats import _shared
-from lattice.kernels.triton.formats._shared import Divisor, Scaled
+from lattice.kernels.triton.formats._shared import Scaled
 from lattice.kernels.triton.jit import INFINITY, helper
 from lattice.semirings import Leaky, Log, Semiring
 
 WORDS = 1
 ARCS_AT_ONCE = 1
 SUM_TYPE = torch.int64
+ZERO_WORD = tl.constexpr(_shared.ZERO_LOG_WORD)
 
 times = _shared.times
-reshape = _shared.reshape
-with_change = _shared.without_change
-as_divisor = _shared.as_divisor
-units = fixed_point.no_units
-collect = fixed_point.collect
-to_posteriors = fixed_point.to_posteriors
-to_counts = fixed_point.to_counts
 
 
 def serves(semiring: Semiring, precise: bool) -> bool:
@@ -66,8 +59,27 @@ def plus_along(value: Scaled) -> Any:
 
 
 @helper
-def posterior(paths: Scaled, divisor: Divisor) -> Any:
-    return _shared.posterior(paths, divisor, factor_of)
+def dot(values: tl.tuple, weights: tl.tuple) -> Any:
+    return _shared.dot(values, weights, times, plus)
+
+
+class Divisor(NamedTuple):
+    """A total, ready to be divided by at every step."""
+
+    inverse: tl.tensor  # 1 / mantissa
+    exponent: tl.tensor
+
+
+@helper
+def as_divisor(total: Scaled, units: tl.tensor, sequence: tl.tensor) -> Any:
+    return Divisor(1 / total.mantissa, total.exponent)
+
+
+@helper
+def posterior(own: Scaled, opposite: Scaled, divisor: Divisor) -> Any:
+    paths = times(own, opposite)
+    factor = factor_of(tl.minimum(paths.exponent - divisor.exponent, 200))
+    return paths.mantissa * divisor.inverse * factor
 
 
 @helper
@@ -76,14 +88,13 @@ def pack(value: Scaled) -> Any:
 
 
 @helper
-def unpack(word: tl.tensor, mask: tl.tensor) -> Any:
-    mantissa = tl.full(word.shape, 1, tl.float64)
-    return Scaled(mantissa, tl.where(mask, word.to(tl.float64, bitcast=True), -INFINITY))
+def unpack(word: tl.tensor) -> Any:
+    return Scaled(tl.full(word.shape, 1, tl.float64), word.to(tl.float64, bitcast=True))
 
 
 @helper
 def load(words: tl.tensor, index: tl.tensor, mask: tl.tensor) -> Any:
-    return unpack(tl.load(words + index, mask, other=0), mask)
+    return unpack(tl.load(words + index, mask, other=ZERO_WORD))
 
 
 @helper

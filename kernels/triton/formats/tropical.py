@@ -9,9 +9,9 @@ from lattice.semirings import Semiring, Tropical
 
 WORDS = 1
 ARCS_AT_ONCE = 4
+ZERO_WORD = tl.constexpr(_shared.ZERO_LOG_WORD)
 
 from_log = _shared.nan_to_poison
-with_change = _shared.without_change
 
 
 def serves(semiring: Semiring, precise: bool) -> bool:
@@ -49,8 +49,8 @@ def key(value: tl.tensor) -> Any:
 
 
 @helper
-def reshape(value: tl.tensor, SLOTS: tl.constexpr, BLOCK: tl.constexpr) -> Any:
-    return tl.reshape(value, (SLOTS, BLOCK))
+def dot(values: tl.tuple, weights: tl.tuple) -> Any:
+    return _shared.dot(values, weights, times, plus)
 
 
 @helper
@@ -59,13 +59,13 @@ def pack(value: tl.tensor) -> Any:
 
 
 @helper
-def unpack(word: tl.tensor, mask: tl.tensor) -> Any:
-    return tl.where(mask, word.to(tl.float64, bitcast=True), -INFINITY)
+def unpack(word: tl.tensor) -> Any:
+    return word.to(tl.float64, bitcast=True)
 
 
 @helper
 def load(words: tl.tensor, index: tl.tensor, mask: tl.tensor) -> Any:
-    return unpack(tl.load(words + index, mask, other=0), mask)
+    return unpack(tl.load(words + index, mask, other=ZERO_WORD))
 
 
 @helper

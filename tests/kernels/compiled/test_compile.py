@@ -1,8 +1,9 @@
-"""Triton compiles every launch for real targets. `make test` runs this with TRITON_INTERPRET=0."""
+"""Triton compiles every launch for real targets. It needs TRITON_INTERPRET=0."""
 
 import importlib.util
 import os
 import random
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -16,56 +17,54 @@ triton = pytest.importorskip("triton")
 if os.environ.get("TRITON_INTERPRET") == "1":
     pytest.skip("needs a process with TRITON_INTERPRET=0", allow_module_level=True)
 
-from tests.support.driver import compiling_for, resources  # noqa: E402
+from tests.support.driver import compiling_for, inner_loops, usage  # noqa: E402
 
+WITHOUT_SPILLS = ("sm_90", "sm_89")
 SWEEPS = {
+    "target": WITHOUT_SPILLS,
     "layout": ("neighbours", "band", "sparse", "shared"),
     "by_state": (True, False),
     "leak": (0.0, 0.1),
-    "dtype": launches.SCORE_TYPES,
 }
 FLOAT64 = ("logs", "dual")
-STATES = (9, 200, 500, 1000, 1100)
 
 
 def check(target, launch, *args, **options):
-    """Compile the launches, and hold the new sm_90 kernels to their limits."""
+    """Compile the launches. For some targets, a new kernel may spill only if it is float64."""
     with compiling_for(target) as driver, lattice.use_backend("triton"):
         launch(*args, **options)
     assert driver.launches
-    for variant in driver.variants if target == "sm_90" else []:
-        used = resources(variant)
+    for variant in driver.variants if target in WITHOUT_SPILLS else []:
         numbers = variant.constants.get("numbers")
-        is_float64 = variant.score_type == "fp64" or (numbers and numbers.name in FLOAT64)
-        assert is_float64 or used["spills"] == 0, (variant[:3], used)
-        if variant.name == "band_sweep":
-            assert 0 < max(barriers for _, barriers in used["loops"]) <= 2, (variant[:3], used)
+        is_float64 = numbers.name in FLOAT64 if numbers else variant.score_type == "fp64"
+        assert is_float64 or usage(variant)["spilled"] == 0, (variant[:4], usage(variant))
     return driver
 
 
-@pytest.mark.parametrize("dtype", SWEEPS["dtype"])
-@pytest.mark.parametrize("leak", SWEEPS["leak"])
-@pytest.mark.parametrize("by_state", SWEEPS["by_state"])
-@pytest.mark.parametrize("layout", SWEEPS["layout"])
-def test_every_semiring_layout_and_type_for_sm_90(layout, by_state, leak, dtype):
-    check("sm_90", launches.sweep, layout, by_state, leak, dtype, 500, "gradient")
+@combinations(**SWEEPS, states=(500, 1000, 4100), query=launches.QUERIES[: 3 if FULL else 1])
+def test_the_sweeps_with_the_fewest_registers(target, layout, by_state, leak, states, query):
+    check(target, launches.sweep, layout, by_state, leak, torch.float32, states, query)
 
 
 @combinations(
-    **{**SWEEPS, "dtype": launches.SCORE_TYPES[:2]}, states=STATES, query=launches.QUERIES
+    **{**SWEEPS, "layout": SWEEPS["layout"] if FULL else ("neighbours", "shared")},
+    dtype=launches.SCORE_TYPES[: 4 if FULL else 2],
+    states=(9, 200, 1000) if FULL else (1000,),
+    query=launches.QUERIES,
 )
-def test_every_size_and_query_for_sm_90(layout, by_state, leak, dtype, states, query):
-    check("sm_90", launches.sweep, layout, by_state, leak, dtype, states, query)
+def test_every_type_and_query(target, layout, by_state, leak, dtype, states, query):
+    check(target, launches.sweep, layout, by_state, leak, dtype, states, query)
 
 
 @combinations(
+    target=WITHOUT_SPILLS,
     layout=SWEEPS["layout"] if FULL else ("neighbours", "shared"),
     by_state=SWEEPS["by_state"],
-    dtype=launches.SCORE_TYPES[:2],
+    dtype=launches.SCORE_TYPES[: 2 if FULL else 1],
     question=launches.QUESTIONS,
 )
-def test_best_paths_expectations_and_counts_for_sm_90(layout, by_state, dtype, question):
-    check("sm_90", launches.ask, layout, by_state, dtype, 1000, question)
+def test_best_paths_expectations_and_counts(target, layout, by_state, dtype, question):
+    check(target, launches.ask, layout, by_state, dtype, 1000, question)
 
 
 @pytest.mark.parametrize(("target", "count"), [("sm_90", 10), ("sm_90", 1000), ("gfx942", 10)])
@@ -74,17 +73,26 @@ def test_walks(target, count):
 
 
 @pytest.mark.parametrize("layout", ["ctc", "grid"])
-def test_a_band_of_1024_states_is_swept_in_registers_by_one_launch(layout):
+def test_a_band_of_1024_states_is_swept_in_registers_with_two_barriers_a_step(layout):
+    from lattice.kernels.triton.band_sweep import band_sweep
+
+    band_sweep.device_caches.clear()
     driver = check("sm_90", launches.sweep, layout, None, 0.0, torch.float32, 1024, "gradient")
-    assert driver.launches == ["band_sweep", "finish", "scale_frames"]
+    assert driver.launches[-3:] == ["band_sweep", "band_sweep", "scale_frames"]
+    halves = [variant for variant in driver.variants if variant.name == "band_sweep"]
+    assert [max(barriers for _, barriers in inner_loops(each)) for each in halves] == [2, 2]
 
 
 @combinations(
-    classes=(3, 28, 100, 5000), dtype=launches.SCORE_TYPES, fused=(True, False), dense=(True, False)
+    target=WITHOUT_SPILLS,
+    classes=(3, 28, 100, 500, 1025, 5000) if FULL else (28, 1025, 5000),
+    dtype=launches.SCORE_TYPES,
+    fused=(True, False),
+    dense=(True, False),
 )
-def test_every_pick_for_sm_90(classes, dtype, fused, dense):
-    check("sm_90", launches.rnnt, 1, 2, 3, classes, dtype, dense, fused_log_softmax=fused)
-    check("sm_90", launches.ctc, 2, 1, classes, 1, dtype, fused_log_softmax=fused)
+def test_every_pick(target, classes, dtype, fused, dense):
+    check(target, launches.rnnt, 1, 2, 3, classes, dtype, dense, fused_log_softmax=fused)
+    check(target, launches.ctc, 2, 1, classes, 1, dtype, fused_log_softmax=fused)
 
 
 @pytest.mark.parametrize(
@@ -96,35 +104,32 @@ def test_every_pick_for_sm_90(classes, dtype, fused, dense):
 def test_the_dense_kernels_never_spill(target, states, dtype):
     driver = check(target, launches.chain, states, dtype)
     assert driver.launches[:2] == ["dense_forward", "dense_backward"]
-    for variant in driver.variants if target == "sm_90" else []:
-        assert resources(variant)["spills"] == 0, variant[:3]
+    for variant in driver.variants if target in WITHOUT_SPILLS else []:
+        assert usage(variant)["spilled"] == 0, variant[:3]
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_100", "gfx942"])
 def test_a_sample_for_other_targets(target):
-    sizes = {"neighbours": 1000, "sparse": 1100}
-    for layout, by_state, leak, dtype, query in covering(
-        tuple(sizes), (True, False), (0.0, 0.1), launches.SCORE_TYPES[:2], launches.QUERIES[::2]
-    ):
-        check(target, launches.sweep, layout, by_state, leak, dtype, sizes[layout], query)
-    for classes, dtype in zip((500, 3, 28, 100), launches.SCORE_TYPES, strict=True):
-        check(target, launches.rnnt, 1, 2, 3, classes, dtype)
-    check(target, launches.ctc, 2, 1, 5, 500)
-    for question in launches.QUESTIONS[:2]:
-        check(target, launches.ask, "neighbours", True, torch.float32, 200, question)
+    check(target, launches.sweep, "shared", False, 0.1, torch.float32, 1100, "gradient")
+    check(target, launches.rnnt, 1, 2, 3, 512, torch.bfloat16)
+    if FULL or target == "gfx942":
+        check(target, launches.ctc, 2, 1, 5, 500, fused_log_softmax=True)
+        check(target, launches.ask, "neighbours", True, torch.float32, 200, "best path")
+    if FULL:
+        sizes = {"neighbours": 1000, "sparse": 1100}
+        for layout, by_state, leak, dtype, query in covering(
+            tuple(sizes), (True, False), (0.0, 0.1), launches.SCORE_TYPES[:2], launches.QUERIES[::2]
+        ):
+            check(target, launches.sweep, layout, by_state, leak, dtype, sizes[layout], query)
+        for classes, dtype in zip((500, 3, 28, 100), launches.SCORE_TYPES, strict=True):
+            check(target, launches.rnnt, 1, 2, 3, classes, dtype)
+        check(target, launches.ask, "neighbours", True, torch.float32, 200, "entropy")
 
 
 def test_a_stream_of_batches_compiles_few_variants():
-    from lattice.kernels.triton import (
-        band_sweep,
-        convert,
-        fixed_point,
-        gradient,
-        picks,
-        tiled_sweep,
-    )
+    from lattice.kernels.triton import band_sweep, convert, gradient, picks, tiled_sweep
 
-    kernels = [band_sweep.band_sweep, tiled_sweep.tiled_sweep, convert.encode, fixed_point.finish]
+    kernels = [band_sweep.band_sweep, tiled_sweep.tiled_sweep, convert.encode]
     kernels += [gradient.scale_frames, picks.pick_nodes, picks.unpick_nodes]
     for kernel in kernels:
         kernel.device_caches.clear()
@@ -140,9 +145,10 @@ def test_a_stream_of_batches_compiles_few_variants():
             launches.ctc(steps, size, 32, width)
             launches.rnnt(size % 3 + 1, steps, width, 32)
 
-    names = [variant.name for variant in check("sm_90", stream).variants]
-    assert set(names) == {kernel.__name__ for kernel in kernels}
-    assert max(map(names.count, names)) <= 12
+    variants = check("sm_90", stream).variants
+    assert {each.name for each in variants} >= {kernel.__name__ for kernel in kernels}
+    # Each half of a sweep is a launch of its own.
+    assert max(Counter((each.name, each.constants.get("PART")) for each in variants).values()) <= 12
 
 
 def test_the_key_of_a_compiled_kernel_follows_its_formats_source(tmp_path):

@@ -1,0 +1,131 @@
+"""A sweep as the kernels take it.
+
+Kernels are launched by keyword, and each function here names one group of arguments. An array with
+the first axis G holds one graph for each sequence, or one for all. Its `_stride` leads from one
+sequence's graph to the next, and so is 0 for a single graph.
+"""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+
+from lattice._tensors import constant
+from lattice.graphs.layouts.band import Band
+from lattice.graphs.layouts.compiler import Layout
+from lattice.graphs.layouts.sparse import Slices, Sparse
+from lattice.kernels.interface import Sweep
+from lattice.kernels.triton import convert, grouped_arcs
+from lattice.kernels.triton.formats import Format
+from lattice.kernels.triton.jit import current_stream
+
+Arguments = dict[str, Any]
+
+
+def batch(sweep: Sweep) -> Arguments:
+    """Return the scores and the sizes, which every kernel of a sweep begins with."""
+    _, steps, classes = sweep.scores.shape
+    batch_stride, step_stride, class_stride = sweep.scores.stride()
+    return dict(
+        scores=sweep.scores,
+        batch_stride=batch_stride,
+        step_stride=step_stride,
+        class_stride=class_stride,
+        lengths=sweep.lengths.contiguous(),
+        steps=steps,
+        classes=classes,
+        **with_strides(num_states=sweep.graphs.tensors.num_states),
+        states=sweep.start.shape[1],
+    )
+
+
+def tiled_leak(sweep: Sweep, numbers: Format) -> Arguments:
+    """Return the leak as `tiled_sweep` takes it."""
+    coefficient = sweep.semiring.leak
+
+    def compute() -> torch.Tensor:
+        logs = (sweep.graphs.leak() * coefficient).log().to(sweep.start.dtype)
+        return convert.to_words(torch.stack([torch.zeros_like(logs), logs], 1), numbers)
+
+    if not coefficient:
+        return dict(**with_strides(leak=sweep.lengths), LEAKY=False)
+    # Only the last coefficient is kept, since one that is annealed never comes back.
+    last = _remembered(sweep, sweep.graphs.remember, ("leak", numbers.name), dict)
+    leak = last.get(coefficient)
+    if leak is None:
+        last.clear()
+        leak = last[coefficient] = compute()
+    return dict(**with_strides(leak=leak), LEAKY=True)
+
+
+def tiled_arcs(sweep: Sweep, numbers: Format, both_ways: bool) -> Arguments:
+    """Return the arcs as `tiled_sweep` takes them."""
+    arcs = sweep.graphs.tensors.arcs
+    incoming = outgoing = _one_way(sweep, numbers, forward=True)
+    if isinstance(arcs, Band):
+        offsets = constant(arcs.offsets, torch.int32, sweep.scores.device)
+        shared = dict(**with_strides(state_label=arcs.label), offsets=offsets, K=len(arcs.offsets))
+    else:
+        assert isinstance(arcs, Sparse)
+        state_label = or_unused(arcs.state_label, sweep)
+        shared = dict(**with_strides(state_label=state_label), offsets=sweep.lengths, K=0)
+        outgoing = _one_way(sweep, numbers, forward=False) if both_ways else incoming
+    return {**shared, **incoming, **{f"out_{name}": each for name, each in outgoing.items()}}
+
+
+def _one_way(sweep: Sweep, numbers: Format, forward: bool) -> Arguments:
+    def grouped(arcs: Layout) -> Band | Slices:
+        assert isinstance(arcs, Band | Sparse)
+        return arcs if isinstance(arcs, Band) else arcs.incoming if forward else arcs.outgoing
+
+    slots, unused = grouped(sweep.graphs.tensors.arcs), sweep.lengths
+    remember, key = sweep.graphs.remember_for_arcs, (numbers.name, forward)
+    if isinstance(slots, Slices) and numbers.SHARES_A_SCALE:
+        group = partial(grouped_arcs.group, slots, sweep.classes, numbers)
+        other, label, weight = _remembered(sweep, remember, (*key, sweep.classes), group)
+        slots = slots._replace(other=other, label=label)
+    elif sweep.direction is None:
+        weight = _remembered(sweep, remember, key, lambda: convert.to_words(slots.weight, numbers))
+    else:
+        logs = torch.complex(slots.weight, grouped(sweep.direction.arcs).weight)
+        weight = convert.to_words(logs, numbers)
+    by_slot = with_strides(label=slots.label, weight=weight)
+    if isinstance(slots, Band):
+        by_rank = with_strides(ranked_state=unused, first_slot=unused)
+        return dict(**by_slot, **by_rank, other=unused, degree=unused)
+    by_rank = with_strides(ranked_state=slots.state, first_slot=slots.first)
+    return dict(**by_slot, **by_rank, other=slots.other, degree=slots.degree)
+
+
+def _remembered(
+    sweep: Sweep,
+    remember: Callable[[Hashable, Callable[[], Any]], Any],
+    key: Hashable,
+    compute: Callable[[], Any],
+) -> Any:
+    """Return `compute()`, which one of the graphs' caches keeps where that is safe.
+
+    Another stream could read the result before it is written, and a capture does not write it. A
+    band that tensor operations built may have had its tensors changed in place.
+    """
+    stream = current_stream(sweep.scores.device)
+    if stream is None or sweep.graphs.graphs is None:
+        return compute()
+    return remember((__name__, key, stream), compute)
+
+
+def with_strides(**arrays: torch.Tensor) -> Arguments:
+    """Return each [G, ...] array, with each graph's part contiguous, and its `_stride`."""
+    arguments: Arguments = {}
+    for name, array in arrays.items():
+        is_dense = array.is_contiguous() or array[:1].is_contiguous()
+        floats = convert.as_floats(array if is_dense else array.contiguous())
+        arguments[name] = floats
+        arguments[f"{name}_stride"] = floats.stride(0) if floats.shape[0] > 1 else 0
+    return arguments
+
+
+def or_unused(array: torch.Tensor | None, sweep: Sweep) -> torch.Tensor:
+    """Return `array`. In place of None, which a kernel will not read, any tensor will do."""
+    return sweep.lengths if array is None else array
