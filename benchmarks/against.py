@@ -13,6 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -20,7 +21,7 @@ from pathlib import Path
 import torch
 
 import lattice
-from benchmarks import cpu, workloads
+from benchmarks import cpu, first_use, measure, workloads
 from benchmarks.measure import Work, best_times, header, milliseconds, row
 from benchmarks.workloads import Workload, ctc, on_graph
 
@@ -36,6 +37,7 @@ def works() -> Iterator[tuple[str, Work]]:
     makers += [partial(on_graph, *den, size, 150, leak) for leak in (1e-5, 0) for size in (1, 5)]
     shapes = (50, 1, 32, 10), (1000, 32, 32, 300), (5000, 32, 32, 150), (500, 320, 32, 150)
     makers += [partial(ctc, *shape) for shape in (*shapes, (100_000, 1, 32, 10_000))]
+    makers += [partial(ctc, 50, 1, 32, 10, fused=True)]
     makers += [partial(cpu.kaldi_sized, share) for share in (1, 10)]
     for make in makers:
         work = make()
@@ -50,6 +52,8 @@ def works() -> Iterator[tuple[str, Work]]:
 
 def serve() -> None:
     """Print each row's name, and then a time for each "time" that is read, until "next"."""
+    if "--cpu-time" in sys.argv:
+        measure.clock = time.process_time
     torch.set_num_threads(1)
     torch.manual_seed(0)
     for name, work in works():
@@ -62,12 +66,12 @@ def environment(checkout: Path, **more: str) -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": str(checkout), "OMP_NUM_THREADS": "1", **more}
 
 
-def start(checkout: Path) -> "subprocess.Popen[str]":
+def start(checkout: Path, cpu_time: bool) -> "subprocess.Popen[str]":
     """Run `serve` with the checkout's lattice, but with these benchmarks."""
     program = f"import lattice, sys; sys.path.insert(0, {str(ROOT)!r}); "
     program += "from benchmarks.against import serve; serve()"
     pipes = subprocess.PIPE
-    command = [sys.executable, "-c", program]
+    command = [sys.executable, "-c", program, *["--cpu-time"] * cpu_time]
     return subprocess.Popen(
         command, cwd=checkout, env=environment(checkout), stdin=pipes, stdout=pipes, text=True
     )
@@ -81,9 +85,11 @@ def ask(server: "subprocess.Popen[str]", line: str | None) -> str:
     return server.stdout.readline().strip()
 
 
-def timed_rows(checkouts: list[Path], rounds: int, only: str) -> Iterator[tuple[str, list[float]]]:
+def timed_rows(
+    checkouts: list[Path], rounds: int, only: str, cpu_time: bool
+) -> Iterator[tuple[str, list[float]]]:
     """Yield each row's best time in each checkout. Work of a second or more gets three rounds."""
-    servers = [start(each) for each in checkouts]
+    servers = [start(each, cpu_time) for each in checkouts]
     names = [ask(each, None) for each in servers]
     while names[0]:
         best = [math.inf] * len(servers)
@@ -99,10 +105,10 @@ def timed_rows(checkouts: list[Path], rounds: int, only: str) -> Iterator[tuple[
 
 
 def first_use_rows(checkouts: list[Path], only: str) -> Iterator[tuple[str, list[float]]]:
-    for name, call in cpu.FIRST_CALLS.items():
+    for name, call in first_use.FIRST_CALLS.items():
         if not re.search(only, f"{name}, the first time"):
             continue
-        command = [sys.executable, "-c", cpu.FIRST_USE.format(call)]
+        command = [sys.executable, "-c", first_use.FIRST_USE.format(call)]
         with tempfile.TemporaryDirectory() as cache:
             runs = [
                 [
@@ -124,11 +130,12 @@ def main() -> None:
     parser.add_argument("other", type=Path)
     parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--only", default="", help="a pattern for the names of the rows to time")
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
     options = parser.parse_args()
     checkouts, slower = [options.other.resolve(), ROOT], []
     print(header("Work", "The other's ms", "ms", "Ratio"))
     for rows in (
-        timed_rows(checkouts, options.rounds, options.only),
+        timed_rows(checkouts, options.rounds, options.only, options.cpu_time),
         first_use_rows(checkouts, options.only),
     ):
         for name, (theirs, ours) in rows:

@@ -1,11 +1,7 @@
 """lattice beside its peers on one CPU thread, and how it scales. Prints Markdown tables."""
 
 import argparse
-import os
 import platform
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,8 +10,21 @@ from pathlib import Path
 import torch
 
 import lattice
-from benchmarks import floors, workloads
-from benchmarks.measure import Work, best_times, header, megabytes, milliseconds, peak_bytes, row
+from benchmarks import floors, measure, workloads
+from benchmarks.first_use import first_use
+from benchmarks.language import real_size
+from benchmarks.logits import FUSED_CTC, logits
+from benchmarks.measure import (
+    Work,
+    best_times,
+    header,
+    limit,
+    megabytes,
+    milliseconds,
+    peak_bytes,
+    row,
+    verdict,
+)
 from benchmarks.workloads import Workload, ctc, on_graph, rnnt
 
 LONG_CTC = (4000, 4, 32, 1000)
@@ -23,6 +32,8 @@ LONG_CTC = (4000, 4, 32, 1000)
 
 def targets() -> Iterator[tuple[Callable[..., Workload], str, float]]:
     """Yield each workload, its peer, and how many times faster than that it must be."""
+    for shape, least in FUSED_CTC:
+        yield partial(ctc, *shape, fused=True), "torch", least
     for shape, least in [
         ((128, 64, 32, 45), 8),
         ((500, 32, 32, 150), 15),
@@ -42,10 +53,6 @@ def targets() -> Iterator[tuple[Callable[..., Workload], str, float]]:
         for size in 32, 128:
             yield partial(on_graph, *workloads.wsj("den"), size, 150, leak), "SciPy", 1 / most
     yield partial(workloads.numerators, 16, 700), "SciPy", 1
-
-
-def verdict(is_met: bool) -> str:
-    return "met" if is_met else "**short**"
 
 
 def on_threads(count: int, work: Work) -> Work:
@@ -143,17 +150,6 @@ def kaldi_sized(share: int) -> Workload:
     return on_graph(f"{graph.num_arcs:,} arcs", graph, 64, 50, 0.1)
 
 
-def limit(name: str, found: float, most: float) -> None:
-    print(
-        row(
-            name,
-            f"{found:.3g}" if found < 1000 else f"{found:,.0f}",
-            f"{most:g}, {verdict(found <= most)}",
-        ),
-        flush=True,
-    )
-
-
 def scaling(rounds: int) -> None:
     print(header("Measure", "Found", "At most"))
 
@@ -171,10 +167,13 @@ def scaling(rounds: int) -> None:
         if memory:
             limit(f"{name}: memory", peak_bytes(work.run) / peak_bytes(base.run), most)
 
-    tiny = ctc(50, 1, 32, 10)
-    tiny.check()
-    ours, theirs = best_times([tiny.run, tiny.peers["torch"]], rounds)
-    limit(f"{tiny.name}, ms (torch: {milliseconds(theirs)})", ours * 1e3, 0.5)
+    for fused in True, False:
+        tiny = ctc(50, 1, 32, 10, fused=fused)
+        tiny.check()
+        ours, theirs = best_times([tiny.run, tiny.peers["torch"]], rounds)
+        times = f"{milliseconds(ours)} ms, over torch's {milliseconds(theirs)} ms"
+        limit(f"{tiny.name}: {times}", ours / theirs, 2.5)
+    limit(f"{tiny.name}: ms", ours * 1e3, 0.5)
     name, den = workloads.wsj("den")
     for leak in 1e-5, 0:
         for size in 1, 5:
@@ -215,9 +214,9 @@ def questions(rounds: int) -> None:
         limit(f"`forced_align` T=3000 U=800 C=32: {times}", ours / theirs, 0.333)
     work()
     hour, _ = workloads.alignment(180_000, 50_000, 32)
-    begin = time.perf_counter()
+    begin = measure.clock()
     limit("`forced_align` T=180000 U=50000 C=32: peak MB", peak_bytes(hour) / 1e6, 1000)
-    limit("`forced_align` T=180000 U=50000 C=32: seconds", time.perf_counter() - begin, 120)
+    limit("`forced_align` T=180000 U=50000 C=32: seconds", measure.clock() - begin, 120)
     for name, scores, graphs in workloads.for_entropy():
         works = [
             partial(workloads.differentiate, partial(query, graphs=graphs), scores)
@@ -229,39 +228,6 @@ def questions(rounds: int) -> None:
         torch.testing.assert_close([each[-1:] for each in works[0]()], list(expected))
         ours, theirs = best_times(works, rounds)
         limit(f"{name}: `entropy` over `total_score`, with gradients", ours / theirs, 3)
-
-
-FIRST_USE = """
-import time, torch
-begin = time.perf_counter()
-import lattice
-from lattice.losses import *
-x = torch.zeros(4, 4, 2, 3, requires_grad=True)
-star = lattice.Graph.from_arcs([(s, d, d % 3) for s in range(6) for d in range(6)], final=0)
-line = lattice.Graph.from_arcs([(0, 0, 0)] * 9, final=0)
-{}.backward()
-print(time.perf_counter() - begin)
-"""
-
-
-FIRST_CALLS = {
-    "CTC": "ctc_loss(x[:, :, 0], [[1]] * 4, [4] * 4, [1] * 4)",
-    "RNN-T": "rnnt_loss(x, [[1]] * 4, [4] * 4, [1] * 4)",
-    "LF-MMI": "lfmmi_loss(x[:, :, 0], [4] * 4, [line.replace() for _ in range(4)], star)",
-}
-
-
-def first_use(rounds: int) -> None:
-    print(header("Seconds beyond importing torch", "Found", "At most"))
-    for name, call in FIRST_CALLS.items():
-        with tempfile.TemporaryDirectory() as cache:
-            command = [sys.executable, "-c", FIRST_USE.format(call)]
-            environment = {**os.environ, "NUMBA_CACHE_DIR": cache}
-            cold, *warm = (
-                float(subprocess.check_output(command, env=environment)) for _ in range(3)
-            )
-        limit(f"{name}, the first time", cold, 20)
-        limit(f"{name}, afterwards", min(warm), 2)
 
 
 def describe_machine() -> str:
@@ -276,13 +242,20 @@ def describe_machine() -> str:
 
 
 def main() -> None:
-    every = peers, hmm, scaling, questions, first_use
+    every = peers, logits, hmm, scaling, real_size, questions, first_use
     tables: dict[str, Callable[[int], None]] = {each.__name__: each for each in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(tables), default=list(tables))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="draw the peers' table into this file")
+    parser.add_argument(
+        "--cpu-time",
+        action="store_true",
+        help="for a busy machine; a second thread then gains nothing",
+    )
     options = parser.parse_args()
+    if options.cpu_time:
+        measure.clock = time.process_time
     tables["peers"] = partial(peers, chart=options.chart)
     torch.set_num_threads(1)
     print(describe_machine())

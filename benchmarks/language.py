@@ -1,8 +1,8 @@
 """Building LF-MMI graphs, and training with them, on one CPU thread.
 
-`python -m benchmarks.language` prints two tables. The first is on 1,252 phones, in transcripts that
+`python -m benchmarks.language` prints tables. The first is on 1,252 phones, in transcripts that
 contain every pair, so the bigram is as large as one can be. It fails if the process ever holds
-2 GB. The second is on CMUdict and read sentences, from the folder that `LATTICE_TEST_DATA` names.
+2 GB. The others are on CMUdict and read sentences, from the folder that `LATTICE_TEST_DATA` names.
 """
 
 import argparse
@@ -19,7 +19,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.measure import Work, best_times, header, megabytes, milliseconds, row
+from benchmarks.measure import (
+    Work,
+    best_times,
+    header,
+    limit,
+    megabytes,
+    milliseconds,
+    row,
+    verdict,
+)
+from benchmarks.workloads import on_graph
 from lattice import InputError
 from lattice.graphs import Lexicon, LFMMIGraphs, read_lexicon
 from lattice.losses import LFMMILoss
@@ -87,11 +97,8 @@ def shortest_spelling(lexicon: Lexicon, words: str) -> int:
     return int(steps[-1])
 
 
-def numerators(rounds: int) -> None:
+def numerators(sentences: list[str], rounds: int) -> None:
     """Print what 32 numerators cost beside their loss, for each kind of denominator."""
-    if (data := english()) is None:
-        print("The numerators of real sentences need language/ in LATTICE_TEST_DATA.")
-        return
     print(
         header(
             "Phone n-gram",
@@ -107,13 +114,42 @@ def numerators(rounds: int) -> None:
     for order, smooth, most in (3, False, None), (3, True, None), (4, False, None), (4, True, 4000):
         graphs = phone_ngram(order, smooth, most)
         assert graphs is not None
-        times = building, loss, _ = step_times(graphs, data[1][:32], rounds)
+        times = building, loss, _ = step_times(graphs, sentences[:32], rounds)
         name = f"`order={order}{', smooth=True' * smooth}{f', max_states={most}' * bool(most)}`"
         sizes = f"{graphs.denominator.num_states:,}", f"{graphs.denominator.num_arcs:,}"
-        refused = sum(is_refused(graphs, words) for words in data[1][-HELD_OUT:])
-        verdict = "met" if building <= loss / 4 else "**short**"
-        share = f"{building / loss:.2g} (at most 0.25: {verdict})"
+        refused = sum(is_refused(graphs, words) for words in sentences[-HELD_OUT:])
+        share = f"{building / loss:.2g} (at most 0.25: {verdict(building <= loss / 4)})"
         print(row(name, *sizes, refused, *map(milliseconds, times), share), flush=True)
+
+
+def four_gram(rounds: int) -> None:
+    """Print the 4-gram denominator's time for each arc, over the trigram's."""
+    models = {order: phone_ngram(order) for order in (3, 4)}
+    print(header("Measure", "Found", "At most"))
+    for steps in 50, 150, 400:
+        works = [
+            on_graph(f"Phone {order}-gram", graphs.denominator, 32, steps, 1e-5)
+            for order, graphs in models.items()
+            if graphs is not None
+        ]
+        for work in works:
+            work.run()  # The first call lays the graph out.
+        times = best_times([work.run for work in works], rounds)
+        small, large = (each / work.arc_steps for each, work in zip(times, works, strict=True))
+        both = f"{milliseconds(times[1])} ms, over the trigram's {milliseconds(times[0])} ms"
+        limit(f"{works[1].name}: {both}, for each arc", large / small, 2)
+        if steps == 50:
+            works[1].check()
+
+
+def real_size(rounds: int) -> None:
+    """Print the tables on real sentences."""
+    if (data := english()) is None:
+        print("LF-MMI on real sentences needs language/ in LATTICE_TEST_DATA.")
+        return
+    numerators(data[1], rounds)
+    print()
+    four_gram(rounds)
 
 
 def every_pair(words: list[str]) -> list[list[str]]:
@@ -166,7 +202,7 @@ def many_phones() -> None:
 
 
 def main() -> None:
-    tables: dict[str, Work] = {"many_phones": many_phones, "numerators": lambda: numerators(3)}
+    tables: dict[str, Work] = {"many_phones": many_phones, "real_size": lambda: real_size(3)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(tables), default=list(tables))
     options = parser.parse_args()

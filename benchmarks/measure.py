@@ -11,6 +11,8 @@ import torch
 
 Work = Callable[[], object]
 
+clock = time.perf_counter
+
 
 def best_times(works: Sequence[Work], rounds: int, seconds: float = 0.25) -> list[float]:
     """Return each work's best time in seconds. They take turns, so that noise hits all alike.
@@ -20,13 +22,13 @@ def best_times(works: Sequence[Work], rounds: int, seconds: float = 0.25) -> lis
     best = [math.inf] * len(works)
     for _ in range(rounds):
         for at, work in enumerate(works):
-            end = time.perf_counter() + seconds
+            end = clock() + seconds
             while True:
-                begin = time.perf_counter()
+                begin = clock()
                 work()
                 if torch.cuda.is_initialized():
                     torch.cuda.synchronize()
-                now = time.perf_counter()
+                now = clock()
                 best[at] = min(best[at], now - begin)
                 if now > end:
                     break
@@ -69,3 +71,19 @@ def row(*cells: object) -> str:
 
 def header(*names: str) -> str:
     return f"{row(*names)}\n{'|---' * len(names)}|"
+
+
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "**short**"
+
+
+def limit(name: str, found: float, most: float) -> None:
+    """Print a row of a table whose columns are a measure, its value and its bound."""
+    print(
+        row(
+            name,
+            f"{found:.3g}" if found < 1000 else f"{found:,.0f}",
+            f"{most:g}, {verdict(found <= most)}",
+        ),
+        flush=True,
+    )

@@ -20,6 +20,8 @@ from lattice.losses import ctc_loss, rnnt_loss
 Loss = Callable[[torch.Tensor, slice], torch.Tensor]
 """From some sequences' scores, and which they are, to a value for each."""
 
+ALL = slice(None)
+
 
 class Workload(NamedTuple):
     name: str
@@ -30,7 +32,7 @@ class Workload(NamedTuple):
     arc_steps: int = 0  # arcs times steps, over the whole batch
 
     def run(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return differentiate(lambda x: self.loss(x, slice(None)), self.scores)
+        return differentiate(lambda x: self.loss(x, ALL), self.scores)
 
     def check(self) -> None:
         """Hold the last sequence of the timed result to the contract, beside the reference."""
@@ -60,26 +62,37 @@ def ctc(
     spread: float = 1,
     device: str = "cpu",
     fill: float = 1,
+    fused: bool = False,
 ) -> Workload:
-    """With `fill`, all sequences but the first are that much of the padded size."""
-    log_probs = (torch.randn(steps, size, classes, device=device) * spread).log_softmax(2)
+    """With `fill`, all sequences but the first are that much of the padded size.
+
+    If `fused`, the scores are logits, and each peer's time includes its log-softmax.
+    """
+    scores = torch.randn(steps, size, classes, device=device) * spread
+    scores = scores if fused else scores.log_softmax(2)
     targets = torch.randint(1, classes, (size, width), device=device)
     lengths, counts = (torch.tensor([n] + [int(n * fill)] * (size - 1)) for n in (steps, width))
 
     def peer(batch: tuple[torch.Tensor, torch.Tensor, torch.Tensor]) -> Work:
-        return lambda: differentiate(
-            lambda x: torch.nn.functional.ctc_loss(x, *batch, reduction="none"), log_probs
-        )
+        def loss(x: torch.Tensor) -> torch.Tensor:
+            log_probs = x.log_softmax(2) if fused else x
+            return torch.nn.functional.ctc_loss(log_probs, *batch, reduction="none")
+
+        return lambda: differentiate(loss, scores)
 
     peers = {"torch": peer((targets, lengths, counts))}
     if device == "cuda" and width < 256:  # torch picks cuDNN for concatenated int32 on the host.
         peers["cuDNN"] = peer((targets.flatten().int().cpu(), lengths.int(), counts.int()))
 
-    def loss(x: torch.Tensor, which: slice) -> torch.Tensor:
-        return ctc_loss(x, targets[which], lengths[which], counts[which], reduction="none")
+    whole = targets, lengths, counts
 
-    name = f"CTC T={steps} B={size} C={classes} U={width}"
-    return Workload(name, log_probs, 1, loss, peers, size * steps * 5 * width)
+    def loss(x: torch.Tensor, which: slice) -> torch.Tensor:
+        # The peers slice nothing, and on a tiny call three slices would show.
+        batch = whole if which == ALL else (targets[which], lengths[which], counts[which])
+        return ctc_loss(x, *batch, reduction="none", fused_log_softmax=fused)
+
+    name = f"{'Fused ' * fused}CTC T={steps} B={size} C={classes} U={width}"
+    return Workload(name, scores, 1, loss, peers, size * steps * 5 * width)
 
 
 def rnnt(

@@ -110,6 +110,7 @@ def test_the_workloads_run_and_a_wrong_result_fails_their_check():
     graph = workloads.left_to_right(4)
     works = (
         workloads.ctc(9, 2, 5, 3),
+        workloads.ctc(9, 2, 5, 3, fused=True),
         workloads.rnnt(2, 3, 2, 5),
         workloads.on_graph("", graph, 2, 6, 0.1),
     )
