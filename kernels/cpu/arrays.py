@@ -1,6 +1,7 @@
 """Sharing memory between tensors and the flat arrays that kernels take."""
 
 import ctypes
+import functools
 import operator
 import threading
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ _CACHE_LINE = 64
 _TINY = 512
 _MOST_KEPT = 2**22
 
-_STORED_AS = {
+STORED_AS: dict[torch.dtype, Any] = {
     torch.float64: np.float64,
     torch.float32: np.float32,
     torch.float16: np.float16,
@@ -28,7 +29,9 @@ _STORED_AS = {
 
 
 class _Kept(threading.local):
-    memory: Array = np.empty(0, np.uint8)
+    def __init__(self) -> None:
+        self.memory: Array = np.empty(0, np.uint8)
+        self.views: dict[Any, Array] = {}  # of all of `memory`, by type
 
 
 _kept = _Kept()
@@ -56,17 +59,24 @@ def filled(shape: int | tuple[int, ...], value: float, dtype: Any) -> Array:
     return array
 
 
+@functools.lru_cache(maxsize=64)
+def constant(values: tuple[int, ...]) -> Array:
+    """Return an int64 array that nobody may change."""
+    return np.array(values, np.int64)
+
+
 def zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Return zeros from NumPy, whose huge pages make large ones several times cheaper."""
-    return _as_tensor(np.zeros(shape, _STORED_AS[dtype]), dtype)
+    return as_tensor(np.zeros(shape, STORED_AS[dtype]), dtype)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """As `zeros`, but unset."""
-    return _as_tensor(np.empty(shape, _STORED_AS[dtype]), dtype)
+    return as_tensor(np.empty(shape, STORED_AS[dtype]), dtype)
 
 
-def _as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
+def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
+    """Return a tensor that shares an array of the type `STORED_AS[dtype]`."""
     if array.size == 0:  # Its strides would be 0, which are not those of a new tensor.
         return torch.empty(array.shape, dtype=dtype, device="cpu")
     tensor = torch.from_numpy(array)
@@ -87,13 +97,17 @@ def borrowed(size: int, dtype: Any) -> Array:
 
     Up to `_MOST_KEPT` bytes are kept from call to call, since fresh pages are slow to touch.
     """
-    count = size * np.dtype(dtype).itemsize
+    view = _kept.views.get(dtype)
+    if view is not None and size <= len(view):
+        return view[:size]
+    count = int(size) * np.dtype(dtype).itemsize
     if count > _MOST_KEPT:
         return _on_a_cache_line(size, dtype)
     if len(_kept.memory) < count:
-        _kept.memory = _on_a_cache_line(min(2 * count, _MOST_KEPT), np.uint8)
-    memory: Array = _kept.memory[:count].view(dtype)
-    return memory
+        room = min(max(2 ** count.bit_length(), _CACHE_LINE), _MOST_KEPT)
+        _kept.memory, _kept.views = _on_a_cache_line(room, np.uint8), {}
+    _kept.views[dtype] = _kept.memory.view(dtype)
+    return _kept.views[dtype][:size]
 
 
 def _on_a_cache_line(size: int, dtype: Any) -> Array:

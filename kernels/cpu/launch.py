@@ -3,13 +3,14 @@
 import cmath
 import functools
 import math
+from collections.abc import Sequence
 from types import ModuleType
 
 import numpy as np
 import torch
 
 from lattice.graphs.layouts.incoming import Incoming
-from lattice.kernels.cpu.arrays import Array, filled, packed, zeros
+from lattice.kernels.cpu.arrays import STORED_AS, Array, as_tensor, filled, packed
 from lattice.kernels.cpu.formats import formats_for
 from lattice.kernels.cpu.sweep import driver
 from lattice.kernels.cpu.sweep.driver import Request
@@ -61,32 +62,31 @@ def row_bytes(sweep: Sweep) -> int:
 
 def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Posteriors:
     """See `Backend.posteriors`."""
-    numbers, (size, steps, _), classes = formats_for(sweep)[-1], sweep.scores.shape, sweep.classes
-    values = None if sweep.narrowed is None else sweep.narrowed.posteriors
-    if values is None:
-        values = zeros((size, steps, width), sweep.scores.dtype)
+    formats, (size, steps, _), dtype = formats_for(sweep), sweep.scores.shape, sweep.scores.dtype
+    numbers, values = formats[-1], None if sweep.narrowed is None else sweep.narrowed.posteriors
+    array = np.zeros((size, steps, width), STORED_AS[dtype]) if values is None else values.numpy()
     edge = _no_paths(numbers, size, sweep.start.shape[1]) if with_beta else _unwanted(numbers, 2)
     counts = np.zeros((size, sweep.graphs.tensors.arcs.num_slots)) if sweep.counts else _NO_COUNTS
     request = Request(
         total=_no_paths(numbers, size),
         alphas=_unwanted(numbers, 3),
         edge=edge,
-        posteriors=values.numpy(),
+        posteriors=array,
         counts=counts,
         width=width,
     )
-    columns = _fill(sweep, request, budget)
+    columns = _fill(sweep, request, budget, formats)
     for sequence, value in enumerate(request.total.tolist()):
         if cmath.isnan(value):
             request.posteriors[sequence, : max(int(sweep.lengths[sequence]), 0)] = math.nan
-    columns = columns[:, : 0 if width == classes else width].repeat(size // len(columns), 0)
+    columns = columns[:, : 0 if width == sweep.classes else width].repeat(size // len(columns), 0)
     beta = None
     if with_beta:  # A sequence without steps has no backward sweep: its beta is its final weights.
         has_steps = packed(sweep.lengths)[:, None] > 0
         beta = torch.from_numpy(np.where(has_steps, edge, packed(sweep.final)))
     return Posteriors(
         total=torch.from_numpy(request.total),
-        values=values,
+        values=as_tensor(array, dtype) if values is None else values,
         columns=torch.from_numpy(columns),
         beta=beta,
         counts=torch.from_numpy(counts) if sweep.counts else None,
@@ -99,17 +99,19 @@ def columns_in_use(sweep: Sweep, width: int) -> Array:
     return driver.plan_of(sweep, variant, width).columns.used
 
 
-def _fill(sweep: Sweep, request: Request, budget: float = math.inf) -> Array:
+def _fill(
+    sweep: Sweep, request: Request, budget: float = math.inf, formats: Sequence[ModuleType] = ()
+) -> Array:
     """Fill `request`, in the fastest format that is accurate for each sequence.
 
-    Returns the columns of the posteriors, [G, W].
+    A caller may pass the sweep's `formats`. Returns the columns of the posteriors, [G, W].
     """
     steps = sweep.scores.shape[1]  # For a batch's worth of numbers, Python is faster than NumPy.
     listed = [0 if each < 0 else min(each, steps) for each in sweep.lengths.tolist()]
     order = sorted(range(len(listed)), key=listed.__getitem__, reverse=True)
     lengths, sequences = np.array(listed, np.int64), np.array(order, np.int64)
     # A first try vouches only for totals and posteriors, and may lose the smallest alphas.
-    for numbers in formats_for(sweep)[-1 if request.alphas.size else 0 :]:
+    for numbers in (formats or formats_for(sweep))[-1 if request.alphas.size else 0 :]:
         columns = driver.run(sweep, numbers, sequences, request, lengths=lengths, budget=budget)
         if numbers.EXACT:
             break

@@ -18,7 +18,13 @@ _CPU_BUDGET, _GPU_BUDGET = 2**29, 2**32
 _LONG_PIECE = 128
 """Converting a piece's ends costs several steps, so it has this many if half the budget allows."""
 
-_budget = threading.local()
+
+class _Budget(threading.local):
+    def __init__(self) -> None:
+        self.bytes: float | None = None
+
+
+_budget = _Budget()
 
 
 @contextlib.contextmanager
@@ -42,7 +48,7 @@ def memory_budget(bytes: float) -> Iterator[None]:  # noqa: A002
 
 def chosen_budget() -> float | None:
     """Return this thread's budget, or None for the default."""
-    return getattr(_budget, "bytes", None)
+    return _budget.bytes
 
 
 @contextlib.contextmanager

@@ -87,7 +87,7 @@ class Sweeper:
         counts = self._learned_counts(sweep, found) if sweep.counts else _nothing(sweep)
         if logits is None:
             return Totals(found.total, found.values, found.columns, counts, _nothing(sweep))
-        total = found.total + logits.shifts
+        total = found.total.add_(logits.shifts)
         return Totals(total, found.values, found.columns, counts, logits.normalisers)
 
     def _learned_counts(self, sweep: Sweep, found: Posteriors) -> Tensor:

@@ -45,7 +45,7 @@ def _empty_total(scores: Tensor, **_: object) -> Tensor:
 
 @operator(_empty_total, partial(refuse, what="posteriors saved for this total"), save_shapes)
 def _total(scores: Tensor, learned: Tensor | None, call: Call) -> Tensor:
-    if len(scores) == 0:
+    if scores.shape[0] == 0:
         return _empty_total(scores)
     return Sweeper(scores, learned, call).total()
 
@@ -57,7 +57,7 @@ def empty_rows(scores: Tensor, states: int, **_: object) -> Tensor:
 
 @operator(empty_rows, partial(refuse, what="derivative of forward_scores"), save_shapes)
 def _alphas(scores: Tensor, learned: Tensor | None, call: Call, states: int) -> Tensor:
-    if len(scores) == 0 or states == 0:
+    if scores.shape[0] == 0 or states == 0:
         return empty_rows(scores, states)
     graphs = unpack(call.graphs, call.semiring).without_hubs(call.semiring)
     sweeper = Sweeper(scores, learned, call._replace(graphs=graphs))
@@ -91,6 +91,6 @@ def _posteriors(
     If the posteriors are `hidden` from the caller and from any tracing, the backward pass may
     overwrite them.
     """
-    if len(scores) == 0:
+    if scores.shape[0] == 0:
         return empty_totals(scores, learned, call, width, counts)
     return Sweeper(scores, learned, call, counts=counts).both_sweeps(width, hidden=hidden)

@@ -22,11 +22,10 @@ Tensor = torch.Tensor
 _WORTH_RESERVING = 2**18
 """The bytes of the smallest gradient whose memory is reserved."""
 
-_SET_ASIDE = 2**15
+_SET_ASIDE = 2**13
 """How many posteriors are copied at a time, where the gradient would overwrite them too early."""
 
 _ALL_COLUMNS = np.zeros((1, 0), np.int64)
-_NO_ROOM = np.zeros(0)
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -34,20 +33,19 @@ def normalise(sweep: Sweep, width: int, reserve: bool) -> Normalised:
     """See `FusingBackend.normalise`."""
     logits = sweep.scores
     size, steps, classes = logits.shape
-    dtype, time_major = (
-        _DOUBLE if logits.itemsize > 4 else _SINGLE,
-        logits.stride(0) < logits.stride(1),
-    )
+    batch_stride, step_stride, _ = logits.stride()
+    dtype, time_major = _DOUBLE if logits.itemsize > 4 else _SINGLE, batch_stride < step_stride
     shape, posteriors = (size, steps, -(-width // 8) * 8), None  # A sweep loads whole vectors.
-    count, room = size * steps * width, _NO_ROOM
+    count, scores = size * steps * width, None
     if reserve and count * dtype.itemsize <= logits.nbytes >= _WORTH_RESERVING:
         shared = count + math.prod(shape) * (width < classes)
         room = np.empty(max(-(-logits.nbytes // dtype.itemsize), shared), dtype)
         room[:count] = 0
         strides = (width, size * width, 1) if time_major else (steps * width, width, 1)
         posteriors = torch.from_numpy(room).as_strided((size, steps, width), strides)
-    scores = room[count : count + math.prod(shape)]
-    scores = scores.reshape(shape) if len(scores) else np.empty(shape, dtype)
+        if len(room) >= count + math.prod(shape):
+            scores = room[count : count + math.prod(shape)].reshape(shape)
+    scores = np.empty(shape, dtype) if scores is None else scores
     normalisers, shifts, lengths = np.empty((size, steps, 2)), np.empty(size), packed(sweep.lengths)
     frames = Frames(
         time_major=time_major,

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from lattice.kernels.cpu import threads
-from lattice.kernels.cpu.arrays import Array, flat
+from lattice.kernels.cpu.arrays import Array, borrowed, flat
 from lattice.kernels.cpu.jit import kernel
 from lattice.kernels.cpu.simd import memory
 
@@ -45,7 +46,7 @@ def for_each_tile(
     def run(begin: int) -> None:
         end = min(begin + begins.step, frames.stop)
         if source is None:
-            data, origin = flat(_copied(logits, begin, end)), -begin * frame_size
+            data, origin = _copied(logits, begin, end), -begin * frame_size
             strides = steps * frame_size, frame_size, classes
         else:
             batch_stride, step_stride, position_stride, _ = logits.stride()
@@ -62,16 +63,17 @@ def for_each_tile(
         threads.run_items(take, len(begins), count // 4)
 
 
-def _copied(logits: torch.Tensor, begin: int, end: int) -> torch.Tensor:
-    """Return a contiguous copy of some frames, in float32 or float64."""
+def _copied(logits: torch.Tensor, begin: int, end: int) -> Array:
+    """Return a flat copy of some frames, in float32 or float64, in `borrowed` memory."""
     logits, steps = logits.detach(), logits.shape[1]
     if logits.stride(0) == steps * logits.stride(1):
         part = logits.flatten(0, 1)[begin:end]
     else:
         frame = torch.arange(begin, end, device="cpu")
         part = logits[frame // steps, frame % steps]
-    wide = torch.promote_types(part.dtype, torch.float32)
-    return part.to(wide, memory_format=torch.contiguous_format, copy=True)
+    copy = borrowed(part.numel(), np.float64 if part.itemsize > 4 else np.float32)
+    torch.from_numpy(copy).view(part.shape).copy_(part)
+    return copy
 
 
 @kernel

@@ -5,12 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lattice.graphs.core.arcs import rank_within
 from lattice.kernels.cpu.arrays import Array, filled
 from lattice.kernels.cpu.jit import kernel
 from lattice.kernels.cpu.simd.memory import read, write
 
 EVEN_ALIKE = -2
 """The `run` of a vector whose even lanes share a place, as when every other state is a blank."""
+
+_SITES_A_SUM, _MOST_COPIES = 6, 8
+"""There are as many copies of the sums as leave this many sites for each, up to the second."""
 
 
 class Index(NamedTuple):
@@ -31,6 +35,7 @@ class Columns(NamedTuple):
     users: Array  # [2G, blocks of columns, 2] the range of blocks of states that read each
     sink: Array  # [sites] where each posterior is added up
     busiest: Array  # [G] the column whose posteriors are added up in the margin
+    copies: int = 1  # of the sums, one after another: see `with_copies`
 
 
 def make_index(entries: Array, span: int, margin: int, unit: int) -> Index:
@@ -75,6 +80,17 @@ def make_columns(
     label, sink, place = label.copy(), np.empty(len(label), np.int32), np.empty(classes, np.int32)
     _fill_columns(first, span, label, place, used, busiest, users, sink)
     return Columns(used, make_index(label, span, lanes, lanes // span), users, sink, busiest)
+
+
+def with_copies(columns: Columns, span: int) -> Columns:
+    """Let the sites of each column take turns among several copies of its sum.
+
+    Where neighbouring states share a column, each addition would otherwise wait for the last.
+    """
+    size, sink = (columns.users.shape[1] + 2) * span, columns.sink
+    copies = min(max(len(sink) // (_SITES_A_SUM * size), 1), _MOST_COPIES)
+    turn = (rank_within(sink.astype(np.int64)) % copies * (sink >= span)).astype(np.int32)
+    return columns._replace(sink=sink + turn * np.int32(size), copies=copies)
 
 
 @kernel

@@ -36,7 +36,8 @@ def plan_for(
     plan = plans.get(key)
     if plan is None:
         plan = plan_columns(arcs, variant, classes=classes, width=width)
-        kept.contents = arcs, dict([*plans.items(), (key, plan)][-_MOST_WIDTHS:])
+        others = dict([*plans.items()][1:]) if len(plans) == _MOST_WIDTHS else plans
+        kept.contents = arcs, {**others, key: plan}
     if not leaky:
         return plan
     leak, support = graphs.remember((variant, "leak"), lambda: plan_leak(graphs, variant, plan))

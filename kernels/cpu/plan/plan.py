@@ -20,12 +20,18 @@ import numpy as np
 from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.compiled import CompiledBatch
 from lattice.graphs.layouts.compiler import Layout
-from lattice.kernels.cpu.arrays import Array, Values, aligned, packed
-from lattice.kernels.cpu.plan.fans import with_fans
-from lattice.kernels.cpu.plan.indices import Columns, Index, make_columns, make_index
-from lattice.kernels.cpu.plan.slots import regroup
+from lattice.kernels.cpu.arrays import Array, Values, aligned, constant, packed
+from lattice.kernels.cpu.plan.fans import Fans, with_fans
+from lattice.kernels.cpu.plan.indices import Columns, Index, make_columns, make_index, with_copies
+from lattice.kernels.cpu.plan.slots import Slots, regroup
 
 _NO_INDEX = Index(np.zeros(0, np.int32), np.zeros(0, np.int32))
+
+SLOTS_AHEAD = 32
+"""What a slot reads is prefetched this many slots earlier, if at all."""
+
+_MOST_CACHED = 2**19
+"""The bytes of the largest row that is near enough to the processor without prefetching."""
 
 _FEWEST_PLAIN = 5
 """With this many arcs for each state, or more, converting a row to plain numbers pays."""
@@ -40,8 +46,9 @@ class SlotArcs(NamedTuple):
     weight: Values  # [slots * span]
     # The same weights for `sweep/plain.py`. They are None unless those steps suit the graphs.
     plain: Any
-    fans: Any  # [blocks] how many of each block's slots are fans, if the variant takes any, or None
+    fans: Any  # `Fans`, if the variant takes any, or None
     neighbours: int  # K, if the offsets are 0 to K - 1; else 0
+    prefetches: bool  # if so, `source.run` has `SLOTS_AHEAD` entries to spare
 
 
 class Plan(NamedTuple):
@@ -84,26 +91,32 @@ class LeakPlan(NamedTuple):
 
 def plan_arcs(graphs: CompiledBatch, variant: ModuleType, classes: int) -> ArcPlan:
     """Regroup and encode the arcs for a variant of the sweep."""
-    layout, numbers, lanes, span = graphs.tensors.arcs, variant.numbers, variant.LANES, variant.SPAN
-    num_states = packed(graphs.tensors.num_states)
-    offsets = layout.offsets if isinstance(layout, Band) else (0,)
-    margin = lanes * (2 + max(-offsets[0], offsets[-1], 0) // lanes)
-    slots = regroup(layout, num_states, span, classes)
-    source = twin = _NO_INDEX
-    slots, fans = with_fans(slots, span) if variant.FANS else (slots, None)
-    if not isinstance(layout, Band):
-        source = make_index(slots.source, span, margin, lanes // span)
-        twin = make_index(slots.twin, span, margin, lanes // span)
-    if fans is not None:  # A fan's `run` is the place of its one source.
-        is_fan = np.arange(slots.first[-1]) < (slots.first[:-1] + fans).repeat(np.diff(slots.first))
-        source.run[is_fan] = source.lanes[::span][is_fan]
-    weight, plain = _encoded(slots.weight, variant), None
-    is_dense = not variant.BAND and slots.first[-1] >= _FEWEST_PLAIN * len(slots.first)
-    if numbers.PLAIN_PARTS and variant.BY_STATE and is_dense:
-        plain = numbers.plain_weights(weight, len(slots.weight))
-    neighbours = len(offsets) if offsets == tuple(range(len(offsets))) else 0
+    layout, num_states, lanes = (
+        graphs.tensors.arcs,
+        packed(graphs.tensors.num_states),
+        variant.LANES,
+    )
+    slots = regroup(layout, num_states, variant.SPAN, classes)
+    if isinstance(layout, Band):
+        offsets, twin = layout.offsets, _NO_INDEX
+        margin = lanes * (2 + max(-offsets[0], offsets[-1], 0) // lanes)
+        arcs = SlotArcs(
+            first=slots.first,
+            source=_NO_INDEX,
+            offsets=constant(offsets),
+            weight=_encoded(slots.weight, variant),
+            plain=None,
+            fans=None,
+            neighbours=len(offsets) if offsets == tuple(range(len(offsets))) else 0,
+            prefetches=False,
+        )
+    else:
+        margin = 2 * lanes
+        slots, fans = with_fans(slots, variant.SPAN) if variant.FANS else (slots, None)
+        arcs = _sparse_arcs(slots, fans, variant, margin)
+        twin = make_index(slots.twin, variant.SPAN, margin, lanes // variant.SPAN)
     return ArcPlan(
-        arcs=SlotArcs(slots.first, source, np.array(offsets), weight, plain, fans, neighbours),
+        arcs=arcs,
         state=slots.state,
         twin=twin,
         num_states=num_states,
@@ -114,6 +127,31 @@ def plan_arcs(graphs: CompiledBatch, variant: ModuleType, classes: int) -> ArcPl
     )
 
 
+def _sparse_arcs(slots: Slots, fans: Fans | None, variant: ModuleType, margin: int) -> SlotArcs:
+    numbers, lanes, span = variant.numbers, variant.LANES, variant.SPAN
+    source = make_index(slots.source, span, margin, lanes // span)
+    row_bytes = len(slots.state) // 2 * lanes * np.dtype(numbers.DTYPE).itemsize
+    if prefetches := variant.ACROSS and row_bytes > _MOST_CACHED:
+        source = source._replace(run=np.pad(source.run, (0, SLOTS_AHEAD)))
+    if fans is not None:  # A fan's `run` is the place of its first source.
+        source.run[fans.partner >= 0] = source.lanes[::span][fans.partner >= 0]
+        fans = fans._replace(partner=fans.partner + np.int32(margin))
+    weight, plain = _encoded(slots.weight, variant), None
+    is_dense = slots.first[-1] >= _FEWEST_PLAIN * len(slots.first)
+    if numbers.PLAIN_PARTS and variant.BY_STATE and is_dense:
+        plain = numbers.plain_weights(weight, len(slots.weight))
+    return SlotArcs(
+        first=slots.first,
+        source=source,
+        offsets=constant((0,)),
+        weight=weight,
+        plain=plain,
+        fans=fans,
+        neighbours=1,
+        prefetches=prefetches,
+    )
+
+
 def plan_columns(part: ArcPlan, variant: ModuleType, *, classes: int, width: int) -> Plan:
     """Return a plan without a leak that reads at most `width` of `classes` columns."""
     first, count = part.arcs.first, len(part.num_states)
@@ -121,7 +159,7 @@ def plan_columns(part: ArcPlan, variant: ModuleType, *, classes: int, width: int
     columns = make_columns(sites, part.label, count, classes, width, variant.LANES, variant.SPAN)
     return Plan(
         arcs=part.arcs,
-        columns=columns,
+        columns=with_copies(columns, variant.SPAN) if variant.FANS else columns,
         state=part.state,
         leak=part.arcs.weight,  # Without a leak, only its type matters.
         support=0,

@@ -1,7 +1,8 @@
 """Regrouping a batch's arcs for vectors of `span` states.
 
 A state's rank is its place in a row of alpha or beta. The sparse layout sorts states by degree, so
-a state has one rank for each direction. In a band, a state's rank is its own number.
+a state has one rank for each direction; if `span` is 1, both are the same. In a band, a state's
+rank is its own number.
 
 A block is `span` consecutive ranks, and a slot holds one arc for each rank of a block. The G graphs
 count as 2G, first all forward and then all backward, and ranks, blocks and slots are numbered
@@ -15,11 +16,14 @@ import numpy as np
 from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.compiler import Layout
 from lattice.graphs.layouts.sparse import SLICE, Slices, Sparse
-from lattice.kernels.cpu.arrays import Array, filled, packed
+from lattice.kernels.cpu.arrays import Array, borrowed, constant, filled, packed
 from lattice.kernels.cpu.jit import inline, kernel
 from lattice.kernels.cpu.simd.memory import read, write
 
 _NO_RANKS = np.zeros(0, np.int32)
+
+_NEIGHBOURS = 2048
+"""States are sorted within runs of this many. A run's sources tend to stay in the cache."""
 
 
 class Slots(NamedTuple):
@@ -29,7 +33,7 @@ class Slots(NamedTuple):
     state: Array  # [ranks]
     source: Array  # [slots * span] the other end's rank within its graph; empty for a band
     twin: Array  # [ranks / 2] the forward rank of each backward rank; empty for a band
-    weight: Array  # [slots * span]
+    weight: Array  # [slots * span] a band's are `borrowed`, so they must be encoded at once
     label: Array  # [sites]
     classes_needed: int  # with this many columns or more, no arc is left out for its label
 
@@ -50,9 +54,11 @@ def _from_band(band: Band, num_states: Array, span: int, classes: int) -> Slots:
     label, weight, width = packed(band.label), packed(band.weight), len(band.offsets)
     blocks = max(-(-min(max(num_states.tolist()), weight.shape[1]) // span), 1)
     ranks = 2 * len(num_states) * blocks * span
-    state, weights = filled(ranks, -1, np.int32), filled(ranks * width, -np.inf, np.float64)
-    labels = filled(ranks if band.by_state else ranks * width, -1, np.int32)
-    given = num_states, np.array(band.offsets), label, weight, band.by_state
+    by_state, weights = band.by_state, borrowed(ranks * width, np.float64)
+    weights.fill(-np.inf)
+    state = filled(ranks, -1, np.int32)
+    labels = state.copy() if by_state else filled(ranks * width, -1, np.int32)
+    given = num_states, constant(band.offsets), label, weight, by_state
     largest = _fill_from_band(*given, span, classes, state, weights, labels)
     first = np.arange(0, ranks // span * width + 1, width)
     return Slots(first, state, _NO_RANKS, _NO_RANKS, weights, labels, largest + 1)
@@ -110,7 +116,7 @@ def _band_entry(rank: int, k: int, width: int, span: int) -> int:
 
 
 def _from_slices(layout: Sparse, span: int, classes: int) -> Slots:
-    """Regroup the sparse layout, keeping its ranks."""
+    """Regroup the sparse layout. Vectors of several states keep its ranks."""
     sides: list[Any] = [
         Slices._make(map(packed, side)) for side in (layout.incoming, layout.outgoing)
     ]
@@ -118,6 +124,9 @@ def _from_slices(layout: Sparse, span: int, classes: int) -> Slots:
     degree = np.concatenate([side.degree for side in sides])
     count, ranks = len(state) // 2, np.arange(state.shape[1], dtype=np.int32)
     own = np.where(state < 0, ranks, state)  # A spare rank stands for the number that it has.
+    if span == 1:
+        own, degree = _in_one_order(own, degree, state[0] < 0)
+        state = np.where(state < 0, state, own)
     rank_of = np.empty_like(state)
     np.put_along_axis(rank_of, own, ranks, 1)
     first = np.concatenate([[0], np.maximum(degree[:, ::span], 1).cumsum(dtype=np.int64)])
@@ -126,7 +135,7 @@ def _from_slices(layout: Sparse, span: int, classes: int) -> Slots:
     labels = _NO_RANKS if layout.by_state else source.copy()
     largest = max(int(side.label.max()) for side in sides)
     for at, side in enumerate(sides):
-        given = side.degree, side.first, side.other, side.label, side.weight
+        given = side.state, side.degree, side.first, side.other, side.label, side.weight
         places = rank_of[at * count :], first[at * count * len(ranks) // span :]
         _fill_from_slices(*given, *places, span, classes, source, weights, labels)
     if layout.state_label is not None:
@@ -138,9 +147,22 @@ def _from_slices(layout: Sparse, span: int, classes: int) -> Slots:
     return Slots(first, state.ravel(), source, twin.ravel(), weights, labels.ravel(), largest + 1)
 
 
+def _in_one_order(state: Array, degree: Array, is_spare: Array) -> tuple[Array, Array]:
+    """Return one graph's [2, R] states and degrees, ranked alike in both directions.
+
+    The backward sweep then reads alpha in order. States of equal degrees still lie together, so
+    that the processor foresees where each loop over arcs ends.
+    """
+    by_state = np.empty_like(degree)
+    np.put_along_axis(by_state, state, degree, 1)
+    order = np.lexsort((*by_state[::-1], np.arange(len(is_spare)) // _NEIGHBOURS, is_spare))
+    return np.tile(order.astype(np.int32), (2, 1)), by_state[:, order]
+
+
 @kernel
 def _fill_from_slices(
-    degree: Array,  # this and the next four are one direction's `Slices`
+    state: Array,  # this and the next five are one direction's `Slices`
+    degree: Array,
     begin: Array,
     other: Array,
     label: Array,
@@ -156,7 +178,8 @@ def _fill_from_slices(
     count, ranks = degree.shape
     for graph in range(count):
         for rank in range(ranks):
-            entry = read(first, (graph * ranks + rank) // span) * span + (rank & (span - 1))
+            own = read(rank_of, graph * ranks + max(read(state, graph * ranks + rank), 0))
+            entry = read(first, (graph * ranks + own) // span) * span + (own & (span - 1))
             slot = read(begin, graph * begin.shape[1] + rank // SLICE) + rank % SLICE
             slot += graph * other.shape[1]
             for _ in range(read(degree, graph * ranks + rank)):

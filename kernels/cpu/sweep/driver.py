@@ -114,7 +114,7 @@ def run(
     alpha_rows = longest // spacing + 1 if keep_every else 2
     variant = variant_of(sweep, numbers, len(sequences), budget / alpha_rows)
     plan = plan_of(sweep, variant, request.width)
-    items = sequences[:, None].copy()
+    items = sequences.reshape(-1, 1)
     if variant.ACROSS:
         spare = -len(sequences) % variant.LANES
         items = np.pad(sequences, (0, spare), "edge").reshape(-1, variant.LANES)

@@ -15,7 +15,7 @@ from lattice.kernels.cpu.jit import inline
 from lattice.kernels.cpu.plan.indices import Index
 from lattice.kernels.cpu.simd import memory
 from lattice.kernels.cpu.simd.memory import read
-from lattice.kernels.cpu.sweep.constants import ACROSS, LANES, SPAN, numbers
+from lattice.kernels.cpu.sweep.constants import ACROSS, FANS, LANES, SPAN, numbers
 from lattice.kernels.cpu.sweep.pull import Step
 from lattice.kernels.cpu.sweep.task import Frame, Scores
 
@@ -101,6 +101,13 @@ def write_frame(
     """
     sums, begins, low, high = frame.sums, frame.begins, step.low, step.high
     count, zero = len(users), simd.splat(numbers.DTYPE(0), LANES)
+    if FANS:
+        size = (count + 2) * LANES
+        for copy in range(size, len(sums), size):
+            for at in range(LANES, size - LANES, LANES):
+                both = memory.load(sums, at, LANES) + memory.load(sums, copy + at, LANES)
+                memory.store(sums, at, both)
+                memory.store(sums, copy + at, zero)
     if not ACROSS:  # The busiest column was added up in the margin, with a sum for each lane.
         sums[LANES + busiest] += simd.sum_of_lanes(memory.load(sums, 0, LANES))
         memory.store(sums, 0, zero)

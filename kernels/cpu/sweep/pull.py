@@ -9,7 +9,8 @@ from lattice.kernels.cpu import simd
 from lattice.kernels.cpu.arrays import Values
 from lattice.kernels.cpu.jit import inline
 from lattice.kernels.cpu.plan.indices import EVEN_ALIKE, Index
-from lattice.kernels.cpu.plan.plan import SlotArcs
+from lattice.kernels.cpu.plan.plan import SLOTS_AHEAD, SlotArcs
+from lattice.kernels.cpu.simd import memory
 from lattice.kernels.cpu.simd.memory import EvenAlike, read
 from lattice.kernels.cpu.sweep.constants import ACROSS, BAND, FANS, LANES, numbers
 
@@ -59,14 +60,28 @@ def along(rows: Values, arcs: SlotArcs, step: Step, block: int, slot: int, k: in
 
 
 @inline
+def prefetch_source(rows: Values, arcs: SlotArcs, step: Step, slot: int) -> None:
+    later = read(arcs.source.run, slot + SLOTS_AHEAD)
+    memory.prefetch(rows[0], step.origin - step.margin + later)
+
+
+@inline
+def along_fan(rows: Values, arcs: SlotArcs, step: Step, slot: int) -> Any:
+    origin = step.origin - step.margin
+    value = numbers.broadcast(rows, origin + read(arcs.source.run, slot))
+    if step.forward:
+        partner = numbers.broadcast(rows, origin + read(arcs.fans.partner, slot))
+        value = numbers.plus(value, partner)
+    return numbers.times(value, constant(arcs.weight, slot))
+
+
+@inline
 def along_fans(rows: Values, arcs: SlotArcs, step: Step, begin: int, end: int) -> Any:
     """Return the sum of what arrives along an even number of fans."""
-    value, origin = numbers.zero(), step.origin - step.margin
+    value = numbers.zero()
     for slot in range(begin, end, 2):
-        one = numbers.broadcast(rows, origin + read(arcs.source.run, slot))
-        other = numbers.broadcast(rows, origin + read(arcs.source.run, slot + 1))
-        one = numbers.times(one, constant(arcs.weight, slot))
-        value = numbers.plus_two(value, one, numbers.times(other, constant(arcs.weight, slot + 1)))
+        one, other = along_fan(rows, arcs, step, slot), along_fan(rows, arcs, step, slot + 1)
+        value = numbers.plus_two(value, one, other)
     return value
 
 
@@ -80,16 +95,34 @@ def pull(rows: Values, arcs: SlotArcs, step: Step, table: Values, column: Index)
         if arcs.neighbours == 3:
             pull_neighbours(rows, arcs.weight, step, table, column, 3)
             return
+    if ACROSS:  # noqa: SIM102 (Numba drops the branch only if this test stands alone.)
+        if arcs.prefetches:
+            pull_slots(rows, arcs, step, table, column, True)
+            return
+    pull_slots(rows, arcs, step, table, column, False)
+
+
+@inline
+def pull_slots(
+    rows: Values, arcs: SlotArcs, step: Step, table: Values, column: Index, prefetches: bool
+) -> None:
+    """`pull` for any layout. `prefetches` is a constant, so that small graphs do not test it."""
     for block in range(step.low, step.high):
         begin, end = read(arcs.first, step.base + block), read(arcs.first, step.base + block + 1)
         if FANS:
-            fans = read(arcs.fans, step.base + block)
+            fans = read(arcs.fans.in_block, step.base + block)
             begin += fans
+        if prefetches:
+            prefetch_source(rows, arcs, step, begin)
+            prefetch_source(rows, arcs, step, end - 1)
         value = along(rows, arcs, step, block, begin, 0)
         if FANS:
             value = numbers.plus(value, along_fans(rows, arcs, step, begin - fans, begin))
         # Two arcs at a time, so that each addition does not depend on the one before it.
         for slot in range(begin + 1, end - 1, 2):
+            if prefetches:
+                prefetch_source(rows, arcs, step, slot)
+                prefetch_source(rows, arcs, step, slot + 1)
             one = along(rows, arcs, step, block, slot, slot - begin)
             other = along(rows, arcs, step, block, slot + 1, slot + 1 - begin)
             value = numbers.plus_two(value, one, other)

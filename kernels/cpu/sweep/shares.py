@@ -34,12 +34,12 @@ class Shares(NamedTuple):
 @inline
 def alpha_of(rows: Values, shares: Shares, margin: int, block: int) -> Any:
     """Return alpha for the states of a backward block."""
+    if ACROSS:  # The row has left the cache by now.
+        memory.prefetch(rows[0], shares.alpha + (block + _BLOCKS_AHEAD) * LANES)
+        memory.prefetch(rows[-1], shares.alpha + (block + _BLOCKS_AHEAD) * LANES)
+        return numbers.load(rows, shares.alpha + block * LANES)
     if BAND:
         return numbers.load(rows, shares.alpha + block * LANES)
-    if ACROSS:  # The row has left the cache by now, and is read out of order.
-        later = read(shares.twin.run, min(block + _BLOCKS_AHEAD, len(shares.twin.run) - 1))
-        memory.prefetch(rows[0], shares.alpha - margin + later)
-        memory.prefetch(rows[-1], shares.alpha - margin + later)
     return fetch(rows, shares.alpha - margin, shares.twin, shares.twin_base + block)
 
 

@@ -79,7 +79,7 @@ class Frame(NamedTuple):
 
     table: Values  # [(blocks of columns + 2) * LANES] the scores, in the number format
     stride: int  # from one step's table to the next, if all are kept for the backward sweep; else 0
-    sums: Array  # [(blocks of columns + 2) * LANES] the posteriors, before they are normalised
+    sums: Array  # `Columns.copies` such tables of the posteriors, before they are normalised
     begins: Array  # [LANES] int64: where each sequence's frame begins in the scores or posteriors
     log_scale: Array  # [LANES] float64: the log of the scale that each sequence's row shares
 
@@ -118,10 +118,11 @@ def make_scratch(
     size = (plan.columns.users.shape[1] + 2) * lanes
     # A format whose rows share a scale takes each frame's out in both sweeps.
     is_kept = 0 < steps * size * parts <= _MOST_KEPT and not variant.numbers.SHARES_A_SCALE
-    memory = borrowed(stored + size + parts * size * (steps if is_kept else 1), dtype)
+    first_table = stored + size * plan.columns.copies
+    memory = borrowed(first_table + parts * size * (steps if is_kept else 1), dtype)
     memory[stored:].fill(0)
     rows = _divided(memory[:stored], row_arrays)
-    sums, table = memory[stored : stored + size], memory[stored + size :]
+    sums, table = memory[stored:first_table], memory[first_table:]
     lengths, log_scale = np.empty(lanes), np.empty(lanes)
     raw = np.empty(max(row_size, cone_size))
     plain = plan.arcs.plain
@@ -136,4 +137,6 @@ def make_scratch(
 
 def _divided(memory: Array, parts: int) -> Values:
     size = len(memory) // parts
+    if parts < 3:  # The usual cases, without a loop
+        return (memory,) if parts == 1 else (memory[:size], memory[size:])
     return tuple([memory[at * size : (at + 1) * size] for at in range(parts)])
