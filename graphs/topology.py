@@ -16,7 +16,7 @@ from lattice.graphs.core.held import Held
 from lattice.graphs.core.learned import parameters_of
 from lattice.graphs.core.values import States
 from lattice.graphs.expand.expansion import expand_graph, unit_fault
-from lattice.graphs.expand.periodic import Period
+from lattice.graphs.expand.periodic import Expander, Period
 from lattice.graphs.expand.unit import Unit, Weight, read_index, read_unit
 from lattice.graphs.graph import FORMAT_VERSION, Graph, check_version
 
@@ -175,9 +175,10 @@ def expand_unchecked(
     *,
     units: torch.Tensor | None = None,
     pending_weight: float = 0.0,
+    kernel: Expander | None = None,
 ) -> GraphBatch:
     """Return `topology.expand` of int64 tensors on one device. `Period.expand` has the options."""
-    return topology._period.expand(targets, target_lengths, units, pending_weight)
+    return topology._period.expand(targets, target_lengths, units, pending_weight, kernel)
 
 
 def unit_of(topology: Topology) -> Unit:

@@ -9,7 +9,7 @@ import torch
 from lattice._checks import shaped_integers, whole
 from lattice._tensors import constant
 from lattice.graphs.batch import GraphBatch, as_graph_batch
-from lattice.graphs.layouts.band import Band
+from lattice.graphs.layouts.band import Band, BandTensors
 from lattice.graphs.layouts.compiled import CompiledBatch
 from lattice.graphs.layouts.compiler import GraphTensors
 
@@ -34,10 +34,14 @@ def transducer_grid(target_lengths: torch.Tensor, width: int) -> GraphBatch:
     weight = torch.zeros_like(label, dtype=torch.float64)
     start = torch.where(state == 0, weight[:, :, 0], -math.inf)
     final = torch.where(state == lengths[:, None], weight[:, :, 0], -math.inf)
-    band = Band((0, 1), label, weight)
-    return as_graph_batch(
-        CompiledBatch(lengths.shape[0], GraphTensors(lengths + 1, start, final, band))
-    )
+    return grid_batch(BandTensors(lengths + 1, start, final, label, weight))
+
+
+def grid_batch(tensors: BandTensors) -> GraphBatch:
+    """Return `transducer_grid`, given its tensors."""
+    num_states, start, final, label, weight = tensors
+    graphs = GraphTensors(num_states, start, final, Band((0, 1), label, weight))
+    return as_graph_batch(CompiledBatch(num_states.shape[0], graphs))
 
 
 class Move(NamedTuple):

@@ -73,15 +73,18 @@ def _holds_integers(tensor: torch.Tensor) -> bool:
     return not is_other or tensor.numel() == 0
 
 
-def integers(value: object, name: str, *, floats: bool = False, meta: bool = False) -> torch.Tensor:
+def integers(
+    value: object, name: str, *, floats: bool = False, meta: bool = False, int32: bool = False
+) -> torch.Tensor:
     """Return an int64 tensor on its own device.
 
     With `floats`, floating types pass unchanged. With `meta`, the tensor need not have values.
+    With `int32`, that type passes unchanged on a GPU, where converting it would take a launch.
     """
     tensor = value if isinstance(value, torch.Tensor) else _as_tensor(value, name)
     if tensor.is_meta and not meta:
         raise InputError(f"{name} is on the meta device, but its values are needed")
-    if tensor.dtype == torch.int64:
+    if tensor.dtype == torch.int64 or (int32 and tensor.dtype == torch.int32 and tensor.is_cuda):
         return tensor
     if tensor.is_floating_point() and floats:
         return tensor.detach()
@@ -102,9 +105,11 @@ def shaped_integers(value: object, name: str, axes: str) -> torch.Tensor:
     return tensor.long()
 
 
-def length_vector(value: object, name: str, size: int, *, meta: bool = False) -> torch.Tensor:
-    """Return [size] int64, on its own device."""
-    lengths = integers(value, name, meta=meta)
+def length_vector(
+    value: object, name: str, size: int, *, meta: bool = False, int32: bool = False
+) -> torch.Tensor:
+    """Return [size] int64, on its own device. The options are those of `integers`."""
+    lengths = integers(value, name, meta=meta, int32=int32)
     if lengths.shape == (size,):
         return lengths
     if lengths.numel() != size or (lengths.dim() > 1 and lengths.shape[0] != size):

@@ -2,20 +2,51 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 import torch
 
 from lattice._torch import has_modes, is_plain, is_transformed
+from lattice.errors import InputError
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+_CPU = torch.device("cpu")
+
+
+def current_stream(device: torch.device) -> int | None:
+    """Return what tells the stream of the next launch from others, or None during a capture."""
+    if device.type != "cuda":
+        return 0
+    with torch.cuda.device(device):
+        is_captured = torch.cuda.is_current_stream_capturing()
+        return None if is_captured else int(torch.cuda.current_stream().cuda_stream)
+
+
+def for_stream(kept: dict[int, Any], device: torch.device, compute: Callable[[], Result]) -> Result:
+    """Return `compute()`, which makes tensors on `device`, and keep one result for each stream.
+
+    Another stream's could be read before it is written. A capture begins by synchronising the
+    device, so it may take any. What it makes itself is not kept, as nothing has written that yet.
+    """
+    stream = 0 if torch.compiler.is_compiling() else current_stream(device)
+    if stream is None:
+        return cast(Result, next(iter(kept.values()))) if kept else compute()
+    if stream not in kept:
+        kept[stream] = compute()
+    result: Result = kept[stream]
+    return result
+
 
 def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Cache `function` for good, except while tracing, where its tensors have no values."""
-    results: dict[Any, Result] = {}
+    """Cache `function` for good, except while tracing, where its tensors have no values.
+
+    If it makes tensors on a device, that must be its last positional argument.
+    """
+    results: dict[Any, dict[int, Result]] = {}
+    compute = torch.inference_mode(False)(function)  # A later call may be recorded by autograd.
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -23,14 +54,11 @@ def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
             has_modes() and type(torch.empty(0)) is not torch.Tensor
         ):
             return function(*args, **kwargs)
-        key = args, *kwargs.items()
-        result = results.get(key)
-        if result is None:
-            with torch.inference_mode(False):  # A later call may be recorded by autograd.
-                result = function(*args, **kwargs)
-            if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
-                results[key] = result
-        return result
+        kept = results.setdefault((args, *kwargs.items()), {})
+        device = args[-1] if args and type(args[-1]) is torch.device else _CPU
+        if kept and device == _CPU:
+            return kept[0]
+        return for_stream(kept, device, lambda: compute(*args, **kwargs))
 
     return call
 
@@ -38,13 +66,27 @@ def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
 @remembered
 def constant(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Return nested tuples as a tensor. Only the first call copies to the device."""
-    return torch.tensor(values, dtype=dtype, device=device)
+    return tensor_on(values, dtype, device)
+
+
+def tensor_on(values: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Return `torch.tensor(values)` on `device`, without synchronising a GPU as that would."""
+    if torch.compiler.is_compiling():
+        return torch.tensor(values, dtype=dtype, device=device)
+    return moved(torch.tensor(values, dtype=dtype, device=_CPU), device)
 
 
 def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Return `tensor` on `device`. A copy to a GPU does not synchronise with it."""
     if tensor.device == device:
         return tensor
+    may_be_captured = tensor.is_cpu and not (torch.compiler.is_compiling() or has_modes())
+    if may_be_captured and current_stream(device) is None and not tensor.is_pinned():
+        # Each replay would read host memory that has long been freed.
+        raise InputError(
+            "a CUDA graph is being captured, but this call copies from the host: keep lengths and "
+            "targets on the GPU, give a GraphBatch for a list of graphs, and call it once before"
+        )
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
@@ -58,6 +100,22 @@ def zeros_like(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.new_zeros(tensor.shape)
     memory = np.zeros(max(tensor.numel(), 1) * tensor.itemsize, np.uint8)
     return torch.from_numpy(memory).view(tensor.dtype)[: tensor.numel()].view(tensor.shape)
+
+
+def rows_at(values: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """Return `values[index]` for a vector `index`, whose gradient has the same bits each time.
+
+    On a GPU, the backward passes of `index_select` and `gather` add floats atomically, and that of
+    indexing does not. On a CPU it is the other way round.
+    """
+    return values[index] if values.is_cuda else values.index_select(0, index)
+
+
+def columns_at(values: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """Return [B, T, K]: each sequence's [B, K] `columns` of [B, T, C] `values`. See `rows_at`."""
+    if values.is_cuda:
+        return values.mT[torch.arange(len(values), device=values.device)[:, None], columns].mT
+    return values.gather(2, columns[:, None].expand(-1, values.shape[1], -1))
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:

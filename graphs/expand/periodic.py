@@ -7,19 +7,19 @@ look-up in a small table.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn.functional import pad
 
-from lattice._tensors import constant, remembered
+from lattice._tensors import constant, remembered, tensor_on
 from lattice._torch import is_eager
 from lattice.graphs.batch import GraphBatch, as_graph_batch
 from lattice.graphs.core.arcs import IntArray
 from lattice.graphs.expand.unit import CERTAIN, NEVER, Unit
-from lattice.graphs.layouts.band import Band
+from lattice.graphs.layouts.band import Band, BandTensors
 from lattice.graphs.layouts.compiled import CompiledBatch
 from lattice.graphs.layouts.compiler import GraphTensors
 
@@ -28,12 +28,25 @@ from lattice.graphs.layouts.compiler import GraphTensors
 #
 #   0 for place 0, 2 for the first unit, and 4 for any later unit;
 #   plus 1 if the unit repeats the one before it;
-#   plus `_LAST` if the transcript ends with this place.
-_LAST = 6
+#   plus `LAST` if the transcript ends with this place.
+LAST = 6
 
 _Table = tuple[tuple[tuple[int, int], ...], ...]
 """By context and by slot or state, two indices into `Unit.weights`, whose weights are added up:
 one of the unit itself, and one of the unit before it."""
+
+
+class PeriodTables(NamedTuple):
+    """A period of P states with K slots each, whose weights are all numbers."""
+
+    weight: torch.Tensor  # [contexts, P * K] float64
+    final: torch.Tensor  # [contexts, P] float64
+    scale: torch.Tensor  # [P] int64: a state's label is its unit times this,
+    shift: torch.Tensor  # [P] int64: plus this
+
+
+Expander = Callable[[torch.Tensor, torch.Tensor, PeriodTables], BandTensors]
+"""A kernel that does the work of `Period.expand`, from the targets and their lengths."""
 
 
 class Period:
@@ -62,7 +75,7 @@ class Period:
         arcs = [tuple(table.get(arc, (NEVER, CERTAIN)) for arc in slots) for table in by_context]
         never = (NEVER,) * period
         last_unit = tuple(unit.leave.get(i, NEVER) for i in range(size)) + (CERTAIN,) * len(blanks)
-        finals = [never] * _LAST + [(*never[1:], CERTAIN)] * 2 + [last_unit] * 4
+        finals = [never] * LAST + [(*never[1:], CERTAIN)] * 2 + [last_unit] * 4
         self._places: tuple[_Table, _Table] = (
             tuple(arcs + arcs),
             tuple(tuple((at, CERTAIN) for at in row) for row in finals),
@@ -87,25 +100,31 @@ class Period:
         target_lengths: torch.Tensor,
         units: torch.Tensor | None = None,
         pending_weight: float = 0.0,
+        kernel: Expander | None = None,
     ) -> GraphBatch:
         """Return the graph of each transcript, unchecked.
 
         `targets` is [B, U] and `target_lengths` is [B], both int64. `units` [B or 1, U] replaces
         the targets in choosing columns, but not in finding repeats. Every frame also scores
-        `pending_weight` for each unit that has not yet begun by the end of that frame.
+        `pending_weight` for each unit that has not yet begun by the end of that frame. A `kernel`
+        is used where it can be.
         """
         size, width = targets.shape
-        is_usual = targets.is_cpu and units is None and pending_weight == 0
-        if is_usual and is_eager(targets, target_lengths) and self._on_host:
-            return self._batch(*self._expand_on_host(targets.numpy(), target_lengths.numpy()))
         device, period = targets.device, self._period
+        is_usual = units is None and pending_weight == 0
+        if is_usual and kernel is not None and self._fixed is not None and size > 0:
+            labels = (constant(each, torch.int64, device) for each in (self._scale, self._shift))
+            tables = PeriodTables(*self._fixed(device), *labels)
+            return self._batch(*kernel(targets, target_lengths, tables))
+        if is_usual and targets.is_cpu and is_eager(targets, target_lengths) and self._on_host:
+            return self._batch(*self._expand_on_host(targets.numpy(), target_lengths.numpy()))
         room = width + 1 if torch.compiler.is_compiling() else 2 ** width.bit_length()
         place, context, start = _templates(room, period, device)
         place, states = place[: width + 1], width * period + 1
         nothing = constant((0,), torch.int64, device)
         padded = torch.cat([nothing.expand(size, 2), targets], 1)
         context = context[: width + 1] + (padded[:, 1:] == padded[:, :-1])
-        context = context.add(place == target_lengths[:, None], alpha=_LAST).view(-1)
+        context = context.add(place == target_lengths[:, None], alpha=LAST).view(-1)
         weight, final = self._look_up(context, padded)
         weight = weight.view(size, (width + 1) * period, len(self._offsets))[:, period - 1 :]
         final = final.view(size, (width + 1) * period)[:, period - 1 :]
@@ -131,7 +150,7 @@ class Period:
         padded, states = np.zeros((size, width + 2), np.int64), (width + 1) * period
         padded[:, 2:] = targets
         context = context[: width + 1] + (padded[:, 1:] == padded[:, :-1])
-        context[place[: width + 1] == lengths[:, None]] += _LAST
+        context[place[: width + 1] == lengths[:, None]] += LAST
         parts = (
             lengths * period + 1,
             start[:, : states - period + 1],
@@ -174,7 +193,7 @@ def _fixed_tables(values: Sequence[Any]) -> Callable[[torch.device], list[torch.
     """
 
     def tables(device: torch.device) -> list[torch.Tensor]:
-        return [torch.tensor(table, dtype=torch.float64, device=device) for table in values]
+        return [tensor_on(table, torch.float64, device) for table in values]
 
     return tables if torch.compiler.is_compiling() else remembered(tables)
 

@@ -87,3 +87,13 @@ def make_band(
         weight[at, arcs.dst, slot] = arcs.weight
     labels = torch.from_numpy(label) if state_label is None else state_label[:, :, None]
     return Band(offsets, labels, torch.from_numpy(weight))
+
+
+class BandTensors(NamedTuple):
+    """A batch of bands as a flat record, which an operator can return."""
+
+    num_states: torch.Tensor  # [B] int64
+    start: torch.Tensor  # [G, S] float64
+    final: torch.Tensor  # [G, S] float64
+    label: torch.Tensor  # this and the weight are the `Band`'s
+    weight: torch.Tensor

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from lattice._tensors import moved
+from lattice._tensors import for_stream, moved
 from lattice._torch import any_requires_grad
 from lattice.graphs.core.arcs import ArcList
 from lattice.graphs.core.handles import new_handle
@@ -128,8 +128,11 @@ class CompiledBatch:
             return self
         move, empty = functools.partial(moved, device=device), dict[Hashable, Any]
         num_states, start, final, own = self.tensors
-        arcs, arcs_memo = self.remember_for_arcs(("arcs", device), lambda: (own.map(move), empty()))
-        tensors, memo = self.remember(
+        arcs, arcs_memo = for_stream(
+            self.remember_for_arcs(("arcs", device), dict), device, lambda: (own.map(move), empty())
+        )
+        tensors, memo = for_stream(
+            self.remember(device, dict),
             device,
             lambda: (GraphTensors(move(num_states), move(start), move(final), arcs), empty()),
         )
@@ -147,15 +150,17 @@ class CompiledBatch:
             tensors = GraphTensors(num_states, ends[0], ends[1], layout)
             return CompiledBatch(self.size, tensors, most_labels=self.most_labels())
 
-        return self.remember(Listed, compute)
+        return for_stream(self.remember(Listed, dict), self.device, compute)
 
     def as_sparse(self, *, by_arc: bool = False) -> "CompiledBatch":
         """Return a dense batch in the sparse layout, and any other as it is."""
         num_states, start, final, dense = self.tensors
         if not isinstance(dense, Dense):
             return self
-        arcs, arcs_memo = self.remember_for_arcs(
-            ("as sparse", by_arc), lambda: (dense.as_sparse(), dict[Hashable, Any]())
+        arcs, arcs_memo = for_stream(
+            self.remember_for_arcs(("as sparse", by_arc), dict),
+            self.device,
+            lambda: (dense.as_sparse(), dict[Hashable, Any]()),
         )
         num_states = torch.full_like(num_states, start.shape[1])
         tensors = GraphTensors(num_states, start, final, arcs.by_arc() if by_arc else arcs)
@@ -181,7 +186,10 @@ class CompiledBatch:
             spare = self.tensors.start.shape[1] - leak.shape[1]
             return moved(torch.nn.functional.pad(leak, (0, spare)), self.device)
 
-        return self.remember("leak", compute)
+        given: torch.Tensor | None = self._memo.get("leak")
+        if given is not None:  # A `WeightTable` has worked it out.
+            return given
+        return for_stream(self.remember(("leak", self.device), dict), self.device, compute)
 
     def most_labels(self) -> int:
         """Return a bound on the distinct labels of any one graph, without reading a tensor."""

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import pad
 
-from lattice._tensors import moved
+from lattice._tensors import for_stream, moved
 from lattice.graphs.graph import Graph
 from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.compiled import CompiledBatch
@@ -39,7 +39,8 @@ def incoming_arcs(batch: CompiledBatch, device: torch.device) -> Incoming:
         if isinstance(arcs, Listed):
             return _of_list(arcs, batch.most_states)
         return _of_matrix(arcs) if isinstance(arcs, Dense) else _of_band(batch)
-    return batch.remember_for_arcs((Incoming, device), lambda: _of_graphs(batch, device))
+    kept: dict[int, Incoming] = batch.remember_for_arcs((Incoming, device), dict)
+    return for_stream(kept, device, lambda: _of_graphs(batch, device))
 
 
 def _of_band(batch: CompiledBatch) -> Incoming:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lattice._tensors import constant
+from lattice._tensors import constant, for_stream
 from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.compiled import CompiledBatch
 from lattice.graphs.layouts.compiler import GraphTensors
@@ -17,8 +17,10 @@ def reversed_batch(batch: CompiledBatch) -> CompiledBatch:
     batch = batch.as_sparse()
     num_states, start, final, own = batch.tensors
     assert isinstance(own, (Band, Sparse))
-    arcs, memo = batch.remember_for_arcs(
-        reversed_batch, lambda: (_reversed(own), dict[Hashable, Any]())
+    arcs, memo = for_stream(
+        batch.remember_for_arcs(reversed_batch, dict),
+        batch.device,
+        lambda: (_reversed(own), dict[Hashable, Any]()),
     )
     tensors = GraphTensors(num_states, final, start, arcs)
     most_labels = batch.most_labels()

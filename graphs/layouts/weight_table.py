@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from lattice._tensors import moved
+from lattice._tensors import for_stream, moved
 from lattice._torch import any_requires_grad, refuse_tangent
 from lattice.graphs.core.learned import FIELDS
 from lattice.graphs.core.occupancy import mean_occupancy
@@ -88,8 +88,7 @@ class WeightTable:
         )
         self.table = learned
         if not self._is_band:
-            key = "table", learned.device
-            constants, places = batch.remember(key, lambda: _table_of(batch, learned.device))
+            constants, places = _table(batch, learned.device)
             self._places = places.expand(len(learned), -1)
             self.table = constants.expand(len(learned), -1).scatter(1, self._places, learned)
 
@@ -97,8 +96,9 @@ class WeightTable:
         """Return the batch with the table's weights."""
         arcs_memo: dict[Hashable, Any] = {}
         if self._has_fixed_arcs:  # They are laid out once, and so is a kernel's plan of them.
-            arcs, arcs_memo = self._batch.remember_for_arcs(
-                ("filled", by_arc, self.table.device),
+            arcs, arcs_memo = for_stream(
+                self._batch.remember_for_arcs(("filled", by_arc, self.table.device), dict),
+                self.table.device,
                 lambda: (self._laid_out(self.table, by_arc).arcs, arcs_memo),
             )
             tensors = self._with_ends(self.table, arcs)
@@ -223,9 +223,9 @@ def all_learned(batch: CompiledBatch, learned: Tensor | None, device: torch.devi
         all_learned,
         lambda: (batch.structure or compile_structure(batch.distinct_graphs()), empty()),
     )
-    values, places = batch.remember(("table", device), lambda: _table_of(batch, device))
+    values, places = _table(batch, device)
     everywhere = torch.arange(values.shape[1], device=device)[None]
-    memo: dict[Hashable, Any] = {("table", device): (values, everywhere)}
+    memo: dict[Hashable, Any] = {"given table": (values, everywhere)}
     labels = structure.most_labels()  # An impossible arc has a slot here, and so a label.
     whole = CompiledBatch(
         batch.size, structure.tensors, batch.graphs, structure, memo, arcs_memo, labels
@@ -233,6 +233,13 @@ def all_learned(batch: CompiledBatch, learned: Tensor | None, device: torch.devi
     if learned is None:
         return AllLearned(whole, values, None)
     return AllLearned(whole, WeightTable(batch, learned.detach()).table, places)
+
+
+def _table(batch: CompiledBatch, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return `_table_of`, cached, unless `all_learned` has given the batch a table of its own."""
+    given: tuple[Tensor, Tensor] | None = batch.remember("given table", lambda: None)
+    kept: dict[int, Any] = batch.remember(("table", device), dict)
+    return given or for_stream(kept, device, lambda: _table_of(batch, device))
 
 
 def _table_of(batch: CompiledBatch, device: torch.device) -> tuple[Tensor, Tensor]:

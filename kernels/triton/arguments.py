@@ -11,14 +11,13 @@ from typing import Any
 
 import torch
 
-from lattice._tensors import constant
+from lattice._tensors import constant, current_stream
 from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.compiler import Layout
 from lattice.graphs.layouts.sparse import Slices, Sparse
 from lattice.kernels.interface import Sweep
 from lattice.kernels.triton import convert, grouped_arcs
 from lattice.kernels.triton.formats import Format
-from lattice.kernels.triton.jit import current_stream
 
 Arguments = dict[str, Any]
 

@@ -79,15 +79,6 @@ def _driver(device: torch.device) -> Any:
     return driver
 
 
-def current_stream(device: torch.device) -> int | None:
-    """Return what tells the stream of the next launch from others, or None during a capture."""
-    if device.type != "cuda":
-        return 0
-    with torch.cuda.device(device):
-        is_captured = torch.cuda.is_current_stream_capturing()
-        return None if is_captured else torch.cuda.current_stream().cuda_stream
-
-
 def size_class(size: int, classes: tuple[int, ...]) -> int:
     """Return the first of `classes` that holds `size`, or else the last."""
     return next((each for each in classes if size <= each), classes[-1])

@@ -8,8 +8,9 @@ from lattice.engine.backends import result_for
 from lattice.engine.validation import check_operator, on_host, unaligned
 from lattice.errors import InputError
 from lattice.losses.common.transcripts import read_transcripts
-from lattice.losses.transducer.grid import VARIANTS, Grid, next_labels, with_blanks
-from lattice.losses.transducer.rnnt import NAMES, read_grid, read_hat
+from lattice.losses.transducer.checks import NAMES
+from lattice.losses.transducer.grid import VARIANTS, Grid
+from lattice.losses.transducer.rnnt import read_grid, read_hat
 from lattice.queries import best_path
 
 Tensor = torch.Tensor
@@ -44,11 +45,11 @@ def rnnt_align(
     grid = Grid(length, positions, one_of(variant, "variant", VARIANTS))
     blank = class_index(blank, "blank", classes, "logits", from_end=True)
     batch = read_transcripts(scores, logit_lengths, targets, target_lengths, blank, NAMES, validate)
-    columns = with_blanks(next_labels(batch.targets, positions), blank)
+    layout = grid.lay_out(batch, blank)
     normalise = flag(fused_log_softmax, "fused_log_softmax")
     hat_blank = blank if read_hat(hat, normalise) else None
-    picked = grid.pick(scores, columns, batch, normalise, hat_blank=hat_blank)
-    path = best_path(*grid.query(picked.log_probs, batch), validate=False)
+    picked = grid.pick(scores, layout.columns, batch, normalise, hat_blank=hat_blank)
+    path = best_path(*grid.query(picked.log_probs, batch, layout), validate=False)
 
     # Blanks and padding are scattered to a spare token, past the end.
     width = batch.targets.shape[1]

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.functional import pad
 
 from lattice._checks import companion, flag, floating, integers, one_of, whole
-from lattice._tensors import moved, widened
+from lattice._tensors import moved, rows_at, widened
 from lattice.engine.validation import check_operator, on_host
 from lattice.errors import InputError
 from lattice.graphs.markov import markov_chain
@@ -71,10 +71,10 @@ class CRF(nn.Module):
         tags = tags * is_real
         before = pad(tags[:, :-1], (1, 0), value=self.num_tags)  # That row of `moves` is the start.
         moves = torch.cat([transitions, start[None]]).flatten()
-        steps = moves.gather(0, (before * self.num_tags + tags).flatten()).view(tags.shape)
+        steps = rows_at(moves, (before * self.num_tags + tags).flatten()).view(tags.shape)
         steps = steps + scores.gather(2, tags[:, :, None]).squeeze(2)
         last = tags.gather(1, lengths[:, None] - 1).squeeze(1)
-        likelihood = torch.where(is_real, steps, 0.0).sum(1) + end.gather(0, last) - total
+        likelihood = torch.where(is_real, steps, 0.0).sum(1) + rows_at(end, last) - total
 
         if reduction != "none":
             likelihood = likelihood.mean() if reduction == "mean" else likelihood.sum()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lattice._checks import Integers, length_vector, scores_tensor
-from lattice._tensors import widened
+from lattice._tensors import columns_at, rows_at, tensor_on, widened
 from lattice.decode.hypothesis import Hypothesis
 from lattice.decode.tokens import is_unspaced_script
 from lattice.engine.validation import require_lengths
@@ -60,8 +60,8 @@ def mwer_loss(
     listed = [each for own in hypotheses for each in own]
     width, most = max(map(len, columns), default=1), max(ranks, default=0) + 1
     index = [[*own, *[0] * (width - len(own))] for own in columns]
-    picks = torch.tensor(index, dtype=torch.int64, device=scores.device).view(size, 1, width)
-    used = widened(scores.gather(2, picks.expand(-1, steps, -1)))[owners]
+    picks = tensor_on(index, torch.int64, scores.device).view(size, width)
+    used = rows_at(widened(columns_at(scores, picks)), tensor_on(owners, torch.int64, picks.device))
     targets = [
         [columns[at][token] for token in each.output_labels]
         for at, each in zip(owners, listed, strict=True)

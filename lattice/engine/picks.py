@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lattice._tensors import constant
 from lattice.engine.backends import backend_for, kernels
 from lattice.engine.operator import Gradients, operator
 from lattice.kernels.interface import Pick
@@ -16,7 +17,7 @@ class Picked(NamedTuple):
     """What is picked from [B, T, U, V] logits, in float64."""
 
     log_probs: Tensor  # laid out as `Pick` says
-    gate: Tensor  # [B] zeros: see `pick_log_probs`
+    gate: Tensor  # [B] zeros, or [B, 0] without a clamp: see `pick_log_probs`
     normalisers: Tensor  # [B, T, U, 2] each node's maximum and sum of exponentials; constants
 
 
@@ -40,8 +41,9 @@ def _saved_with_pick(ctx: Any) -> tuple[Pick, list[Tensor]]:
     return Pick(columns, lengths, last_positions, ctx.skew, ctx.normalise), tensors
 
 
-def _empty_picks(logits: Tensor, pick: Pick, **_: object) -> Picked:
-    shapes = pick.picked_shape(logits), logits.shape[:1], (*logits.shape[:3], 2)
+def _empty_picks(logits: Tensor, pick: Pick, clamp: float, **_: object) -> Picked:
+    gate = logits.shape[:1] if clamp > 0 else (logits.shape[0], 0)
+    shapes = pick.picked_shape(logits), gate, (*logits.shape[:3], 2)
     return Picked(*(logits.new_empty(each, dtype=torch.float64) for each in shapes))
 
 
@@ -55,7 +57,9 @@ def _backward(ctx: Any, by: Picked) -> Gradients:
     if 0 < ctx.clamp < math.inf:
         limit = by.gate.abs() * ctx.clamp
     else:
-        limit = by.log_probs.new_full(by.log_probs.shape[:1], math.inf)
+        limit = constant((math.inf,), torch.float64, by.log_probs.device).expand(
+            by.log_probs.shape[0]
+        )
     pick, (logits, normalisers) = _saved_with_pick(ctx)
     return {"logits": unpick(logits, by.log_probs, limit, normalisers, pick, ctx.backend)}
 
@@ -63,7 +67,8 @@ def _backward(ctx: Any, by: Picked) -> Gradients:
 @operator(_empty_picks, _backward, _save)
 def _pick(logits: Tensor, pick: Pick, clamp: float, backend: str) -> Picked:
     log_probs, normalisers = kernels(backend).pick(logits.detach(), pick)
-    return Picked(log_probs, log_probs.new_zeros(len(log_probs)), normalisers)
+    gate = log_probs.new_zeros(len(logits)) if clamp > 0 else log_probs.new_empty(len(logits), 0)
+    return Picked(log_probs, gate, normalisers)
 
 
 def _save_unpick(

@@ -3,7 +3,7 @@
 import torch
 
 from lattice._checks import Integers, class_index, integers, number, scores_tensor
-from lattice.engine.backends import result_for, to_working_device
+from lattice.engine.backends import result_for, result_type, to_working_device
 from lattice.graphs import topologies
 from lattice.losses.common.module import LossModule
 from lattice.losses.common.reduction import read_reduction, reduce
@@ -59,7 +59,7 @@ def ctc_loss(
     )
 
     totals = topology_totals(scores, batch, topologies.ctc(blank), delay_penalty, fused_log_softmax)
-    loss = reduce(totals, reduction, zero_infinity, batch.target_lengths)
+    loss = reduce(totals, reduction, zero_infinity, batch.target_lengths, result_type(scores))
     return result_for(log_probs, loss if log_probs.dim() == 3 else loss.reshape(()))
 
 

@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import pad
 
 from lattice._checks import Integers, class_index, companion, number, scores_tensor
-from lattice._tensors import widened
+from lattice._tensors import columns_at, widened
 from lattice.engine.backends import result_for, result_type, to_working_device
 from lattice.errors import InputError
 from lattice.graphs import topologies
@@ -91,7 +91,7 @@ def gaussian_ctc_loss(
     # Column 0 is the blank, and column u + 1 is target u.
     labels = pad(targets, (1, 0), value=blank)[:, None]
     columns = labels.clamp(0, classes - 1)
-    picked = widened(scores).gather(2, columns.expand(-1, steps, -1)).double()
+    picked = columns_at(widened(scores), columns[:, 0]).double()
     picked = picked + pad(density, (1, 0))
     graphs = expand_unchecked(topologies.ctc(0), targets, target_lengths, units=place[None] + 1)
     picked = picked.masked_fill(labels != columns, -math.inf)

@@ -3,7 +3,8 @@
 import torch
 
 from lattice._checks import Integers, flag, number, scores_tensor
-from lattice.engine.backends import result_for, to_working_device
+from lattice.engine.backends import result_for, result_type, to_working_device
+from lattice.engine.launches import periodic_bands, saves_launches
 from lattice.errors import InputError
 from lattice.graphs.topology import Topology, expand_unchecked
 from lattice.losses.common.module import LossModule
@@ -60,7 +61,8 @@ def topology_loss(
     )  # fmt: skip
     delay_penalty = number(delay_penalty, "delay_penalty")
     totals = topology_totals(x, batch, topology, delay_penalty, fused_log_softmax)
-    return result_for(scores, reduce(totals, reduction, zero_infinity, batch.target_lengths))
+    loss = reduce(totals, reduction, zero_infinity, batch.target_lengths, result_type(scores))
+    return result_for(scores, loss)
 
 
 def topology_totals(
@@ -69,7 +71,13 @@ def topology_totals(
     """Return [B] float64 totals, for arguments that are already checked."""
     lengths, targets, target_lengths = batch
     # A unit that begins at frame t was pending for t frames, so the penalty is an arc weight.
-    graphs = expand_unchecked(topology, targets, target_lengths, pending_weight=-delay_penalty)
+    graphs = expand_unchecked(
+        topology,
+        targets,
+        target_lengths,
+        pending_weight=-delay_penalty,
+        kernel=periodic_bands if saves_launches(scores) else None,
+    )
     totals = total_score(
         scores, graphs, lengths, validate=False, dtype=torch.float64, fused_log_softmax=fused
     )

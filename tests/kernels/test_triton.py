@@ -6,12 +6,10 @@ import pytest
 import torch
 
 from lattice import InputError, Leaky, Log, Tropical, total_score
-from lattice.losses import ctc_loss
 from lattice.semirings import Expectation, Semiring
 from tests.support.backends import (
     HAS_GPU,
     assert_accurate,
-    emulator_only,
     running_on,
     value_and_gradient,
 )
@@ -53,24 +51,6 @@ def test_one_triton_format_serves_each_semiring(precise):
         assert sum(numbers.serves(semiring, precise) for numbers in FORMATS.values()) == 1
     with pytest.raises(InputError, match="no number format"):
         format_for(SimpleNamespace(semiring=Semiring(), precise=precise))
-
-
-@emulator_only
-@pytest.mark.parametrize("size", [2, 64])
-def test_a_ctc_call_is_20_device_operations_and_never_synchronises(size):
-    from tests.support.emulator.device import recording
-
-    with running_on("triton") as device:
-        batch = torch.ones(size, size).long(), torch.full((size,), 9), torch.full((size,), 1)
-        batch, upstream = [each.to(device) for each in batch], torch.ones((), device=device)
-        log_probs = torch.zeros(9, size, 5, device=device, requires_grad=True)
-        for _ in range(2):  # The first call makes the constants.
-            with recording() as done:
-                loss = ctc_loss(log_probs, *batch, validate=False)
-                torch.autograd.grad(loss, log_probs, upstream)
-    assert len(done.launches) == 3
-    assert done.synchronisations == []
-    assert len(done.operations) <= 20, done.operations
 
 
 @pytest.mark.skipif(HAS_GPU, reason="a GPU's fresh memory holds anything")

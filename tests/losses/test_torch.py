@@ -186,7 +186,7 @@ def test_opcheck(backend):
             lattice.arc_counts(
                 torch.randn(2, 3, 3, device=device), graphs, semiring=lattice.Tropical()
             )
-        assert len(recorder.calls) == 19
+        assert len(recorder.calls) == (22 if backend == "triton" else 19)
         for op, args in recorder.calls.items():
             plain = [arg.detach() if torch.is_tensor(arg) else arg for arg in args]
             torch.library.opcheck(op, tuple(plain))

@@ -6,11 +6,14 @@ import numpy as np
 import torch
 
 from lattice._checks import Integers, flag, integers, length_vector
-from lattice._tensors import moved
 from lattice._torch import is_batched, is_eager
-from lattice.engine.validation import Array, check_operator, on_host, require_lengths
+from lattice.engine.launches import Transcripts as Transcripts
+from lattice.engine.operator import operator
+from lattice.engine.validation import Array, on_host, require_lengths
+from lattice.engine.vmap import one_by_one
 from lattice.errors import InputError
 from lattice.graphs.topology import Topology, unit_of
+from lattice.losses.common.transfer import beside
 
 _FEW = 256
 """Python checks this many targets faster than NumPy."""
@@ -23,14 +26,6 @@ class Names(NamedTuple):
     lengths: str
     targets: str = "targets"
     target_lengths: str = "target_lengths"
-
-
-class Transcripts(NamedTuple):
-    """int64 tensors on the scores' device."""
-
-    lengths: torch.Tensor  # [B]
-    targets: torch.Tensor  # [B, U], with any padding
-    target_lengths: torch.Tensor  # [B]
 
 
 class _Room(NamedTuple):
@@ -60,9 +55,42 @@ def read_transcripts(
     With a topology in its place, the targets are that topology's units.
     """
     size, steps, classes = scores.shape[0], scores.shape[1], scores.shape[-1]
-    lengths = length_vector(lengths, names.lengths, size)
-    target_lengths = length_vector(target_lengths, names.target_lengths, size)
-    targets = integers(targets, names.targets, floats=True)
+    given = as_given(size, lengths, targets, target_lengths, names, concatenated=concatenated)
+    positions = scores.shape[2] if scores.dim() == 4 else None
+    most = None  # The most targets of any sequence, if the host knows that.
+    if flag(validate, "validate"):
+        units, reserved = classes, [] if isinstance(blank, Topology) or blank < 0 else [blank]
+        if isinstance(blank, Topology):
+            units, reserved = unit_of(blank).most_units(classes), unit_of(blank).reserved()
+        room = _Room(steps, positions, classes, units, reserved)
+        if is_eager(*given):
+            most = _longest(*given, room, names)
+        else:
+            checked = _check_transcripts(*given, room, names)
+            given = given._replace(lengths=checked.lengths)
+            most = _largest(checked.longest) if given.targets.dim() == 1 else None
+    width = given.targets.shape[-1]
+    if given.targets.dim() == 1:
+        # No path fits more targets than steps, so cutting them off changes no result.
+        width = min(width, steps if positions is None else positions - 1)
+        most = _largest(given.target_lengths) if most is None else most
+        width = width if most is None else min(width, most)
+    return beside(scores, given, width)
+
+
+def as_given(
+    size: int,
+    lengths: Integers,
+    targets: Integers,
+    target_lengths: Integers,
+    names: Names,
+    *,
+    concatenated: bool = False,
+) -> Transcripts:
+    """Check the shapes, and return tensors on their own devices that may not be int64 yet."""
+    lengths = length_vector(lengths, names.lengths, size, int32=True)
+    target_lengths = length_vector(target_lengths, names.target_lengths, size, int32=True)
+    targets = integers(targets, names.targets, floats=True, int32=True)
     if targets.dim() == 1 and targets.shape[0] == 0 and not concatenated:
         targets = targets.reshape(size, 0)
     if not (targets.dim() == 2 and targets.shape[0] == size) and not (
@@ -72,45 +100,37 @@ def read_transcripts(
             f"{names.targets} must have shape [{size}, U], a row for each sequence"
             f"{', or be one vector' * concatenated}, but has {list(targets.shape)}"
         )
-    positions = scores.shape[2] if scores.dim() == 4 else None
-    most = None  # A bound on the target lengths, if the host knows one.
-    if flag(validate, "validate"):
-        units, reserved = classes, [] if isinstance(blank, Topology) or blank < 0 else [blank]
-        if isinstance(blank, Topology):
-            units, reserved = unit_of(blank).most_units(classes), unit_of(blank).reserved()
-        room = _Room(steps, positions, classes, units, reserved)
-        if is_eager(lengths, targets, target_lengths):
-            most = _longest(lengths, targets, target_lengths, room, names)
-        else:
-            lengths = _check_transcripts(lengths, targets, target_lengths, room, names)
-
-    device = scores.device
-    targets = moved(targets if targets.dtype == torch.int64 else targets.long(), device)
-    if targets.dim() == 1:
-        # No path fits more targets than steps, so cutting them off changes no result.
-        width = min(targets.shape[0], steps if positions is None else positions - 1)
-        is_readable = not (torch.compiler.is_compiling() or is_batched(target_lengths))
-        if most is None and target_lengths.is_cpu and size > 0 and is_readable:
-            most = max(int(target_lengths.max()), 0)
-        target_lengths = moved(target_lengths, device)
-        begin = target_lengths.cumsum(0) - target_lengths
-        place = begin[:, None] + torch.arange(
-            width if most is None else min(width, most), device=device
-        )
-        targets = targets[place.clamp(0, targets.shape[0] - 1)]
-    return Transcripts(moved(lengths, device), targets, moved(target_lengths, device))
+    return Transcripts(lengths, targets, target_lengths)
 
 
-@check_operator
+def _largest(counts: torch.Tensor) -> int | None:
+    """Return the largest count, or at least 0, if the host can read it without synchronising."""
+    if torch.compiler.is_compiling() or is_batched(counts) or type(counts) is not torch.Tensor:
+        return None
+    return max(int(counts.max()), 0) if counts.is_cpu and counts.numel() > 0 else None
+
+
+class _Checked(NamedTuple):
+    lengths: torch.Tensor  # a copy, so that `torch.compile` cannot drop the check as unused
+    longest: torch.Tensor  # [] on the host
+
+
+def _empty_checked(lengths: torch.Tensor, **_: object) -> _Checked:
+    return _Checked(
+        lengths.new_empty(lengths.shape), torch.empty((), dtype=torch.int64, device="cpu")
+    )
+
+
+@operator(_empty_checked, vmap=one_by_one)
 def _check_transcripts(
     lengths: torch.Tensor,
     targets: torch.Tensor,
     target_lengths: torch.Tensor,
     room: _Room,
     name: Names,
-) -> torch.Tensor:
-    _longest(lengths, targets, target_lengths, room, name)
-    return lengths
+) -> _Checked:
+    longest = _longest(lengths, targets, target_lengths, room, name)
+    return _Checked(lengths.clone(), torch.tensor(longest, device="cpu"))
 
 
 def _longest(

@@ -5,13 +5,18 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from lattice._checks import Integers, companion, flag, floating, integers, length_vector, number
-from lattice._tensors import moved
+from lattice._checks import Integers, companion, flag, floating, number
+from lattice._torch import is_eager
+from lattice.engine.operator import operator
 from lattice.engine.validation import Array, check_operator, on_host, require_lengths
+from lattice.engine.vmap import one_by_one
 from lattice.errors import InputError
-from lattice.losses.common.transcripts import Names, Transcripts, read_transcripts
+from lattice.losses.common.transcripts import Names, Transcripts, as_given, read_transcripts
+from lattice.losses.common.transfer import beside
 
 Tensor = torch.Tensor
+
+NAMES = Names("logits", "logit_lengths")
 
 
 class Size(NamedTuple):
@@ -31,38 +36,45 @@ class Limits(NamedTuple):
     big_blanks: int = 0  # the classes just below the blank
 
 
+class Batch(NamedTuple):
+    """A batch's transcripts, twice."""
+
+    on_device: Transcripts
+    known: Transcripts  # on the host where they came from there, or where checking brought them
+
+
 def read_batch(
     like: Tensor,
     targets: Integers,
     logit_lengths: Integers,
     target_lengths: Integers,
-    limits: Limits | None,
+    limits: Limits,
     validate: bool,
     ranges: Tensor | None = None,
-) -> Transcripts:
-    """Return the transcripts of the sequences in `like`, on its device, synchronising once at most.
-
-    Without `limits`, only shapes are checked.
-    """
-    names = Names("logits", "logit_lengths")
-    lengths = length_vector(logit_lengths, "logit_lengths", like.shape[0])
-    counts = length_vector(target_lengths, "target_lengths", like.shape[0])
-    labels = integers(targets, "targets", floats=True)
-    batch = read_transcripts(like, lengths, labels, counts, 0, names, False)
-    if not flag(validate, "validate") or limits is None:
-        return batch
-    lengths = _check_grid(lengths, labels.reshape(batch.targets.shape), counts, ranges, limits)
-    return batch._replace(lengths=moved(lengths, like.device))
+) -> Batch:
+    """Return the transcripts of the sequences in `like`, synchronising once at most."""
+    given = known = as_given(like.shape[0], logit_lengths, targets, target_lengths, NAMES)
+    if flag(validate, "validate"):
+        known = check_grid(*given, ranges, limits)
+        if not is_eager(*given):  # A tracer would drop a check whose result is not used.
+            given = given._replace(lengths=known.lengths)
+    return Batch(beside(like, given, given.targets.shape[1]), known)
 
 
-@check_operator
-def _check_grid(
+def _empty_on_host(lengths: Tensor, targets: Tensor, **_: object) -> Transcripts:
+    shapes = lengths.shape, targets.shape, lengths.shape
+    return Transcripts(*(torch.empty(each, dtype=torch.int64, device="cpu") for each in shapes))
+
+
+@operator(_empty_on_host, vmap=one_by_one)
+def check_grid(
     lengths: Tensor,
     targets: Tensor,
     target_lengths: Tensor,
     ranges: Tensor | None,
     limits: Limits,
-) -> Tensor:
+) -> Transcripts:
+    """Check all values, and return copies on the host."""
     (steps, of_frames), (positions, of_positions), (classes, of_classes), blank, big_blanks = limits
     more = [] if ranges is None else [ranges]
     frames, labels, counts, *windows = on_host(lengths, targets, target_lengths, *more)
@@ -80,7 +92,8 @@ def _check_grid(
         )
     for each in windows:
         _require_windows(each, frames, positions)
-    return lengths.clone()
+    copies = (each.astype(np.int64, order="C") for each in (frames, labels, counts))
+    return Transcripts(*map(torch.from_numpy, copies))
 
 
 def _require_windows(ranges: Array, frames: Array, positions: int) -> None:

@@ -74,7 +74,7 @@ def tdt_loss(
     limits = Limits(
         Size(frames, "logits"), Size(positions, "logits"), Size(classes, tokens_name), blank
     )
-    batch = read_batch(scores, targets, logit_lengths, target_lengths, limits, validate)
+    batch, _ = read_batch(scores, targets, logit_lengths, target_lengths, limits, validate)
 
     by_token, by_duration = scores.split([classes, count], dim=3)
     tokens = _picks(by_token, with_blanks(next_labels(batch.targets, positions), blank), batch)
@@ -154,7 +154,7 @@ def multi_blank_rnnt_loss(
             "a big blank for each of the durations"
         )
     limits = Limits(frames, positions, classes, blank, len(durations))
-    batch = read_batch(scores, targets, logit_lengths, target_lengths, limits, validate)
+    batch, _ = read_batch(scores, targets, logit_lengths, target_lengths, limits, validate)
     blanks = [blank - at for at in range(len(durations) + 1)]
     arcs = _picks(scores, with_blanks(next_labels(batch.targets, positions.value), *blanks), batch)
     moves = [*[Move(duration, labels=0) for duration in (1, *durations)], Move(0, labels=1)]

@@ -13,9 +13,11 @@ from torch.nn.functional import pad
 
 from lattice._checks import number, one_of
 from lattice.engine.backends import result_type
+from lattice.engine.launches import grids, saves_launches
 from lattice.engine.picks import Picked
 from lattice.graphs.batch import GraphBatch
-from lattice.graphs.transducer import transducer_grid
+from lattice.graphs.layouts.band import BandTensors
+from lattice.graphs.transducer import grid_batch, transducer_grid
 from lattice.kernels.interface import NO_COLUMN, Pick
 from lattice.losses.common.transcripts import Transcripts
 from lattice.losses.transducer.hat import pick_arcs
@@ -28,6 +30,14 @@ VARIANTS = ("regular", "modified", "constrained")
 
 _FEWEST_BY_FRAME = 256
 """With fewer positions, the memory that `Grid.by_frame` saves is not worth its extra pass."""
+
+
+class Layout(NamedTuple):
+    """What a batch's grids need besides their scores."""
+
+    columns: Tensor  # [B, positions, 2]: the classes of each position's blank and label
+    graphs: GraphBatch
+    steps: Tensor  # [B]
 
 
 class Grid(NamedTuple):
@@ -83,17 +93,34 @@ class Grid(NamedTuple):
         scores = scores.scatter(1, places.expand(size, -1), picked.log_probs.flatten(1))
         return picked._replace(log_probs=scores.view(size, *shape))
 
-    def query(self, scores: Tensor, batch: Transcripts) -> tuple[Tensor, GraphBatch, Tensor]:
-        """Return the arcs' scores, the graphs and their numbers of steps."""
-        lengths, _, target_lengths = batch
-        if self.fastemit != 0 or self.delay_penalty != 0 or self.variant == "constrained":
-            scores = self._with_options(scores, lengths)
-        graphs = transducer_grid(lengths if self.by_frame else target_lengths, self.states - 1)
-        return scores, graphs, lengths + target_lengths if self.skew else lengths
+    def lay_out(self, batch: Transcripts, blank: int) -> Layout:
+        """Return the layout of `batch`."""
+        lengths, targets, target_lengths = batch
+        last_states = lengths if self.by_frame else target_lengths
+        if saves_launches(targets) and len(targets) > 0:
+            sizes = self.positions, self.states, self.skew
+            columns, steps, *band = grids(
+                targets, lengths, target_lengths, last_states, blank, *sizes
+            )
+            return Layout(columns, grid_batch(BandTensors(*band)), steps)
+        return Layout(
+            columns=with_blanks(next_labels(targets, self.positions), blank),
+            graphs=transducer_grid(last_states, self.states - 1),
+            steps=lengths + target_lengths if self.skew else lengths,
+        )
 
-    def totals(self, scores: Tensor, batch: Transcripts, like: Tensor) -> Tensor:
+    def query(
+        self, scores: Tensor, batch: Transcripts, layout: Layout
+    ) -> tuple[Tensor, GraphBatch, Tensor]:
+        """Return the arcs' scores, the graphs and their numbers of steps."""
+        if self.fastemit != 0 or self.delay_penalty != 0 or self.variant == "constrained":
+            scores = self._with_options(scores, batch.lengths)
+        return scores, layout.graphs, layout.steps
+
+    def totals(self, scores: Tensor, batch: Transcripts, layout: Layout, like: Tensor) -> Tensor:
         """Return [B] totals of the float64 `scores`, as precise as the user's tensor `like`."""
-        return total_score(*self.query(scores, batch), validate=False, dtype=result_type(like))
+        query = self.query(scores, batch, layout)
+        return total_score(*query, validate=False, dtype=result_type(like))
 
     def _with_options(self, scores: Tensor, lengths: Tensor) -> Tensor:
         stays, leaves = scores[:, :, : self.states], scores[:, :, self.states :]

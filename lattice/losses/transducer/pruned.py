@@ -11,7 +11,7 @@ from lattice.errors import InputError
 from lattice.kernels.interface import NO_COLUMN, Pick
 from lattice.losses.common.reduction import read_reduction, reduce
 from lattice.losses.transducer.checks import Limits, Size, read_batch
-from lattice.losses.transducer.grid import VARIANTS, make_grid, next_labels, with_blanks
+from lattice.losses.transducer.grid import VARIANTS, make_grid
 from lattice.losses.transducer.hat import pick_arcs
 from lattice.losses.transducer.module import ModuleWithExtras
 from lattice.losses.transducer.ranges import read_ranges
@@ -61,15 +61,16 @@ def pruned_rnnt_loss(
     targets = integers(targets, "targets", floats=True)
     room = Size((targets.shape[-1] if targets.dim() else 0) + 1, "targets")
     limits = Limits(Size(frames, "logits"), room, Size(classes, "logits"), blank)
-    batch = read_batch(scores, targets, logit_lengths, target_lengths, limits, validate, u)
+    batch, _ = read_batch(scores, targets, logit_lengths, target_lengths, limits, validate, u)
 
     positions, u = batch.targets.shape[1] + 1, moved(u, scores.device)
     grid = make_grid(frames, positions, variant, delay_penalty, fastemit)
     t, last = torch.arange(frames, device=u.device)[:, None], batch.target_lengths[:, None, None]
     is_node = (t < batch.lengths[:, None, None]) & (u >= 0) & (u < positions) & (u <= last)
     is_node, u = is_node.flatten(1), u.clamp(0, positions - 1)
-    labels = next_labels(batch.targets, positions).gather(1, u.flatten(1))
-    columns = with_blanks(labels, blank).masked_fill(~is_node[..., None], NO_COLUMN)
+    layout = grid.lay_out(batch, blank)
+    columns = layout.columns.gather(1, u.flatten(1)[..., None].expand(-1, -1, 2))
+    columns = columns.masked_fill(~is_node[..., None], NO_COLUMN)
     # A pick's columns depend only on the position, and here they change with the frame too. So all
     # of a sequence's nodes pass as the positions of one frame.
     nodes = scores.flatten(1, 2)[:, None]
@@ -83,7 +84,8 @@ def pruned_rnnt_loss(
     ]
     spread = picks.new_full((size, (steps + 1) * step_size), -math.inf)
     spread = spread.scatter(1, torch.cat(places, dim=1), picks)
-    totals = grid.totals(spread.view(size, steps + 1, step_size)[:, :steps], batch, like=scores)
+    arcs = spread.view(size, steps + 1, step_size)[:, :steps]
+    totals = grid.totals(arcs, batch, layout, like=scores)
     return result_for(logits, reduce(totals, reduction, zero_infinity))
 
 

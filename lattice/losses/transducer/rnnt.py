@@ -6,11 +6,10 @@ from lattice._checks import Integers, class_index, flag, number, one_of, scores_
 from lattice.engine.backends import result_for, to_working_device
 from lattice.errors import InputError
 from lattice.losses.common.reduction import read_reduction, reduce
-from lattice.losses.common.transcripts import Names, Transcripts, read_transcripts
-from lattice.losses.transducer.grid import VARIANTS, make_grid, next_labels, with_blanks
+from lattice.losses.common.transcripts import Transcripts, read_transcripts
+from lattice.losses.transducer.checks import NAMES
+from lattice.losses.transducer.grid import VARIANTS, make_grid
 from lattice.losses.transducer.module import ModuleWithExtras
-
-NAMES = Names("logits", "logit_lengths")
 
 
 def rnnt_loss(
@@ -100,9 +99,9 @@ def transducer_totals(
 ) -> torch.Tensor:
     """Return [B] totals, for tensors that are already checked."""
     grid = make_grid(logits.shape[1], logits.shape[2], variant, delay_penalty, fastemit)
-    columns = with_blanks(next_labels(batch.targets, logits.shape[2]), blank)
-    picked = grid.pick(logits, columns, batch, normalise, clamp, hat_blank=blank if hat else None)
-    totals = grid.totals(picked.log_probs, batch, like=logits)
+    layout, hat_blank = grid.lay_out(batch, blank), blank if hat else None
+    picked = grid.pick(logits, layout.columns, batch, normalise, clamp, hat_blank)
+    totals = grid.totals(picked.log_probs, batch, layout, like=logits)
     return totals + picked.gate if clamp > 0 else totals
 
 

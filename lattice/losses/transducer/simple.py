@@ -8,17 +8,17 @@ from lattice._checks import (
     Integers,
     class_index,
     companion,
-    length_vector,
     one_of,
     scores_tensor,
     whole,
 )
-from lattice.engine.backends import result_for, to_working_device
+from lattice._tensors import constant
+from lattice.engine.backends import result_for, result_type, to_working_device
 from lattice.errors import InputError
 from lattice.losses.common.reduction import read_reduction, reduce
 from lattice.losses.transducer.additive import Shares, additive_log_probs
 from lattice.losses.transducer.checks import Limits, Size, fraction, read_batch, require_pair
-from lattice.losses.transducer.grid import VARIANTS, make_grid, next_labels, with_blanks
+from lattice.losses.transducer.grid import VARIANTS, make_grid
 from lattice.losses.transducer.module import ModuleWithExtras
 from lattice.losses.transducer.ranges import best_ranges, range_width
 from lattice.queries import total_and_posteriors
@@ -76,7 +76,7 @@ def simple_rnnt_loss(  # type: ignore[misc]
     >>> loss, ranges.tolist()  # -ln(3 / 81)
     (tensor(3.2958), [[[0, 1], [1, 2]]])
     """
-    size, frames, classes = scores_tensor(am, "am", "B, T, V").shape
+    _, frames, classes = scores_tensor(am, "am", "B, T, V").shape
     positions = companion(lm, "lm", "B, U + 1, V", am).shape[1]
     require_pair(am, lm, "am", "lm")
     if lm.shape[2] != classes:
@@ -98,21 +98,21 @@ def simple_rnnt_loss(  # type: ignore[misc]
     like = lm if lm.dtype == torch.float64 else am
     am, lm = to_working_device(am), to_working_device(lm)
     limits = Limits(Size(frames, "am"), Size(positions, "lm"), Size(classes, "am"), blank)
-    batch = read_batch(am, targets, logit_lengths, target_lengths, limits, validate)
+    batch, known = read_batch(am, targets, logit_lengths, target_lengths, limits, validate)
 
-    columns = with_blanks(next_labels(batch.targets, positions), blank)
-    pairs = additive_log_probs(am, lm, columns, batch, shares, may_synchronise=validate)
-    both = torch.arange(2, device=am.device).expand_as(columns)
+    layout = grid.lay_out(batch, blank)
+    pairs = additive_log_probs(am, lm, layout.columns, batch, shares)
+    both = constant((0, 1), torch.int64, am.device).expand_as(layout.columns)
     scores = grid.pick(pairs, both, batch, normalise=False).log_probs
     if window is None:
-        return result_for(like, reduce(grid.totals(scores, batch, like), reduction, zero_infinity))
+        totals = grid.totals(scores, batch, layout, like)
+        return result_for(like, reduce(totals, reduction, zero_infinity))
 
-    lengths = length_vector(logit_lengths, "logit_lengths", size)
-    counts = length_vector(target_lengths, "target_lengths", size)
-    width = range_width(window, grid, lengths, counts)
-    totals, posteriors = total_and_posteriors(*grid.query(scores, batch), validate=False)
+    width = range_width(window, grid, known.lengths, known.target_lengths)
+    totals, posteriors = total_and_posteriors(*grid.query(scores, batch, layout), validate=False)
     ranges = best_ranges(posteriors.detach(), batch, grid, width)
-    return result_for(like, reduce(totals, reduction, zero_infinity)), ranges.to(like.device)
+    loss = reduce(totals, reduction, zero_infinity, dtype=result_type(like))
+    return result_for(like, loss), ranges.to(like.device)
 
 
 class SimpleRNNTLoss(ModuleWithExtras):

@@ -30,7 +30,7 @@ _SYNCHRONISING = {
     *("_unique2", "unique_dim", "unique_consecutive", "bincount"),
 }
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
-_ACCUMULATING = ("scatter_add", "index_add", "scatter_reduce", "index_reduce", "put")
+_ACCUMULATING = ("scatter_add", "index_add", "scatter_reduce", "index_reduce", "put", "cumsum")
 _LARGEST_FILLED = 2**28
 """More bytes than this are left untouched, so that they take no real memory."""
 
@@ -234,8 +234,6 @@ def _register_factories():
 
 def _count_as_plain():
     """Let lattice take the path of a GPU's tensors, which are no subclass."""
-    from lattice._torch import is_plain
+    from lattice import _torch
 
-    for name, module in list(sys.modules.items()):
-        if name.startswith("lattice.") and vars(module).get("is_plain") is is_plain:
-            module.is_plain = lambda tensor: is_plain(_host(tensor))
+    _torch._PLAIN_TYPES += (DeviceTensor,)

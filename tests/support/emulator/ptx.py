@@ -187,10 +187,15 @@ class Program:
         self._compute("mov.b64", result, "old")
 
     def _decode_shfl(self, modifiers, result, source, lane, limit, members):
-        if modifiers[1] not in ("bfly", "idx") or _initial_value(limit) != 31 or "|" in result:
+        whole_warp = {"bfly": 31, "idx": 31, "up": 0}.get(modifiers[1])
+        if whole_warp is None or _initial_value(limit) != whole_warp or "|" in result:
             raise NotImplementedError(f"the emulator does not know shfl.{'.'.join(modifiers)}")
         if modifiers[1] == "bfly":
             lane = self._compute("xor.b32", "lane", "%laneid", lane)
+        if modifiers[1] == "up":  # A lane with no such source keeps its own value.
+            self._compute("setp.ge.s32", "has_source", "%laneid", lane)
+            lane = self._compute("sub.s32", "lane", "%laneid", lane)
+            lane = self._compute("selp.b32", "lane", lane, "%laneid", "has_source")
         self._emit(Kind.SHUFFLE, result, (source, lane))
 
     def _decode_redux(self, modifiers, result, source, members):

@@ -4,15 +4,17 @@ import math
 
 import torch
 
-from lattice._checks import Integers, class_index, flag, length_vector, one_of, whole
+from lattice._checks import Integers, class_index, flag, one_of, whole
 from lattice._tensors import widened
-from lattice._torch import break_trace, is_batched
+from lattice._torch import break_trace, is_batched, is_eager
 from lattice.engine.backends import result_for, to_working_device
+from lattice.engine.validation import on_host
 from lattice.errors import InputError
 from lattice.losses.common.reduction import read_reduction, reduce
-from lattice.losses.common.transcripts import Transcripts
-from lattice.losses.transducer.checks import Limits, Size, read_batch, read_joiner_inputs
-from lattice.losses.transducer.grid import VARIANTS, Grid, make_grid, next_labels
+from lattice.losses.common.transcripts import Transcripts, as_given
+from lattice.losses.common.transfer import beside
+from lattice.losses.transducer.checks import NAMES, Limits, Size, check_grid, read_joiner_inputs
+from lattice.losses.transducer.grid import VARIANTS, Grid, Layout, make_grid, next_labels
 from lattice.losses.transducer.joint.joiner import OUTPUT, Joiner, TileJoiner
 from lattice.losses.transducer.joint.tiles import Tile, cut
 from lattice.losses.transducer.module import ModuleWithExtras
@@ -70,10 +72,12 @@ def joint_rnnt_loss(
 
     def compute() -> Tensor:
         like = to_working_device(encoded.new_empty(size, 0, 0))
-        transcripts = targets, logit_lengths, target_lengths
-        batch = read_batch(like, *transcripts, None, validate)
-        lengths = length_vector(logit_lengths, "logit_lengths", size).clamp(0, frames)
-        heights = length_vector(target_lengths, "target_lengths", size).clamp(0, positions - 1) + 1
+        given = known = as_given(size, logit_lengths, targets, target_lengths, NAMES)
+        batch = beside(like, given, given.targets.shape[1])
+        if is_eager(*given):  # The tiles and the checks then share one synchronisation.
+            known = Transcripts(*map(torch.from_numpy, on_host(*given)))
+        lengths = known.lengths.clamp(0, frames)
+        heights = known.target_lengths.clamp(0, positions - 1) + 1
         tiles = list(cut(encoded, predicted, lengths.tolist(), heights.tolist(), nodes))
         join = TileJoiner(joiner, encoded, predicted, blank, hat, validate)
         shape = size, grid.steps, 2 * grid.states
@@ -87,12 +91,14 @@ def joint_rnnt_loss(
         classes = Size(output.shape[1], OUTPUT)
         column = class_index(blank, "blank", *classes, from_end=True)
         limits = Limits(Size(frames, "encoded"), Size(positions, "predicted"), classes, column)
-        batch = read_batch(like, *transcripts, limits, validate)
+        if flag(validate, "validate"):
+            check_grid(*known, None, limits)
+        layout = grid.lay_out(batch, column)
         is_cut = any(tile.first_frame or tile.first_position for tile in tiles)
         may_read = (validate or like.is_cpu) and not is_batched(picks[0])
         if is_cut and picks[0].requires_grad and may_read:
-            picks = _detach_negligible(picks, places, batch, grid, shape, output.dtype)
-        totals = grid.totals(_assemble(picks, places, shape), batch, like=output)
+            picks = _detach_negligible(picks, places, batch, grid, layout, output.dtype)
+        totals = grid.totals(_assemble(picks, places, shape), batch, layout, like=output)
         return result_for(output, reduce(totals, reduction, zero_infinity))
 
     if not torch.compiler.is_compiling():
@@ -141,13 +147,13 @@ def _detach_negligible(
     places: list[Tensor],
     batch: Transcripts,
     grid: Grid,
-    shape: tuple[int, int, int],
+    layout: Layout,
     dtype: torch.dtype,
 ) -> list[Tensor]:
     """Cut off the tiles that the likely paths avoid. The first stays, even without a path."""
     with torch.no_grad():
-        scores = _assemble(picks, places, shape)
-        shares = posteriors(*grid.query(scores, batch), validate=False)
+        scores = _assemble(picks, places, (len(batch.lengths), grid.steps, 2 * grid.states))
+        shares = posteriors(*grid.query(scores, batch, layout), validate=False)
         if grid.variant == "constrained":  # A label also reads the next position's blank.
             shares[:, :, 1 : grid.states] += shares[:, :, grid.states : -1]
         masses = torch.stack([shares.take(place).sum() for place in places])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from lattice._tensors import moved, widened
+from lattice._tensors import moved, rows_at, widened
 
 Tensor = torch.Tensor
 
@@ -94,6 +94,6 @@ def _gather(values: Tensor, sizes: list[int], groups: list[tuple[list[int], int]
         for members, length in groups
     ]
     index = moved(torch.from_numpy(np.concatenate(places, axis=None)), values.device)
-    gathered = widened(values.flatten(0, 1)).index_select(0, index)
+    gathered = rows_at(widened(values.flatten(0, 1)), index)
     parts = gathered.split([each.size for each in places])
     return [part.unflatten(0, each.shape) for part, each in zip(parts, places, strict=True)]
