@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import operator
 import threading
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ Values = tuple[Array, ...]
 """Storage for numbers in one of the `formats`: as a rule, one flat array for each of its parts."""
 
 _CACHE_LINE = 64
+_HUGE_PAGE = 2**21
 _TINY = 512
 _MOST_KEPT = 2**22
 
@@ -81,6 +83,17 @@ def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(array.shape, dtype=dtype, device="cpu")
     tensor = torch.from_numpy(array)
     return tensor.view(dtype) if dtype == torch.bfloat16 else tensor
+
+
+def on_huge_pages(shape: Sequence[int], dtype: Any) -> Array:
+    """Return an unset array. A large one lies on whole huge pages, which are quick to touch."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < 2 * _HUGE_PAGE:
+        return np.empty(shape, dtype)
+    data = np.empty(size + 2 * _HUGE_PAGE, np.uint8)
+    skip = -data.ctypes.data % _HUGE_PAGE
+    array: Array = data[skip : skip + size].view(dtype)
+    return array.reshape(shape)
 
 
 def aligned(parts: int, size: int, dtype: Any) -> tuple[Array, ...]:

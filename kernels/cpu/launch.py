@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from lattice.graphs.layouts.incoming import Incoming
-from lattice.kernels.cpu.arrays import STORED_AS, Array, as_tensor, filled, packed
+from lattice.kernels.cpu.arrays import STORED_AS, Array, as_tensor, filled, on_huge_pages, packed
 from lattice.kernels.cpu.formats import formats_for
 from lattice.kernels.cpu.sweep import driver
 from lattice.kernels.cpu.sweep.driver import Request
@@ -30,7 +30,8 @@ def total(sweep: Sweep) -> torch.Tensor:
 def alphas(sweep: Sweep) -> torch.Tensor:
     """See `Backend.alphas`."""
     numbers, (size, steps, _) = formats_for(sweep)[-1], sweep.scores.shape
-    result = _no_paths(numbers, size, steps + 1, sweep.start.shape[1])
+    result = on_huge_pages((size, steps + 1, sweep.start.shape[1]), numbers.LOG)
+    result.fill(-np.inf)
     _fill(sweep, _totals_only(sweep, numbers)._replace(alphas=result))
     return torch.from_numpy(result)
 

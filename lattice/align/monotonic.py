@@ -77,10 +77,11 @@ def _check_monotonic(
 
 
 def _is_rectangle(mask: Tensor, tokens: Tensor, frames: Tensor) -> Tensor:
-    """Return [B]. Sums by row and by column decide it for zeros and ones, and make no copy."""
-    counted = torch.float32 if mask.dtype != torch.float64 else None
-    by_token, by_frame = mask.sum(2, dtype=counted), mask.sum(1, dtype=counted)
-    token, frame = (torch.arange(count, device=mask.device) for count in mask.shape[1:])
-    rows = by_token == (token < tokens[:, None]) * frames[:, None]
-    columns = by_frame == (frame < frames[:, None]) * tokens[:, None]
-    return rows.all(1) & columns.all(1)
+    """Return [B], for a mask of zeros and ones. It is as large as the values, so it is read once.
+
+    Each token's row must have the right number of ones, and end at the right frame.
+    """
+    is_token = torch.arange(mask.shape[1], device=mask.device) < tokens[:, None]
+    ones = mask.sum(2, dtype=torch.float32 if mask.itemsize == 2 else None)
+    last = mask.gather(2, (frames - 1).clamp(min=0)[:, None, None].expand(-1, mask.shape[1], 1))
+    return ((ones == is_token * frames[:, None]) & (last[:, :, 0] == is_token)).all(1)

@@ -29,6 +29,9 @@ _FEWEST_ACROSS = 3
 _WIDEST_CONE = 24
 """The trace back on a band keeps enough rows that a cone is about this many states wide."""
 
+_CACHED_ROWS = 2**21
+"""A chain whose rows fit these bytes keeps them all. Storing them is then cheaper than a cone."""
+
 _NO_INTEGERS = np.zeros((0, 0), np.int64)
 _NO_TRACE = TraceTask(
     first_arc=_NO_INTEGERS,
@@ -84,13 +87,16 @@ def row_bytes(sweep: Sweep, numbers: ModuleType, sequences: int) -> int:
     return size * sweep.start.shape[1] * sequences
 
 
-def cone_of(sweep: Sweep) -> tuple[int, int]:
+def cone_of(sweep: Sweep, budget: float = 0) -> tuple[int, int]:
     """Return the steps from one kept row of alpha to the next, and the size of a cone between."""
     band = sweep.graphs.tensors.arcs
     if not (isinstance(sweep.semiring, Selective) and isinstance(band, Band)):
         return 1, 0
     spread = max(band.offsets[-1], 0) - min(band.offsets[0], 0)
     steps = max(_WIDEST_CONE // max(spread, 2), 1)
+    all_rows = 8 * (sweep.scores.shape[1] + 1) * sweep.start.shape[1]
+    if spread < 2 and all_rows <= min(budget, _CACHED_ROWS):
+        steps = 1
     return steps, steps * (steps * spread + 1)
 
 
@@ -108,7 +114,7 @@ def run(
     `lengths` [B] are clipped to T. All threads together hold at most `budget` bytes of alpha,
     unless one alone needs more. Returns the columns of the posteriors, [G, W].
     """
-    spacing, cone_size = cone_of(sweep)
+    spacing, cone_size = cone_of(sweep, budget)
     keep_every = spacing if request.posteriors.size or request.path else 0
     longest = int(lengths[sequences[0]])
     alpha_rows = longest // spacing + 1 if keep_every else 2

@@ -22,6 +22,8 @@ from lattice.kernels.cpu.sweep.task import Frame, Scores
 _STEPS_AHEAD = 2
 """Scores are prefetched this many steps before they are read."""
 
+_STEPS_IN_A_LINE = 8
+
 
 @inline
 def point_at_frames(
@@ -57,10 +59,12 @@ def raw_scores(scores: Array, begins: Array, columns: Index, at: int, ahead: int
         memory.prefetch(scores, read(begins, 0) + run + ahead)
     else:
         raw = memory.gather(scores, read(begins, 0), columns.lanes, at * LANES, LANES, 1)
-        for lane in range(LANES):
-            memory.prefetch(
-                scores, read(begins, 0) + ahead + read(columns.lanes, at * LANES + lane)
-            )
+        if abs(ahead) == _STEPS_AHEAD:  # Time runs along a cache line, which serves many steps.
+            ahead = 2 * _STEPS_IN_A_LINE * ahead if (read(begins, 0) + at) % _STEPS_IN_A_LINE == 0 else 0
+        if ahead != 0:
+            for lane in range(LANES):
+                place = read(columns.lanes, at * LANES + lane)
+                memory.prefetch(scores, read(begins, 0) + ahead + place)
     return simd.convert(raw, np.float64)
 
 

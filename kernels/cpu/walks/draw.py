@@ -114,7 +114,8 @@ def _fill_uniform(seeds: Array, step: int, out: Array) -> None:
     for at in range(len(seeds)):
         seed = read(seeds, at) + step
         bits = _mixed(np.uint32(_mixed(np.uint32(seed)) ^ np.uint32(seed >> 32)))
-        write(out, at, (np.float64(bits) + 0.5) * 2.0**-32)
+        signed = np.int32(bits ^ np.uint32(2**31))  # Only those convert as whole vectors.
+        write(out, at, (np.float64(signed) + (2**31 + 0.5)) * 2.0**-32)
 
 
 @inline

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from lattice.kernels.cpu import threads
-from lattice.kernels.cpu.arrays import Array, flat, packed
+from lattice.kernels.cpu.arrays import Array, flat, on_huge_pages, packed
 from lattice.kernels.cpu.walks.draw import draw, make_drawing
 from lattice.kernels.cpu.walks.rank import make_ranking, rank
 from lattice.kernels.cpu.walks.step import Task, make_choices
@@ -53,9 +53,9 @@ def _task(trail: Trail, walkers: Walkers) -> Task:
         **{name: packed(part) for name, part in trail.incoming._asdict().items()},
         state=packed(walkers.state).copy(),
         score=packed(walkers.score).copy(),
-        labels=np.empty(shape, np.int64),
-        states=np.empty(shape, np.int64),
-        numbers=np.empty(shape if trail.with_arcs else (*shape[:2], 0), np.int32),
+        labels=on_huge_pages(shape, np.int64),
+        states=on_huge_pages(shape, np.int64),
+        numbers=on_huge_pages(shape if trail.with_arcs else (*shape[:2], 0), np.int32),
     )
 
 
