@@ -1,8 +1,9 @@
-"""What LF-MMI needs from a denominator besides its arcs."""
+"""The leak: its distribution, and the graphs that are made from it."""
 
 import numpy as np
 import torch
 
+from lattice.graphs.core.arcs import EPSILON
 from lattice.graphs.core.building import untraced
 from lattice.graphs.graph import Graph, builds_graph, require_graph
 
@@ -38,3 +39,31 @@ def for_chunks(graph: Graph) -> Graph:
         graph = Graph(**graph._folded()._asdict(), symbols=graph.symbols).to(graph._device)
     with np.errstate(divide="ignore"):
         return graph.replace(start=np.log(leak), final=np.zeros(len(leak)), leak=leak)
+
+
+@builds_graph
+def with_jumps(graph: Graph, coefficient: float) -> Graph:
+    """Return a graph whose paths are those of `graph` in `Leaky`, with their jumps as epsilons.
+
+    A path arrives in one of the first S states, and goes on from one of the next S: its own twin,
+    or by way of the last state any other. Learned weights are copied.
+    """
+
+    def compute() -> Graph:
+        arcs, size = graph._arcs, graph.num_states
+        state, between = np.arange(size), np.full(size, 2 * size)
+        with np.errstate(divide="ignore"):
+            jumps = np.log([np.ones(size), np.full(size, coefficient), graph._leak_array()])
+        never = np.full(size + 1, -np.inf)
+        return Graph(
+            src=np.concatenate([arcs.src + size, state, state, between]),
+            dst=np.concatenate(
+                [arcs.dst + size * (arcs.label == EPSILON), state + size, between, state + size]
+            ),
+            label=np.append(arcs.label, np.full(3 * size, EPSILON)),
+            weight=np.append(arcs.weight, jumps),
+            start=np.append(arcs.start, never),
+            final=np.insert(never, size, arcs.final),
+        )
+
+    return graph._remember((with_jumps, coefficient), compute)

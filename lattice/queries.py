@@ -9,7 +9,10 @@ from lattice.engine.best_path import BestPath, as_best_path, decode
 from lattice.engine.call import Query, make_query, needs_gradient
 from lattice.engine.packing import Graphs, read_graphs
 from lattice.engine.paths import Paths
+from lattice.engine.refusal import no_gradient
 from lattice.errors import InputError
+from lattice.graphs.graph import Graph
+from lattice.graphs.leak import with_jumps
 from lattice.limits import require_within
 from lattice.semirings import Expectation, Log, Selective, Semiring, Tropical
 
@@ -212,6 +215,7 @@ def top_paths(
     lengths: Integers | None = None,
     *,
     k: int,
+    semiring: Semiring = _TROPICAL,
     validate: bool = True,
     dtype: torch.dtype | None = None,
 ) -> Paths:
@@ -219,7 +223,7 @@ def top_paths(
 
     Two paths are different if their arcs are, even only in their epsilons, or in one of two
     parallel arcs. Where paths run out, scores are `-inf`. The other arguments are those of
-    `total_score`.
+    `total_score`. `Log` has the paths of `Tropical`, and `Leaky` also those that jump.
 
     >>> import lattice, torch
     >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
@@ -227,8 +231,8 @@ def top_paths(
     >>> paths.score, paths.labels.tolist()
     (tensor([[3., 1., -inf]]), [[[0, 1], [1, 1], [-1, -1]]])
     """
-    query = _read(scores, graphs, lengths, _TROPICAL, validate, dtype)
-    return _paths_for(scores, paths.top(query, _path_count(k, "k", scores)), dtype)
+    query, zero = _read_for_paths(scores, graphs, lengths, semiring, _TROPICAL, validate, dtype)
+    return _paths_for(scores, paths.top(query, _path_count(k, "k", scores)), zero, dtype)
 
 
 def sample_paths(
@@ -238,6 +242,7 @@ def sample_paths(
     *,
     samples: int = 1,
     generator: torch.Generator | None = None,
+    semiring: Semiring = _LOG,
     validate: bool = True,
     dtype: torch.dtype | None = None,
 ) -> Paths:
@@ -245,7 +250,7 @@ def sample_paths(
 
     A path's log-probability is its `score` less `total_score`. The same state of `generator`, or
     else of torch's own for the scores' device, gives the same paths. The other arguments are those
-    of `total_score`.
+    of `total_score`. In `Tropical`, every sample is the best path.
 
     >>> import lattice, torch
     >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
@@ -253,11 +258,12 @@ def sample_paths(
     >>> paths.labels[0].unique(dim=0).tolist()
     [[0, 1], [1, 1]]
     """
-    query = _read(scores, graphs, lengths, _LOG, validate, dtype)
+    sums = semiring if isinstance(semiring, Selective) else _LOG
+    query, zero = _read_for_paths(scores, graphs, lengths, semiring, sums, validate, dtype)
     if not (generator is None or isinstance(generator, torch.Generator)):
         raise InputError(f"generator is {generator!r}, but must be a torch.Generator or None")
     found = paths.sampled(query, _path_count(samples, "samples", scores), generator)
-    return _paths_for(scores, found, dtype)
+    return _paths_for(scores, found, zero, dtype)
 
 
 def entropy(
@@ -315,26 +321,59 @@ def _path_count(count: object, name: str, scores: torch.Tensor) -> int:
     return count
 
 
-def _paths_for(scores: torch.Tensor, found: Paths, dtype: torch.dtype | None) -> Paths:
-    labels, states = found.labels.to(scores.device), found.states.to(scores.device)
-    return Paths(result_for(scores, found.score, dtype), labels, states)
+def _read_for_paths(
+    scores: torch.Tensor,
+    graphs: Graphs,
+    lengths: Integers | None,
+    semiring: Semiring,
+    sums: Semiring,
+    validate: bool,
+    dtype: object,
+) -> tuple[Query, torch.Tensor | None]:
+    """Return a query in `sums` about the paths of `semiring`, which may have a leak's jumps.
+
+    Those are epsilons, beside which no weight is learned. So there is also a zero for the paths'
+    scores, whose gradient by the weights raises.
+    """
+    _require_semiring(semiring)
+    query = _read(scores, graphs, lengths, sums, validate, dtype)
+    if not semiring.leak:
+        return query, None
+    what = "gradient of a path by learned weights in Leaky"
+    zero = no_gradient(query.scores.detach(), query.learned, what)
+    listed = [graphs] if isinstance(graphs, Graph) else list(graphs)
+    jumping = [with_jumps(graph, semiring.leak) for graph in listed]
+    return _read(
+        scores, jumping[0] if len(jumping) == 1 else jumping, lengths, sums, False, dtype
+    ), zero
+
+
+def _paths_for(
+    scores: torch.Tensor, found: Paths, zero: torch.Tensor | None, dtype: torch.dtype | None
+) -> Paths:
+    score = result_for(scores, found.score if zero is None else found.score + zero, dtype)
+    return Paths(score, found.labels.to(scores.device), found.states.to(scores.device))
+
+
+def _require_semiring(semiring: object) -> None:
+    if not isinstance(semiring, Semiring) or isinstance(semiring, Expectation):
+        raise InputError(
+            f"semiring is {semiring!r}, but must be Log(), Leaky(coefficient) or Tropical()"
+        )
 
 
 def _read(
     scores: torch.Tensor,
     graphs: Graphs,
     lengths: Integers | None,
-    semiring: object,
+    semiring: Semiring,
     validate: bool,
     dtype: object = None,
     normalise: bool = False,
 ) -> Query:
     scores = to_working_device(scores_tensor(scores, "scores", "B, T, C"))
     size, steps, _ = scores.shape
-    if not isinstance(semiring, Semiring) or isinstance(semiring, Expectation):
-        raise InputError(
-            f"semiring is {semiring!r}, but must be Log(), Leaky(coefficient) or Tropical()"
-        )
+    _require_semiring(semiring)
     if dtype not in (None, torch.float32, torch.float64):
         raise InputError(f"dtype is {dtype!r}, but must be torch.float32, torch.float64 or None")
     graphs = read_graphs(graphs, "graphs", size, semiring)

@@ -13,6 +13,7 @@ from lattice.engine.operator import operator
 from lattice.engine.packing import unpack
 from lattice.engine.sweeper import Sweeper
 from lattice.graphs.core.stand_ins import has_hubs
+from lattice.semirings import Selective
 
 Tensor = torch.Tensor
 
@@ -49,6 +50,8 @@ class _Found(NamedTuple):
 
 def sampled(query: Query, count: int, generator: torch.Generator | None) -> Paths:
     """Return `count` paths from each sequence's posterior. Their scores are float64."""
+    if isinstance(query.call.semiring, Selective):
+        return Paths(*(part.repeat_interleave(count, 1) for part in top(query, 1)))
     shape, device = (query.scores.shape[0], count), query.scores.device
     if generator is None:
         seeds = torch.randint(2**62, shape, device=device)

@@ -10,7 +10,7 @@ from torch.func import vmap
 from torch.testing import assert_close
 
 import lattice
-from lattice import Graph, GraphBatch, InputError, Paths, sample_paths, top_paths
+from lattice import Graph, GraphBatch, InputError, Leaky, Paths, Tropical, sample_paths, top_paths
 from lattice.graphs import markov_chain, topologies
 from tests.support import epsilons
 from tests.support.backends import running_on
@@ -27,14 +27,14 @@ def ask(backend, query, scores, *args, **options):
         return Paths(*(part.cpu() for part in query(scores.to(device), *args, **options)))
 
 
-def draw(backend, *args, samples, seed=0):
+def draw(backend, *args, seed=0, **options):
     generator = torch.Generator().manual_seed(seed)
-    return ask(backend, sample_paths, *args, samples=samples, generator=generator)
+    return ask(backend, sample_paths, *args, generator=generator, **options)
 
 
-def enumerated(scores, graph, length):
+def enumerated(scores, graph, length, leak=0.0):
     """Return every path, best first, with the axis K first."""
-    walks, labels, totals = score_walks(scores[:length], graph)
+    walks, labels, totals = score_walks(scores[:length], graph, leak)
     dst, label = graph.dst.tolist(), graph.label.tolist()
     states = [[dst[arc] for arc in walk.arcs if label[arc] >= 0] for walk in walks]
     states, order = (
@@ -75,10 +75,17 @@ def check_top(backend, scores, graphs, lengths, k, given=None):
         assert (own.states[count:] == -1).all()
 
 
-def check_samples(backend, scores, graphs, lengths, samples, given=None):
-    found = draw(backend, scores, graphs if given is None else given, lengths, samples=samples)
+def check_samples(backend, scores, graphs, lengths, samples, given=None, leak=0.0):
+    found = draw(
+        backend,
+        scores,
+        graphs if given is None else given,
+        lengths,
+        samples=samples,
+        semiring=Leaky(leak),
+    )
     for at, (graph, length) in enumerate(zip(graphs, lengths, strict=True)):
-        every, seen = enumerated(scores[at], graph, length), Counter(keys(row(found, at)))
+        every, seen = enumerated(scores[at], graph, length, leak), Counter(keys(row(found, at)))
         expected = Counter()
         for key, share in zip(keys(every), every.score.softmax(0).tolist(), strict=True):
             expected[key] += samples * share
@@ -150,6 +157,24 @@ def test_paths_that_differ_in_their_epsilons_are_different(monkeypatch, saving):
         for k in 1, 4, 60:
             check_top("reference", scores * (not whole), graphs, lengths, k)
         check_samples("reference", scores, graphs, lengths, 1000)
+
+
+def test_the_other_semirings():
+    plain = random_batch("shared band", 1, 3, 3, by_state=False)[0]
+    weight = plain.weight.requires_grad_()
+    folded = epsilons.random_graph(0, cycles=False, states=4, real=5, epsilons=4)
+    graphs, lengths = [plain.replace(weight=weight), plain, folded], [2, 0, 2]
+    scores = padded_scores().requires_grad_()
+    check_samples("reference", scores, graphs, lengths, 2000, leak=0.3)
+    found = ask("reference", top_paths, scores, graphs, lengths, k=2, semiring=Leaky(0.3))
+    for at, (graph, length) in enumerate(zip(graphs, lengths, strict=True)):
+        assert_close(found.score[at], enumerated(scores[at], graph, length, 0.3).score[:2])
+    assert torch.autograd.grad(found.score.sum(), scores, retain_graph=True)[0].sum() == 8
+    with pytest.raises(NotImplementedError, match="by learned weights in Leaky"):
+        found.score.sum().backward()
+    best = ask("reference", top_paths, scores, graphs, lengths, k=1, semiring=lattice.Log())
+    drawn = draw("reference", scores, graphs, lengths, samples=2, semiring=Tropical())
+    assert_close(tuple(drawn), tuple(torch.cat([part, part], 1) for part in best))
 
 
 @pytest.mark.parametrize("hubs", [False, True])

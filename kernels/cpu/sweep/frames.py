@@ -60,7 +60,11 @@ def raw_scores(scores: Array, begins: Array, columns: Index, at: int, ahead: int
     else:
         raw = memory.gather(scores, read(begins, 0), columns.lanes, at * LANES, LANES, 1)
         if abs(ahead) == _STEPS_AHEAD:  # Time runs along a cache line, which serves many steps.
-            ahead = 2 * _STEPS_IN_A_LINE * ahead if (read(begins, 0) + at) % _STEPS_IN_A_LINE == 0 else 0
+            ahead = (
+                2 * _STEPS_IN_A_LINE * ahead
+                if (read(begins, 0) + at) % _STEPS_IN_A_LINE == 0
+                else 0
+            )
         if ahead != 0:
             for lane in range(LANES):
                 place = read(columns.lanes, at * LANES + lane)
