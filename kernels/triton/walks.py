@@ -51,7 +51,7 @@ def rank_back(trail: Trail, walkers: Walkers) -> Walks:
         **_arguments(trail, moving),
         arcs=arcs,
         origin=origin,
-        history=arcs.new_empty(size, steps, 2, count),
+        history=arcs.new_empty(size, steps, 2, count, dtype=torch.int32),
         BLOCK=block,
     )
     return plain.read_out(trail, moving, arcs, origin)
@@ -173,7 +173,7 @@ def rank(
     history: tl.tensor,  # [B, T, 2, K] scratch: each walker's arc, and its parent
     BLOCK: tl.constexpr,
 ) -> None:
-    sequence, walker = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK).to(tl.int64)
+    sequence, walker = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     is_walker, own, graph = walker < count, sequence * count + walker, sequence % graphs
     first_arc += graph * (states + 1)
     history += sequence * steps * 2 * count
@@ -228,8 +228,8 @@ def rank(
 @helper
 def _arcs_into(first_arc: tl.tensor, state: tl.tensor) -> Any:
     """Return each walker's range of arcs, and the length of the longest."""
-    begin = tl.load(first_arc + state, state >= 0, other=0)
-    end = tl.load(first_arc + state + 1, state >= 0, other=0)
+    begin = tl.load(first_arc + state, state >= 0, other=0).to(tl.int32)
+    end = tl.load(first_arc + state + 1, state >= 0, other=0).to(tl.int32)
     return begin, end, tl.max(end - begin, 0)
 
 

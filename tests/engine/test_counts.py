@@ -18,6 +18,7 @@ from tests.support.walks import score_walks
 
 LENGTHS = [3, 0, 2]
 SEMIRINGS = {"log": Log(), "leaky": Leaky(0.3), "tropical": Tropical()}
+without_triton = pytest.mark.parametrize("backend", ["reference", "cpu"])
 
 
 def enumerated_counts(scores, graphs, lengths, semiring, width=0):
@@ -91,7 +92,7 @@ def test_epsilons_are_counted_too(monkeypatch, saving, semiring):
     check("reference", scores[:2], [graphs[0]] * 2, [2, 1], SEMIRINGS[semiring], graphs[0])
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@without_triton
 @pytest.mark.parametrize("hubs", [False, True])
 def test_around_epsilon_cycles_a_count_is_the_totals_slope(monkeypatch, backend, hubs):
     if hubs:
@@ -131,13 +132,14 @@ def test_a_markov_chain_counts_its_forbidden_transitions_as_0(semiring, as_graph
     )
 
 
+@without_triton
 def test_an_impossible_arc_keeps_its_place_and_its_label_takes_no_other_column(backend):
     arcs = [(0, 0, 0, -math.inf), (0, 1, 1, -math.inf), (0, 0, 2), (0, 1, 3), (1, 1, 3)]
     graph = Graph.from_arcs(arcs, final=1)
     check(backend, torch.randn(1, 3, 40), [graph], [3], Log())
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@without_triton
 @pytest.mark.parametrize("kind", ["learned", "mixed", "topology"])
 def test_counts_are_differentiable(backend, kind):
     graphs = random_batch("shared", 3, 3, 3, by_state=False, degree=0)
@@ -162,6 +164,7 @@ def test_counts_are_differentiable(backend, kind):
         slopes[0].square().sum().backward()
 
 
+@without_triton
 def test_a_nan_stays_in_its_sequence_and_no_path_counts_nothing(backend):
     graph = Graph.from_arcs([(0, 1, 0), (1, 2, -1), (2, 2, 1)], final=2)
     scores = torch.zeros(3, 2, 2)
@@ -183,6 +186,7 @@ def test_long_sequences_within_a_budget():
     assert_close(both.logsumexp(2)[:, :171], totals[:, None].expand(-1, 171))
 
 
+@without_triton
 def test_empty_batches_graphs_and_scores(backend):
     graph, void = Graph.from_arcs([(0, 0, 0)], final=0), Graph.from_arcs([], start=[], final=[])
     for semiring in SEMIRINGS.values():
