@@ -8,7 +8,7 @@ posterior, both lie in the same memory.
 from typing import Any, NamedTuple
 
 import triton.language as tl
-from lattice.kernels.triton.jit import INFINITY, Opaque, helper
+from lattice.kernels.triton.jit import INFINITY, Opaque, helper, uniform
 from lattice.kernels.triton.spans import Span
 
 WIDE_RESOLUTION = 2.0**-62
@@ -66,7 +66,7 @@ def begin_sums(results: Results, span: Span, total: tl.tensor, BLOCK: tl.constex
 
     A sequence whose total is not finite takes none: its posteriors are NaN if that is, or else 0.
     """
-    classes, is_finite = results.classes, tl.abs(total) < INFINITY
+    classes, is_finite = results.classes, uniform(tl.abs(total) < INFINITY)
     if span.is_forward:
         _fill(results.posteriors, span.length * classes, results.steps * classes, 0, BLOCK)
     if is_finite:

@@ -45,8 +45,23 @@ def double(value: tl.constexpr) -> Any:
     return tl.full((), value, tl.float64)
 
 
-def launch(function: Any, *, programs: int, threads: int, **arguments: Any) -> None:
-    """Run a kernel on the device of its first parameter, and on that device's current stream."""
+@helper
+def uniform(flag: tl.tensor) -> Any:
+    """Return a flag on which all threads agree, in a form that shows ptxas that they do.
+
+    It cannot tell that of a sum of floats. A loop that depended on one would have its counters and
+    addresses in every thread's registers, and not once for each warp, and they would spill.
+    """
+    return tl.max(tl.zeros((32,), tl.int32) + flag.to(tl.int32), 0) != 0
+
+
+def launch(
+    function: Any, *, programs: int, threads: int, together: int = 1, **arguments: Any
+) -> None:
+    """Run a kernel on the device of its first parameter, and on that device's current stream.
+
+    It gets so few registers that `together` programs fit in a multiprocessor.
+    """
     device = arguments[function.arg_names[0]].device
     if programs == 0:
         return
@@ -60,7 +75,7 @@ def launch(function: Any, *, programs: int, threads: int, **arguments: Any) -> N
         options = {"num_warps": max(threads // target.warp_size, 1), "enable_fp_fusion": False}
         if target.backend == "cuda":
             # Without a stated limit, ptxas spills registers so that more programs fit at once.
-            options["maxnreg"] = min(_REGISTERS // threads, 255)
+            options["maxnreg"] = min(_REGISTERS // (threads * together), 255)
         function[(programs,)](**arguments, **options)
 
 

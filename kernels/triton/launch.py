@@ -175,7 +175,7 @@ def _launch_band(
 
 def _launch_tiled(sweep: Sweep, numbers: Format, wanted: _Wanted, common: Arguments) -> None:
     arcs, (size, _, classes) = sweep.graphs.tensors.arcs, sweep.scores.shape
-    block, programs = _tile_size(sweep.start.shape[1], numbers), size * len(wanted.parts())
+    (block, together), programs = _tiles(sweep, numbers), size * len(wanted.parts())
     is_converted = numbers.CONVERTS_SLOWLY and 2 * classes <= _sites(sweep)
     spare_words = 2 * (_row_words(sweep, [numbers]) + is_converted * classes * numbers.WORDS)
     spares = [sweep.lengths.new_empty(programs, spare_words) for _ in wanted.parts()]
@@ -200,6 +200,7 @@ def _launch_tiled(sweep: Sweep, numbers: Format, wanted: _Wanted, common: Argume
             tiled_sweep,
             programs=programs,
             threads=block,
+            together=together,
             **common,
             **own,
             spare=spare,
@@ -209,15 +210,18 @@ def _launch_tiled(sweep: Sweep, numbers: Format, wanted: _Wanted, common: Argume
         )
 
 
-def _tile_size(states: int, numbers: Format) -> int:
-    """Return `tiled_sweep`'s `BLOCK`.
+def _tiles(sweep: Sweep, numbers: Format) -> tuple[int, int]:
+    """Return `tiled_sweep`'s `BLOCK`, and how many of its programs must fit a multiprocessor.
 
     All of a tile loops to its largest degree. So the graphs of a first try, which have many arcs
-    for each state, are cut into several tiles.
+    for each state, are cut into several tiles. Four arcs with their own scores need 128 registers.
     """
-    if numbers.SHARES_A_SCALE:
-        return 512 if states <= 4096 else 1024
-    return size_class(states, _TILED_BLOCKS)
+    states = sweep.start.shape[1]
+    if not numbers.SHARES_A_SCALE:
+        return size_class(states, _TILED_BLOCKS), 1
+    if not sweep.graphs.tensors.arcs.by_state:
+        return 512, 1
+    return (512, 2) if states <= 4096 else (1024, 1)
 
 
 def _keeps_rows(wanted: _Wanted, part: int) -> bool:

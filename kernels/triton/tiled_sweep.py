@@ -7,7 +7,7 @@ the format's `WORDS`, and a row has one more word for its scale if the format `S
 import triton.language as tl
 from lattice.kernels.triton import tiled_rows
 from lattice.kernels.triton.fixed_point import Results, begin_sums, finish_sums
-from lattice.kernels.triton.jit import INFINITY, double, kernel
+from lattice.kernels.triton.jit import INFINITY, double, kernel, uniform
 from lattice.kernels.triton.spans import FIRST_HALF, SECOND_HALF, WHOLE, own_span
 from lattice.kernels.triton.tiled_step import (
     Frame,
@@ -198,7 +198,7 @@ def tiled_sweep(
         step += span.move
         left -= 1
         if numbers.SHARES_A_SCALE:  # There is no point in going on with a try that has failed.
-            left = tl.where(tl.abs(scale) < INFINITY, left, -1)
+            left = tl.where(uniform(tl.abs(scale) < INFINITY), left, -1)
 
     if PART == FIRST_HALF:
         tiled_rows.store_scale(row, tl.where(tl.abs(scale) < INFINITY, row_scale, scale), numbers)

@@ -37,7 +37,7 @@ def check(target, launch, *args, **options):
     for variant in driver.variants if target in WITHOUT_SPILLS else []:
         numbers = variant.constants.get("numbers")
         is_float64 = numbers.name in FLOAT64 if numbers else variant.score_type == "fp64"
-        assert is_float64 or usage(variant)["spilled"] == 0, (variant[:4], usage(variant))
+        assert is_float64 or usage(variant)["spilled"] == 0, f"{variant[:4]}: {usage(variant)}"
     return driver
 
 
@@ -76,7 +76,8 @@ def test_walks(target, count):
 def test_a_band_of_1024_states_is_swept_in_registers_with_two_barriers_a_step(layout):
     from lattice.kernels.triton.band_sweep import band_sweep
 
-    band_sweep.device_caches.clear()
+    with compiling_for("sm_90"):  # Unloading a kernel needs a driver.
+        band_sweep.device_caches.clear()
     driver = check("sm_90", launches.sweep, layout, None, 0.0, torch.float32, 1024, "gradient")
     assert driver.launches[-3:] == ["band_sweep", "band_sweep", "scale_frames"]
     halves = [variant for variant in driver.variants if variant.name == "band_sweep"]
