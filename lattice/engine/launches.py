@@ -23,9 +23,10 @@ def uses_triton(tensor: Tensor) -> bool:
     An activation checkpoint runs the call again, perhaps outside its `use_backend`, and needs the
     same tensors saved. So there only the device decides.
     """
-    if tensor.is_meta or has_saved_tensor_hooks():
-        return tensor.is_cuda
-    return backend_for(tensor) == "triton"
+    is_chosen = backend_for(tensor) == "triton"
+    if is_chosen == tensor.is_cuda:
+        return is_chosen
+    return tensor.is_cuda if tensor.is_meta or has_saved_tensor_hooks() else is_chosen
 
 
 def saves_launches(tensor: Tensor) -> bool:

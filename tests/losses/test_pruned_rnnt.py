@@ -16,7 +16,7 @@ from lattice.losses import (
     simple_rnnt_loss,
 )
 from lattice.losses.transducer import additive_plain
-from tests.support.backends import BACKENDS, assert_accurate, running_on
+from tests.support.backends import BACKENDS, IS_EMULATED, assert_accurate, running_on
 from tests.support.paths import enumerated_transducer
 from tests.support.sampling import FULL, combinations
 
@@ -313,3 +313,23 @@ def test_bad_ranges_are_named_but_their_padding_is_not_read():
         assert torch.equal(loss(changed(0, wild), validate=False)[1:], loss(good)[1:])
     with pytest.raises(InputError, match=r"ranges\[0, 0, 2\] is 2, but predicted has 2 rows"):
         gather_ranges(torch.zeros(4, 4, 1), torch.zeros(4, 2, 1), good)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(IS_EMULATED, reason="the emulator's tensors cannot be traced")
+def test_tritons_own_kernels_for_the_simple_loss_are_traced_and_mapped():
+    def loss(am, lm, *batch):
+        return simple_rnnt_loss(am, lm, *batch, 0, lm_only_scale=0.25, window=2)
+
+    def everything(am, lm):
+        batch = [torch.tensor(part, device=am.device)[:2] for part in BATCH]
+        mapped = torch.func.grad(loss, (0, 1), has_aux=True)
+        mapped = torch.vmap(mapped, (0, None, None, None, None))(torch.stack([am, -am]), lm, *batch)
+        torch.compiler.reset()
+        compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+        return mapped, run(lambda *both: compiled(*both, *batch)[0], am, lm)
+
+    am, lm = (each[:2] for each in pair())
+    with running_on("triton") as device:
+        found = everything(am.to(device), lm.to(device))
+    torch.testing.assert_close(found, everything(am, lm), check_device=False)

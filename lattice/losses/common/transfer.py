@@ -10,8 +10,9 @@ def beside(scores: torch.Tensor, given: Transcripts, width: int) -> Transcripts:
     """Return `given` on the device of `scores`. Concatenated targets become rows of `width`."""
     device, (lengths, targets, target_lengths) = scores.device, given
     if not saves_launches(scores):
-        lengths, targets, target_lengths = [_as_int64(moved(each, device)) for each in given]
-        return Transcripts(lengths, _rows(targets, target_lengths, width), target_lengths)
+        target_lengths = _as_int64(target_lengths, device)
+        targets = _rows(_as_int64(targets, device), target_lengths, width)
+        return Transcripts(_as_int64(lengths, device), targets, target_lengths)
     if targets.is_cpu and target_lengths.is_cpu:
         targets = _rows(targets, target_lengths, width)
     targets = targets.long() if targets.is_cpu else targets
@@ -21,7 +22,8 @@ def beside(scores: torch.Tensor, given: Transcripts, width: int) -> Transcripts:
     return padded_transcripts(*batch, width)
 
 
-def _as_int64(tensor: torch.Tensor) -> torch.Tensor:
+def _as_int64(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    tensor = moved(tensor, device)
     return tensor if tensor.dtype == torch.int64 else tensor.long()
 
 
