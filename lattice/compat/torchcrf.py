@@ -61,7 +61,8 @@ class CRF(nn.Module):
         """
         one_of(reduction, "reduction", ("none", "sum", "mean", "token_mean"))
         scores = self._scores(emissions)
-        tags = moved(self._by_sequence(integers(tags, "tags"), "tags", emissions), scores.device)
+        tags = integers(tags, "tags", meta=scores.is_meta)
+        tags = moved(self._by_sequence(tags, "tags", emissions), scores.device)
         lengths = self._lengths(emissions, mask, tags)
         transitions, start, end = self._weights()
         chain = markov_chain(transitions, start, end)
@@ -76,10 +77,11 @@ class CRF(nn.Module):
         last = tags.gather(1, lengths[:, None] - 1).squeeze(1)
         likelihood = torch.where(is_real, steps, 0.0).sum(1) + rows_at(end, last) - total
 
-        if reduction != "none":
-            likelihood = likelihood.mean() if reduction == "mean" else likelihood.sum()
+        if reduction == "mean":
+            likelihood = likelihood / tags.shape[0]
         if reduction == "token_mean":
             likelihood = likelihood / lengths.sum()
+        likelihood = likelihood if reduction == "none" else likelihood.sum()
         return likelihood.to(torch.promote_types(scores.dtype, self.transitions.dtype))
 
     def decode(self, emissions: Tensor, mask: Tensor | None = None) -> list[list[int]]:
@@ -150,4 +152,4 @@ def _check_tagging(
                 f"tags[{index}] is {values[place]}, but there are {num_tags} tags "
                 f"(0 to {num_tags - 1}), and the mask does not leave that step out"
             )
-    return lengths.clone()
+    return lengths

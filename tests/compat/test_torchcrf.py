@@ -10,7 +10,7 @@ import torch
 
 from lattice import InputError
 from lattice.compat.torchcrf import CRF
-from tests.support.backends import running_on
+from tests.support.backends import emulator_only, running_on
 from tests.support.sampling import combinations
 
 pytestmark = pytest.mark.filterwarnings("ignore:where received a uint8")
@@ -72,6 +72,24 @@ def test_forbidden_moves_and_half_types_on_every_back_end(backend):
     assert found[0].dtype == torch.float32 and found[1].dtype == torch.bfloat16
     for own, true in zip(found, expected, strict=True):
         torch.testing.assert_close(own.cpu(), true.to(own.dtype))
+
+
+@emulator_only
+@pytest.mark.parametrize("backend", ["triton"])
+def test_a_step_synchronises_a_device_once(backend):
+    from tests.support.emulator.device import recording
+
+    with running_on(backend) as device:
+        crf, given = CRF(4, True).to(device), [each.to(device) for each in batch(4)]
+        with recording() as done:
+            with_gradients(crf, crf, *given)
+    assert len(done.synchronisations) == 1
+    assert [each.name for each in done.launches[:2]] == ["dense_forward", "dense_backward"]
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean", "token_mean"])
+def test_an_empty_batch_gives_0(reduction):
+    assert CRF(4, True)(*(each[:0] for each in batch(4)), reduction) == 0
 
 
 @pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
