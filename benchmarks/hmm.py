@@ -1,10 +1,11 @@
-"""A CRF beside pytorch-crf, and an HMM's E-step beside hmmlearn, on one CPU thread.
+"""A CRF beside pytorch-crf, and an HMM's E-step beside hmmlearn, in CPU time on one thread.
 
 Run it as `python -m benchmarks.hmm`, after `pip install pytorch-crf hmmlearn`. It fails if a target
 is missed. Each timed call builds its graph and computes every gradient, or every statistic.
 """
 
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -57,7 +58,7 @@ def tagging(num_tags: int) -> Iterator[Contest]:
     emissions = torch.randn(STEPS, SIZE, num_tags, requires_grad=True)
     tags, mask = torch.randint(num_tags, (STEPS, SIZE)), torch.ones(STEPS, SIZE, dtype=torch.bool)
     name, is_large = f"B={SIZE} T={STEPS}, {num_tags} tags", num_tags > 100
-    rounds = 1 if is_large else ROUNDS
+    rounds = 2 if is_large else ROUNDS
 
     def training(crf: Any) -> Callable[[], list[Tensor]]:
         return partial(gradients, crf, lambda: crf(emissions, tags, mask), emissions)
@@ -65,7 +66,7 @@ def tagging(num_tags: int) -> Iterator[Contest]:
     yield Contest(f"CRF, {name}", "pytorch-crf", training(ours), training(theirs), 10, rounds)
     if is_large:
         loop = partial(gradients, ours, lambda: looped(ours, emissions, tags), emissions)
-        yield Contest(f"CRF, {name}", "a float32 loop", training(ours), loop, 1 / 1.5, 2 * ROUNDS)
+        yield Contest(f"CRF, {name}", "a float32 loop", training(ours), loop, 1 / 1.5)
     decoding = [partial(torch.no_grad()(crf.decode), emissions, mask) for crf in (ours, theirs)]
     yield Contest(f"Viterbi, {name}", "pytorch-crf", decoding[0], decoding[1], 0, rounds)
 
@@ -128,7 +129,9 @@ def main() -> None:
     short = []
     for contest in contests():
         check(contest)
-        ours, theirs = best_times([contest.ours, contest.theirs], contest.rounds)
+        ours, theirs = best_times(
+            [contest.ours, contest.theirs], contest.rounds, 0.6, time.process_time
+        )
         times = milliseconds(ours), contest.peer, milliseconds(theirs)
         print(row(contest.name, *times, f"{theirs / ours:.3g}"), flush=True)
         if theirs / ours < contest.least_speed:

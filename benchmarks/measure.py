@@ -14,7 +14,12 @@ Work = Callable[[], object]
 clock = time.perf_counter
 
 
-def best_times(works: Sequence[Work], rounds: int, seconds: float = 0.25) -> list[float]:
+def best_times(
+    works: Sequence[Work],
+    rounds: int,
+    seconds: float = 0.25,
+    clock: Callable[[], float] = time.perf_counter,
+) -> list[float]:
     """Return each work's best time in seconds. They take turns, so that noise hits all alike.
 
     In each round a work repeats for about `seconds`, and runs once at least.
