@@ -9,6 +9,7 @@ import argparse
 import importlib
 import importlib.util
 import re
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 
 import lattice
+from benchmarks import measure
 from benchmarks.measure import Work, best_times, header, milliseconds, row
 from lattice.align import maximum_path
 from lattice.graphs import markov_chain, topologies
@@ -102,15 +104,18 @@ def _asg_from_a_list(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=8)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is not idle")
+    options = parser.parse_args()
+    if options.cpu_time:
+        measure.clock = time.process_time
     torch.set_num_threads(1)
     torch.manual_seed(0)
     for make in several_paths, monotonic_alignment, asg:
         works = make()
-        times = best_times(list(works.values()), rounds)
+        times = best_times(list(works.values()), options.rounds)
         print(f"\n{make.__doc__}\n\n{header('Work', 'ms', 'Times the first')}")
         for name, seconds in zip(works, times, strict=True):
-            print(row(name, milliseconds(seconds), f"{seconds / times[0]:.1f}"))
+            print(row(name, milliseconds(seconds), f"{seconds / times[0]:.2f}"))
 
 
 if __name__ == "__main__":

@@ -48,6 +48,12 @@ def test_it_finds_the_best_alignment_and_reads_no_padding(backend, dtype, mask_t
     assert not found.requires_grad
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.int32])
+def test_more_frames_than_the_masks_type_can_count(dtype):
+    path = maximum_path(torch.zeros(1, 2, 301), torch.ones(1, 2, 301, dtype=dtype))
+    assert path.sum(2).tolist() == [[1, 300]]
+
+
 @pytest.mark.parametrize("shape", [(0, 2, 3), (2, 0, 3), (2, 0, 0)])
 def test_nothing_to_align(shape):
     assert maximum_path(torch.zeros(shape), torch.ones(shape)).shape == shape

@@ -5,12 +5,13 @@ Their structure is compiled once, with indices in place of its labels and weight
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from lattice._tensors import moved
+from lattice._tensors import for_stream, moved
 from lattice.graphs.graph import Graph
 from lattice.graphs.layouts.compiler import Layout, compile_graphs
 from lattice.graphs.layouts.listed import Listed
@@ -33,7 +34,10 @@ class Placement:
             by_state = torch.equal(own.gather(1, dst), arcs.label)
             self._labels = own if by_state else arcs.label
         src, dst_bytes = (end[0].numpy().tobytes() for end in (arcs.src, arcs.dst))
-        self._indices = _compile(src, dst_bytes, states, by_state, arcs.label.device)
+        indices, copies = _compile(src, dst_bytes, states, by_state)
+        device = arcs.label.device
+        move = functools.partial(moved, device=device)
+        self._indices = for_stream(copies.setdefault(device, {}), device, lambda: indices.map(move))
         self._count = arcs.num_slots
 
     def laid_out(self, weight: Tensor) -> Layout:
@@ -60,13 +64,16 @@ class Placement:
 
 
 @functools.lru_cache(_KEPT)
-def _compile(src: bytes, dst: bytes, states: int, by_state: bool, device: torch.device) -> Layout:
-    """Return the layout whose weights are the arcs' indices, and its labels theirs or `dst`."""
+def _compile(src: bytes, dst: bytes, states: int, by_state: bool) -> tuple[Layout, dict[Any, Any]]:
+    """Return the layout whose weights are the arcs' indices, and its labels theirs or `dst`.
+
+    With it comes a place to keep its copies, by device.
+    """
     ends = {"src": np.frombuffer(src, np.int64), "dst": np.frombuffer(dst, np.int64)}
     index, zeros = np.arange(len(ends["src"])), np.zeros(states)
     label = ends["dst"] if by_state else index
     graph = Graph(**ends, label=label, weight=index.astype(np.float64), start=zeros, final=zeros)
-    return compile_graphs([graph]).arcs.map(lambda part: moved(part, device))
+    return compile_graphs([graph]).arcs, {}
 
 
 def _at(table: Tensor, indices: Tensor) -> Tensor:

@@ -36,9 +36,7 @@ def draw_back(trail: Trail, walkers: Walkers, seeds: Tensor) -> Walks:
             _Choices(trail, state, step),
             (step < trail.lengths[:, None]) & (state >= 0),
         )
-        ends = choices.value.softmax(2).cumsum(2)
-        point = uniform(seeds + step)[:, :, None] * ends[:, :, -1:]
-        taken = (ends <= point).sum(2, keepdim=True).clamp(max=ends.shape[2] - 1)
+        taken = drawn_places(choices.value, (seeds + step)[:, :, None])
         is_stuck = choices.value.amax(2) == -math.inf
         arc = choices.arc.gather(2, taken)[:, :, 0].masked_fill(is_stuck, -1)
         arcs[:, :, step] = torch.where(moves, arc, -1)
@@ -80,6 +78,14 @@ def read_out(trail: Trail, walkers: Walkers, arcs: Tensor, origin: Tensor | None
     labels, states = along(incoming.label, arcs), along(incoming.dst, arcs)
     numbers = along(incoming.number.int(), arcs if trail.with_arcs else arcs[:, :, :0])
     return Walks(walkers, origin, labels, states, numbers)
+
+
+def drawn_places(logs: Tensor, seeds: Tensor) -> Tensor:
+    """Return a place of `logs` [..., N] for each of `seeds` [..., M], drawn from their softmax."""
+    # On a GPU, only a running sum of integers is deterministic.
+    ends = (logs.softmax(-1).nan_to_num(0) * 2.0**52).long().cumsum(-1)
+    point = (uniform(seeds) * ends[..., -1:]).long()
+    return torch.searchsorted(ends, point, right=True).clamp(max=ends.shape[-1] - 1)
 
 
 def uniform(seeds: Tensor) -> Tensor:

@@ -82,6 +82,10 @@ def _is_rectangle(mask: Tensor, tokens: Tensor, frames: Tensor) -> Tensor:
     Each token's row must have the right number of ones, and end at the right frame.
     """
     is_token = torch.arange(mask.shape[1], device=mask.device) < tokens[:, None]
-    ones = mask.sum(2, dtype=torch.float32 if mask.itemsize == 2 else None)
+    expected = is_token * frames[:, None]
+    if mask.itemsize == 1:  # A wider sum would copy the mask, so both sides count modulo 256.
+        ones, expected = mask.view(torch.uint8).sum(2, dtype=torch.uint8), expected % 256
+    else:
+        ones = mask.sum(2, dtype=torch.float32 if mask.itemsize == 2 else mask.dtype)
     last = mask.gather(2, (frames - 1).clamp(min=0)[:, None, None].expand(-1, mask.shape[1], 1))
-    return ((ones == is_token * frames[:, None]) & (last[:, :, 0] == is_token)).all(1)
+    return ((ones == expected) & (last[:, :, 0] == is_token)).all(1)

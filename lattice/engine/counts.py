@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from lattice._tensors import moved
+from lattice._tensors import moved, tensor_on
 from lattice.engine.best_path import trace_best
 from lattice.engine.call import Call, Query, needs_gradient
 from lattice.engine.checkpoints import using_budget
@@ -46,15 +46,14 @@ class _OwnArcs:
     def __init__(self, batch: CompiledBatch, arcs: int, device: torch.device) -> None:
         self._states, self._arcs = batch.tensors.start.shape[1], arcs
         self._graphs = () if batch.graphs is None else batch.distinct_graphs()
-        self._slot = None
+        self._slot = self._is_arc = None
         if batch.graphs is not None:
-            sizes = torch.tensor([num_own_arcs(graph) for graph in self._graphs], device="cpu")
-            self._is_arc = torch.arange(arcs, device=device) < moved(sizes, device)[:, None]
+            if min(sizes := [num_own_arcs(graph) for graph in self._graphs]) < arcs:
+                ends = tensor_on(sizes, torch.int64, device)
+                self._is_arc = torch.arange(arcs, device=device) < ends[:, None]
         elif isinstance(batch.tensors.arcs, Band):  # `batch[b]` leaves out its empty slots.
             is_arc = batch.to(device).arc_list().weight != -math.inf
             self._is_arc, self._slot = is_arc.sort(dim=1, descending=True, stable=True)
-        else:
-            self._is_arc = torch.ones(1, arcs, dtype=torch.bool, device=device)
 
     def of_slots(self, by_slot: Tensor) -> Tensor:
         """Return [B, N], given the arcs' part of a table of graphs without epsilons."""
@@ -82,7 +81,11 @@ class _OwnArcs:
 
     def masked(self, values: Tensor) -> Tensor:
         """Return [B, N] `values` with 0 in padding."""
-        return torch.where(self._is_arc, values, 0.0)
+        return values if self._is_arc is None else torch.where(self._is_arc, values, 0.0)
+
+    def finished(self, counts: Tensor, total: Tensor) -> Tensor:
+        """Return `counts` with 0 in padding, and NaN for a sequence whose `total` is."""
+        return self.masked(counts.add_(torch.where(total.isnan(), math.nan, 0.0)[:, None]))
 
     def _taped(self) -> Iterator[tuple[slice, TapedGraph, Tensor]]:
         """Yield each graph that had epsilons, after its sequences and before its places."""
@@ -125,8 +128,8 @@ def _arc_counts(
     sweeper = Sweeper(scores, whole.values, call._replace(graphs=whole.batch), counts=True)
     width = min(whole.batch.most_labels(), scores.shape[2]) if call.backend == "cpu" else None
     found, own = sweeper.both_sweeps(width), _OwnArcs(batch, arcs, scores.device)
-    by_arc = torch.where(found.total.isnan()[:, None], math.nan, own.of_table(found.counts))
-    return result._replace(total=found.total, counts=own.masked(by_arc))
+    by_arc = own.finished(own.of_table(found.counts), found.total)
+    return result._replace(total=found.total, counts=by_arc)
 
 
 def _empty_products(
@@ -184,4 +187,4 @@ def _path_counts(scores: Tensor, learned: Tensor | None, call: Call, arcs: int) 
         taken = moved(torch.nn.utils.rnn.pad_sequence(rows, True, -1), scores.device)
     ones = torch.ones_like(taken, dtype=torch.float64)
     found = ones.new_zeros(size, arcs + 1).scatter_add_(1, taken + 1, ones)[:, 1:]
-    return own.masked(torch.where(path.total.isnan()[:, None], math.nan, own.of_slots(found)))
+    return own.finished(own.of_slots(found), path.total)

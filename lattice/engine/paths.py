@@ -72,17 +72,23 @@ def _differentiable(query: Query, count: int, seeds: Tensor | None) -> Paths:
     # With a path held fixed, its score is a plain sum. These terms are 0, and bring its gradient.
     score = found.score
     if needs_gradient(scores):
-        score = score + _zeros_at(scores, 2, found.labels.transpose(1, 2)).sum(1)
+        score = score + _zeros_at(scores, found.labels.transpose(1, 2)).sum(1)
     if places and learned is not None:
         by_sequence = learned.expand(scores.shape[0], -1)
-        zeros = _zeros_at(by_sequence, 1, found.places.flatten(1))
+        zeros = _zeros_at(by_sequence[:, None], found.places.flatten(1)[:, None])
         score = score + zeros.view(found.places.shape).sum(2)
     return Paths(score, found.labels, found.states)
 
 
-def _zeros_at(values: Tensor, axis: int, places: Tensor) -> Tensor:
-    """Return zeros that have the gradient of `values` at `places`, where those are not -1."""
-    taken = torch.where(places < 0, 0.0, values.gather(axis, places.clamp(min=0)))
+def _zeros_at(values: Tensor, places: Tensor) -> Tensor:
+    """Return zeros that have the gradient of `values` [B, N, C] at `places` [B, N, K], or -1."""
+    columns = places.clamp(min=0)
+    if values.is_cuda:  # There, the backward pass of `gather` would add floats atomically.
+        sequence, row = (torch.arange(size, device=values.device) for size in values.shape[:2])
+        taken = values[sequence[:, None, None], row[:, None], columns]
+    else:
+        taken = values.gather(2, columns)
+    taken = torch.where(places < 0, 0.0, taken)
     return taken - taken.detach()
 
 

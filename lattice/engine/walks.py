@@ -14,7 +14,7 @@ from lattice.engine.backends import kernels
 from lattice.engine.checkpoints import pieces_from_the_end
 from lattice.engine.sweeper import Sweeper
 from lattice.kernels.interface import Trail, Walkers, Walks
-from lattice.kernels.reference.walks import uniform
+from lattice.kernels.reference.walks import drawn_places
 
 Tensor = torch.Tensor
 
@@ -85,10 +85,9 @@ def _last_states(trail: Trail, final: Tensor, count: int, seeds: Tensor | None) 
         endings = pad(endings, (0, max(count - endings.shape[1], 0)), value=-math.inf)
         score, state = (part[:, :count] for part in endings.sort(descending=True, stable=True))
     else:
-        ends = endings.softmax(1).nan_to_num(0).cumsum(1)
-        point = uniform(seeds - 1) * ends[:, -1:]
-        state = torch.searchsorted(ends, point, right=True).clamp(max=ends.shape[1] - 1)
-        score = final.expand_as(ends).gather(1, state).masked_fill(ends[:, -1:] == 0, -math.inf)
+        state = drawn_places(endings, seeds - 1)
+        score = final.expand_as(endings).gather(1, state)
+        score = score.masked_fill(endings.gather(1, state) == -math.inf, -math.inf)
     score = score.masked_fill(is_nan, math.nan)
     return Walkers(state.masked_fill(~score.isfinite(), -1), score)
 

@@ -251,6 +251,20 @@ def test_samples_repeat_with_torchs_seed_and_match_the_posteriors_of_long_sequen
     assert_close(shares / 2000, lattice.posteriors(scores, batch), atol=0.06, rtol=0)  # 5 sigma
 
 
+def test_threads_change_nothing():
+    batch, found = topologies.ctc().expand(torch.randint(1, 9, (5, 30))), []
+    scores, before = torch.randn(5, 200, 9), torch.get_num_threads()
+    for threads in 1, 3:
+        torch.set_num_threads(threads)
+        try:
+            found.append(
+                (*draw("cpu", scores, batch, samples=600), *top_paths(scores, batch, k=300))
+            )
+        finally:
+            torch.set_num_threads(before)
+    assert_close(*found, rtol=0, atol=0)
+
+
 def test_more_best_paths_than_a_gpu_program_holds(backend):
     graph = Graph.from_arcs([(0, 0, label) for label in range(11)], final=0)
     check_top(backend, torch.randn(1, 3, 11, dtype=torch.float64), [graph], [3], 1100)

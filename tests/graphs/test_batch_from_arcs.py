@@ -1,7 +1,10 @@
 """`GraphBatch.from_arcs` gives what the same graphs give one by one."""
 
+import itertools
 import math
 import pickle
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -97,6 +100,19 @@ def test_every_query_answers_as_for_a_list(layout, learned, shared):
         results.append((values, others, wanted and torch.autograd.grad(loss, wanted)))
     assert_close(results[0], results[1])
     assert_close(results[0][:2], results[2][:2])
+
+
+def test_the_documented_asg_shares_all_probability_among_the_transcripts():
+    page = (Path(__file__).parents[2] / "docs/hmm.md").read_text()
+    blocks, names = re.findall(r"```python\n(.*?)```", page, re.DOTALL), {}
+    spellings = [each for size in (1, 2, 3) for each in itertools.product(range(3), repeat=size)]
+    spellings = [each for each in spellings if all(a != b for a, b in itertools.pairwise(each))]
+    targets = torch.tensor([(*each, 0, 0)[:3] for each in spellings])
+    scores, sizes = torch.randn(1, 3, 3).expand(21, -1, -1), torch.tensor([*map(len, spellings)])
+    with lattice.use_backend("reference"):
+        exec(next(code for code in blocks if "def asg_loss" in code), names)
+        losses = names["asg_loss"](scores, torch.randn(3, 3), targets, [3] * 21, sizes)
+    assert_close((-losses).exp().sum(), torch.tensor(1.0))
 
 
 def test_ties_go_to_the_first_arc(backend):
