@@ -258,6 +258,7 @@ def main() -> None:
         measure.clock = time.process_time
     tables["peers"] = partial(peers, chart=options.chart)
     torch.set_num_threads(1)
+    measure.use_one_heap()
     print(describe_machine())
     for name in options.only:
         torch.manual_seed(0)

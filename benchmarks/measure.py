@@ -1,5 +1,6 @@
 """Timing, peak memory and tables."""
 
+import contextlib
 import ctypes
 import math
 import re
@@ -12,6 +13,8 @@ import torch
 Work = Callable[[], object]
 
 clock = time.perf_counter
+
+_ARENA_MAX = -8  # glibc's number for this option
 
 
 def best_times(
@@ -38,6 +41,12 @@ def best_times(
                 if now > end:
                     break
     return best
+
+
+def use_one_heap() -> None:
+    """Let all threads share glibc's main heap, the only one that `peak_bytes` can empty first."""
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).mallopt(_ARENA_MAX, 1)
 
 
 def peak_bytes(work: Work, device: str = "cpu") -> float:
