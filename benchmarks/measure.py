@@ -21,22 +21,23 @@ def best_times(
     works: Sequence[Work],
     rounds: int,
     seconds: float = 0.25,
-    clock: Callable[[], float] = time.perf_counter,
+    timer: Callable[[], float] | None = None,
 ) -> list[float]:
     """Return each work's best time in seconds. They take turns, so that noise hits all alike.
 
-    In each round a work repeats for about `seconds`, and runs once at least.
+    In each round a work repeats for about `seconds`, and runs once at least. The `timer` is `clock`
+    by default.
     """
-    best = [math.inf] * len(works)
+    best, timer = [math.inf] * len(works), timer or clock
     for _ in range(rounds):
         for at, work in enumerate(works):
-            end = clock() + seconds
+            end = timer() + seconds
             while True:
-                begin = clock()
+                begin = timer()
                 work()
                 if torch.cuda.is_initialized():
                     torch.cuda.synchronize()
-                now = clock()
+                now = timer()
                 best[at] = min(best[at], now - begin)
                 if now > end:
                     break
