@@ -11,6 +11,7 @@ from lattice._checks import floating, integers, shaped_integers
 from lattice._tensors import moved
 from lattice._torch import as_array, is_batched, requires_grad
 from lattice.errors import InputError
+from lattice.graphs.core.building import untraced
 from lattice.graphs.layouts.compiler import GraphTensors
 from lattice.graphs.layouts.listed import Listed
 from lattice.limits import require_within
@@ -104,14 +105,16 @@ def _holds_gradients(given: Any) -> bool:
 
 def _read_ends(given: Any, name: str) -> _Ends:
     if isinstance(given, Mapping):
-        weights = [torch.as_tensor(each, dtype=torch.float64).reshape(1) for each in given.values()]
+        weights = [
+            torch.as_tensor(each, dtype=torch.float64, device="cpu") for each in given.values()
+        ]
         states = shaped_integers(list(given), f"the states of {name}", "n")
         nothing = torch.zeros(0, dtype=torch.float64, device="cpu")
-        return _Ends(torch.cat([nothing, *[each.cpu() for each in weights]]), states)
+        return _Ends(torch.cat([nothing, *[each.reshape(1) for each in weights]]), states)
     tensor = _as_tensor(list(given) if isinstance(given, (range, set)) else given, name)
     if tensor.is_floating_point() and (isinstance(given, Tensor) or tensor.numel() > 0):
         return _Ends(floating(tensor, name, "S", "B, S"))
-    if tensor.dim() > 2 or (tensor.dim() == 1 and isinstance(given, Tensor)):
+    if tensor.dim() > 2 or (tensor.dim() == 1 and isinstance(given, (Tensor, np.ndarray))):
         raise InputError(
             f"{name} has integers of shape {list(tensor.shape)}. For a state of each sequence, "
             "pass [B, 1]; for states that they all share, a list; and for weights, floats"
@@ -123,12 +126,18 @@ def _read_ends(given: Any, name: str) -> _Ends:
 def _count_states(src: Tensor, dst: Tensor, ends: dict[str, _Ends]) -> int:
     counts = [each.weights.shape[-1] for each in ends.values() if each.states is None]
     if not counts:
-        shared = [each.given.cpu() for each in ends.values() if each.given.dim() == 1]
-        counts = [int(torch.cat([src.new_zeros(1), src, dst, *shared]).max()) + 1]
-        require_within("states", counts[0], "the graphs would have {} states")
+        counts = [_count_named_states(src, dst, ends)]
     if counts[0] != counts[-1] or counts[0] == 0:
         raise InputError(f"start and final need a weight for each state, but have {counts}")
     return counts[0]
+
+
+@untraced
+def _count_named_states(src: Tensor, dst: Tensor, ends: dict[str, _Ends]) -> int:
+    shared = [each.given.cpu() for each in ends.values() if each.given.dim() == 1]
+    count = int(torch.cat([src.new_zeros(1), src, dst, *shared]).max()) + 1
+    require_within("states", count, "the graphs would have {} states")
+    return count
 
 
 def _check_values(

@@ -29,7 +29,7 @@ class Placement:
     def __init__(self, arcs: Listed, states: int) -> None:
         self._labels, by_state = arcs.label, False
         if arcs.label.is_cpu:  # Elsewhere, finding out would synchronise.
-            dst = arcs.dst[:1].expand_as(arcs.label)
+            dst = arcs.dst.clamp(0, states - 1).expand_as(arcs.label)  # Compiling checks them.
             own = arcs.label.new_full((len(dst), states), -1).scatter_(1, dst, arcs.label)
             by_state = torch.equal(own.gather(1, dst), arcs.label)
             self._labels = own if by_state else arcs.label

@@ -209,6 +209,8 @@ def test_torch_compile_traces_it_whatever_the_structure():
         ({"src": [[0, 1]]}, r"src must be integers of shape \[N\]"),
         ({"dst": [1]}, r"dst has shape \[1\], but src has 2 arcs"),
         ({"dst": [1, -1]}, r"dst\[1\] is -1, but the graphs have 2 states"),
+        ({"dst": [1, 7], "final": [0.0, 0.0], "validate": False}, r"dst\[1\] is 7, but must be"),
+        ({"final": torch.tensor([1, 1]).numpy()}, "For a state of each sequence"),
         ({"final": torch.zeros(1)}, r"src\[1\] is 1, but the graphs have 1 states"),
         ({"label": [[0, 1], [-1, 0]]}, r"label\[1, 0\] is -1, but these graphs can have no eps"),
         ({"label": [0.5, 1]}, "label must hold integers"),
