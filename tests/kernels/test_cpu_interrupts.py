@@ -122,12 +122,12 @@ def test_a_pick_stops_on_every_thread(monkeypatch, thread_count):
     begun, ended, pick_tile = [], [], picks.pick_tile
     logits = torch.zeros(1, 1, 3, 2**16, dtype=torch.float16).expand(1, 2000, -1, -1)
 
-    def counted(tile, arrays):
+    def counted(tile, *rest):
         begun.append(tile.begin)
         try:
             if tile.begin == 5:
                 ctrl_c()
-            pick_tile(tile, arrays)
+            pick_tile(tile, *rest)
         finally:
             ended.append(tile.begin)
 
