@@ -1,5 +1,6 @@
 """A batch of graphs, as users hold it."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
 from typing import Any, cast, overload
@@ -10,8 +11,9 @@ import torch
 from lattice._checks import flag
 from lattice.errors import InputError
 from lattice.graphs.core.building import NoValuesError, Unbuilt, untraced
-from lattice.graphs.from_tensors import listed_tensors
+from lattice.graphs.from_tensors import listed_batch
 from lattice.graphs.graph import FORMAT_VERSION, Graph, check_version, require_graph
+from lattice.graphs.layouts.afresh import Afresh
 from lattice.graphs.layouts.compiled import CompiledBatch, compile_batch
 
 
@@ -28,6 +30,7 @@ class GraphBatch:
     (2, Graph(2 states, 2 arcs))
     """
 
+    _source: CompiledBatch | Afresh
     _serves_all = False
     """Whether its one graph is for every sequence, however many there are."""
 
@@ -39,11 +42,16 @@ class GraphBatch:
         for at, graph in enumerate(listed):
             require_graph(graph, f"graphs[{at}]")
         try:
-            self._compiled = compile_batch(listed)
+            self._source = compile_batch(listed)
         except NoValuesError as error:
-            self._compiled = cast(CompiledBatch, Unbuilt(error))
+            self._source = cast(CompiledBatch, Unbuilt(error))
         else:
-            self._compiled.handle()  # It cannot be made while `torch.compile` traces.
+            self._source.handle()  # It cannot be made while `torch.compile` traces.
+
+    @property
+    def _compiled(self) -> CompiledBatch:
+        source = self._source
+        return source.compiled() if isinstance(source, Afresh) else source
 
     @staticmethod
     def from_arcs(
@@ -82,11 +90,11 @@ class GraphBatch:
                 [2, 2]])
         """
         validate = flag(validate, "validate")
-        tensors, is_one = listed_tensors(src, dst, label, weight, start, final, validate)
-        return as_graph_batch(CompiledBatch(tensors.start.shape[0], tensors), serves_all=is_one)
+        source, is_one = listed_batch(src, dst, label, weight, start, final, validate)
+        return as_graph_batch(source, serves_all=is_one)
 
     def __len__(self) -> int:
-        return self._compiled.size
+        return self._source.size
 
     @overload
     def __getitem__(self, index: int) -> Graph: ...
@@ -112,6 +120,8 @@ class GraphBatch:
         target = own if device == own else torch.empty(0, device=device).device
         if target == own:
             return self
+        if isinstance(self._source, Afresh):
+            return as_graph_batch(self._source._replace(device=target), serves_all=self._serves_all)
         batch = as_graph_batch(self._compiled.to(target), serves_all=self._serves_all)
         if batch._compiled.graphs is not None:
             batch._compiled.handle()
@@ -121,11 +131,21 @@ class GraphBatch:
         compiled = self._compiled
         if isinstance(compiled, Unbuilt):
             return "GraphBatch(without values, from the meta device)"
-        return f"GraphBatch({compiled.size} graphs, {compiled.layout} layout, on {compiled.device})"
+        graphs = "1 graph" if compiled.size == 1 else f"{compiled.size} graphs"
+        return f"GraphBatch({graphs}, {compiled.layout} layout, on {compiled.device})"
 
     def _learned_tensors(self) -> list[torch.Tensor]:
-        graphs = None if isinstance(self._compiled, Unbuilt) else self._compiled.graphs
+        if isinstance(self._source, Afresh):
+            return self._source.learned_tensors()
+        graphs = None if isinstance(self._source, Unbuilt) else self._source.graphs
         return [each for graph in graphs or () for each in graph._learned_tensors()]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GraphBatch":
+        if isinstance(self._source, Afresh):
+            return as_graph_batch(copy.deepcopy(self._source, memo), serves_all=self._serves_all)
+        twin = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         return {"version": FORMAT_VERSION, "graphs": list(self), "serves_all": self._serves_all}
@@ -139,10 +159,10 @@ class GraphBatch:
 torch.serialization.add_safe_globals([Graph, GraphBatch])
 
 
-def as_graph_batch(compiled: CompiledBatch, *, serves_all: bool = False) -> GraphBatch:
+def as_graph_batch(source: CompiledBatch | Afresh, *, serves_all: bool = False) -> GraphBatch:
     """Wrap graphs that are already compiled. With `serves_all`, that is one for any batch."""
     batch = GraphBatch.__new__(GraphBatch)
-    batch._compiled, batch._serves_all = compiled, serves_all
+    batch._source, batch._serves_all = source, serves_all
     return batch
 
 

@@ -1,5 +1,6 @@
 """Reading the arguments of `GraphBatch.from_arcs`."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,9 +10,11 @@ import torch
 
 from lattice._checks import floating, integers, shaped_integers
 from lattice._tensors import moved
-from lattice._torch import as_array, is_batched, requires_grad
+from lattice._torch import as_array, break_trace, is_batched, requires_grad
 from lattice.errors import InputError
 from lattice.graphs.core.building import untraced
+from lattice.graphs.layouts.afresh import Afresh, from_weights
+from lattice.graphs.layouts.compiled import CompiledBatch
 from lattice.graphs.layouts.compiler import GraphTensors
 from lattice.graphs.layouts.listed import Listed
 from lattice.limits import require_within
@@ -40,10 +43,10 @@ class _Ends(NamedTuple):
         return nothing.scatter(-1, states, weights)[..., :size]
 
 
-def listed_tensors(
+def listed_batch(
     src: Any, dst: Any, label: Any, weight: Any, start: Any, final: Any, validate: bool
-) -> tuple[GraphTensors, bool]:
-    """Return the batch's tensors, and whether no argument had a batch axis."""
+) -> tuple[CompiledBatch | Afresh, bool]:
+    """Return the batch, and whether no argument had a batch axis."""
     src, dst = shaped_integers(src, "src", "N").cpu(), shaped_integers(dst, "dst", "N").cpu()
     if is_batched(src) or is_batched(dst):
         raise InputError("vmap cannot map over src or dst, which all the graphs share")
@@ -68,20 +71,21 @@ def listed_tensors(
         _check_values(src, dst, label, weight, ends, states)
 
     device = ([part.device for part in given.values() if not part.is_cpu] + [label.device])[0]
-
-    def kept(weights: Tensor) -> Tensor:
-        """What has a gradient stays the user's tensor, so that it follows an optimiser."""
-        own = weights if requires_grad(weights) else weights.to(torch.float64, copy=True)
-        return moved(own, device).expand(size, -1)
-
     label = moved(label.clone(), device).expand(size, -1)
-    tensors = GraphTensors(
-        num_states=label.new_full((size,), states),
-        start=kept(ends["start"].for_each(states)),
-        final=kept(ends["final"].for_each(states)),
-        arcs=Listed(src[None].clone(), dst[None].clone(), label, kept(weight)),
+    build = functools.partial(_listed_tensors, src[None].clone(), dst[None].clone(), label)
+    by_state = {name: each.for_each(states) for name, each in ends.items()}
+    return from_weights(size, build, weight=weight, **by_state), not sizes
+
+
+def _listed_tensors(
+    src: Tensor, dst: Tensor, label: Tensor, weight: Tensor, start: Tensor, final: Tensor
+) -> GraphTensors:
+    size = label.shape[0]
+    weight, start, final = (
+        moved(each, label.device).double().expand(size, -1) for each in (weight, start, final)
     )
-    return tensors, not sizes
+    num_states = label.new_full((size,), start.shape[1])
+    return GraphTensors(num_states, start, final, Listed(src, dst, label, weight))
 
 
 def _as_tensor(given: Any, name: str) -> Tensor:
@@ -126,6 +130,11 @@ def _read_ends(given: Any, name: str) -> _Ends:
 def _count_states(src: Tensor, dst: Tensor, ends: dict[str, _Ends]) -> int:
     counts = [each.weights.shape[-1] for each in ends.values() if each.states is None]
     if not counts:
+        if torch.compiler.is_compiling():
+            break_trace(
+                "GraphBatch.from_arcs must count the states on the host: to trace it, pass start "
+                "or final as floating-point weights, [S] or [B, S]"
+            )
         counts = [_count_named_states(src, dst, ends)]
     if counts[0] != counts[-1] or counts[0] == 0:
         raise InputError(f"start and final need a weight for each state, but have {counts}")

@@ -1,5 +1,6 @@
 """Markov chains: the graphs of hidden Markov models and of linear-chain CRFs."""
 
+import functools
 import math
 
 import numpy as np
@@ -10,7 +11,7 @@ from lattice._checks import floating
 from lattice._tensors import moved
 from lattice.errors import InputError
 from lattice.graphs.batch import GraphBatch, as_graph_batch
-from lattice.graphs.layouts.compiled import CompiledBatch
+from lattice.graphs.layouts.afresh import from_weights
 from lattice.graphs.layouts.compiler import GraphTensors
 from lattice.graphs.layouts.dense import Dense
 
@@ -29,9 +30,9 @@ def markov_chain(
     Before its first step a path is in one more state, number S. The arcs are the S * S transitions,
     row by row, and then the S arcs from that state, which weigh `start`.
 
-    Gradients reach all three arguments. The result holds their values at the time of the call, so
-    build it in each training step: that takes a few tensor operations, which `torch.compile`
-    traces. If no argument has a batch axis, it serves a batch of any size.
+    Gradients reach all three arguments. As in a `Graph`, a parameter is read afresh at each use,
+    but what was computed from one keeps its value. Building takes a few tensor operations, which
+    `torch.compile` traces. If no argument has a batch axis, the result serves a batch of any size.
 
     Args:
         transitions: [S, S] or [B, S, S], from a row's state to a column's.
@@ -57,15 +58,22 @@ def markov_chain(
         shapes = f"{list(matrix.shape)}, {list(first.shape)} and {list(last.shape)}"
         raise InputError(f"transitions, start and final need one batch size, but have {shapes}")
 
+    build = functools.partial(_chain_tensors, size)
+    chain = from_weights(size, build, matrix=matrix, first=first, last=last)
+    return as_graph_batch(chain, serves_all=not sizes)
+
+
+def _chain_tensors(size: int, matrix: Tensor, first: Tensor, last: Tensor) -> GraphTensors:
+    states = matrix.shape[-1]
+    first, last = (moved(each, matrix.device).double() for each in (first, last))
     rows = matrix.double().expand(size, -1, -1), first.unsqueeze(-2).expand(size, -1, -1)
     label = torch.arange(states, device=matrix.device).expand(size, -1)
-    tensors = GraphTensors(
+    return GraphTensors(
         num_states=label.new_full((size,), states + 1),
         start=pad(last.new_zeros(size, 1), (states, 0), value=-math.inf),
         final=pad(last.expand(size, -1), (0, 1)),
         arcs=Dense(label, torch.cat(rows, 1)),
     )
-    return as_graph_batch(CompiledBatch(size, tensors), serves_all=not sizes)
 
 
 def _as_tensor(given: object) -> object:
@@ -73,11 +81,11 @@ def _as_tensor(given: object) -> object:
 
 
 def _ends(given: Tensor | None, name: str, matrix: Tensor) -> Tensor:
-    """Return [S] or [B, S] float64, on the device of `matrix`."""
+    """Return [S] or [B, S]."""
     states = matrix.shape[-1]
     if given is None:
         return matrix.new_zeros(states, dtype=torch.float64)
     weights = floating(_as_tensor(given), name, "S", "B, S")
     if weights.shape[-1] != states:
         raise InputError(f"{name} has shape {list(weights.shape)}, but there are {states} states")
-    return moved(weights, matrix.device).double()
+    return weights

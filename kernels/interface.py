@@ -187,7 +187,7 @@ class Backend(Protocol):
     """A module with these functions.
 
     Its sweeps never get the dense layout. That goes to its member `dense_sums` in `Log` and
-    `dense_maxima` in `Tropical`, which have the same sweeps, or else it is made sparse.
+    `dense_maxima` in `Tropical`, which have the same sweeps. Where one is None, it is made sparse.
     """
 
     def total(self, sweep: Sweep) -> torch.Tensor:

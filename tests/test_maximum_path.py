@@ -66,11 +66,15 @@ def test_what_cannot_be_aligned_is_refused_or_else_left_0():
     assert maximum_path(value, mask, validate=False).sum((1, 2)).tolist() == [7, 0]
     with pytest.raises(InputError, match="mask must have the shape of value"):
         maximum_path(value, mask[0])
-    for token, frame in (0, 0), (1, 2), (3, 6), (0, 4):
+    for token, frame in (0, 0), (1, 1), (2, 2), (2, 6), (3, 4), (0, 4), (0, 1), (1, 0):
         holed = mask_of([(2, 2), (3, 5)])
         holed[1, token, frame] ^= True
         with pytest.raises(InputError, match=r"mask\[1\] must be a rectangle"):
             maximum_path(value, holed)
+    with pytest.raises(InputError, match=r"mask\[0\] must be a rectangle"):
+        maximum_path(torch.zeros(1, 2, 6), torch.tensor([[[1, 1, 1, 1, 0, 0], [1, 1, 0, 1, 0, 1]]]))
+    with pytest.raises(InputError, match=r"mask\[0\] must be a rectangle"):
+        maximum_path(value, torch.ones(2, 4, 7).triu(-1).tril(3))
     value[1, 0, 0] = math.nan
     with pytest.raises(InputError, match=r"value\[1\] has NaN"):
         maximum_path(value, torch.ones(2, 4, 7))

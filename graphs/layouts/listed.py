@@ -21,7 +21,7 @@ class Listed(NamedTuple):
     src: Tensor  # [1, N] int64, on the host
     dst: Tensor  # [1, N] likewise
     label: Tensor  # [G, N] int64
-    weight: Tensor  # [G, N] float64; of any floating type if it is learned
+    weight: Tensor  # [G, N] float64
 
     @property
     def by_state(self) -> bool:
@@ -44,4 +44,4 @@ class Listed(NamedTuple):
         """Return the arcs in order. An impossible one may have been given any label."""
         src, dst = (moved(end, self.weight.device) for end in (self.src, self.dst))
         label = self.label.masked_fill(self.weight == -math.inf, 0)
-        return ArcList(*torch.broadcast_tensors(src, dst, label, self.weight.double()))
+        return ArcList(*torch.broadcast_tensors(src, dst, label, self.weight))

@@ -12,10 +12,14 @@ from lattice.kernels.reference.sweeps import (
 )
 from lattice.kernels.reference.walks import draw_back, rank_back
 
+dense_sums = dense_maxima = None
+
 __all__ = [
     "advance",
     "alphas",
     "best_path",
+    "dense_maxima",
+    "dense_sums",
     "draw_back",
     "pick",
     "posteriors",

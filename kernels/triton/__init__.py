@@ -10,10 +10,13 @@ from lattice.kernels.triton.logits import normalise
 from lattice.kernels.triton.picks import pick, unpick
 from lattice.kernels.triton.walks import draw_back, rank_back
 
+dense_maxima = None
+
 __all__ = [
     "advance",
     "alphas",
     "best_path",
+    "dense_maxima",
     "dense_sums",
     "draw_back",
     "normalise",

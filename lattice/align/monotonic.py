@@ -25,8 +25,9 @@ def maximum_path(value: Tensor, mask: Tensor, *, validate: bool = True) -> Tenso
     Args:
         value: [B, tokens, frames] log-likelihoods.
         mask: the same shape, of any type: ones for a sequence's tokens and frames, then zeros.
-        validate: whether to check the mask, and to refuse a sequence without a path, such as one
-            with more tokens than frames. Without that, it is all 0. Checking synchronises a GPU.
+        validate: whether to check the mask along its rectangle's four sides and along the path,
+            and to refuse a sequence without a path, such as one with more tokens than frames.
+            Without that, it is all 0. Checking synchronises a GPU.
 
     >>> value = torch.tensor([[[0.0, 0.0, -1.0], [-1.0, -1.0, 0.0]]])
     >>> maximum_path(value, torch.ones(1, 2, 3))
@@ -58,7 +59,7 @@ def _check_monotonic(
     token: Tensor, total: Tensor, mask: Tensor, tokens: Tensor, frames: Tensor
 ) -> Tensor:
     is_rectangle, totals, heights, widths = on_host(
-        _is_rectangle(mask, tokens, frames), total, tokens, frames
+        _is_rectangle(mask, tokens, frames, token), total, tokens, frames
     )
     for at in np.flatnonzero(~is_rectangle)[:1]:
         raise InputError(
@@ -76,16 +77,21 @@ def _check_monotonic(
     return token
 
 
-def _is_rectangle(mask: Tensor, tokens: Tensor, frames: Tensor) -> Tensor:
-    """Return [B], for a mask of zeros and ones. It is as large as the values, so it is read once.
+def _is_rectangle(mask: Tensor, tokens: Tensor, frames: Tensor, token: Tensor) -> Tensor:
+    """Return [B]. The mask is as large as the values, so most of it is not read.
 
-    Each token's row must have the right number of ones, and end at the right frame.
+    The rows and columns through the rectangle's sides must end where it does. A hole inside it
+    changes the result only if it lies on the path, whose frames take `token`.
     """
-    is_token = torch.arange(mask.shape[1], device=mask.device) < tokens[:, None]
-    expected = is_token * frames[:, None]
-    if mask.itemsize == 1:  # A wider sum would copy the mask, so both sides count modulo 256.
-        ones, expected = mask.view(torch.uint8).sum(2, dtype=torch.uint8), expected % 256
-    else:
-        ones = mask.sum(2, dtype=torch.float32 if mask.itemsize == 2 else mask.dtype)
-    last = mask.gather(2, (frames - 1).clamp(min=0)[:, None, None].expand(-1, mask.shape[1], 1))
-    return ((ones == expected) & (last[:, :, 0] == is_token)).all(1)
+    _, width, steps = mask.shape
+    is_token = torch.arange(width, device=mask.device) < tokens[:, None]
+    is_frame = torch.arange(steps, device=mask.device) < frames[:, None]
+    last_token, last_frame = ((count - 1).clamp(min=0)[:, None, None] for count in (tokens, frames))
+    on_path = torch.where(token[:, None] < 0, 0, token[:, None])
+    rows = mask[:, :1], mask.gather(1, last_token.expand(-1, 1, steps)), mask.gather(1, on_path)
+    columns = mask[:, :, :1].mT, mask.gather(2, last_frame.expand(-1, width, 1)).mT
+    is_wrong = [
+        (torch.cat(lines, 1).bool() != expected[:, None]).flatten(1)
+        for lines, expected in ((rows, is_frame), (columns, is_token))
+    ]
+    return ~torch.cat(is_wrong, 1).any(1)

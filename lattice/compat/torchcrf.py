@@ -1,5 +1,7 @@
 """pytorch-crf's module. `from lattice.compat.torchcrf import CRF` replaces its import."""
 
+import math
+
 import numpy as np
 import torch
 from torch import nn
@@ -58,6 +60,7 @@ class CRF(nn.Module):
         """Return the log-likelihood of `tags`, which is minus the loss.
 
         `reduction` is "none", "sum", "mean" over the sequences, or "token_mean" over their steps.
+        Tags that are impossible give their sequence `-inf`, and gradient 0.
         """
         one_of(reduction, "reduction", ("none", "sum", "mean", "token_mean"))
         scores = self._scores(emissions)
@@ -75,7 +78,8 @@ class CRF(nn.Module):
         steps = rows_at(moves, (before * self.num_tags + tags).flatten()).view(tags.shape)
         steps = steps + scores.gather(2, tags[:, :, None]).squeeze(2)
         last = tags.gather(1, lengths[:, None] - 1).squeeze(1)
-        likelihood = torch.where(is_real, steps, 0.0).sum(1) + rows_at(end, last) - total
+        own = torch.where(is_real, steps, 0.0).sum(1) + rows_at(end, last)
+        likelihood = torch.where((own == -math.inf) & ~total.isnan(), -math.inf, own - total)
 
         if reduction == "mean":
             likelihood = likelihood / tags.shape[0]

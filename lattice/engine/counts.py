@@ -41,51 +41,82 @@ def counts(query: Query) -> Tensor:
 
 
 class _OwnArcs:
-    """Moves numbers between the places of a batch's table, [B, P], and the user's arcs, [B, N]."""
+    """Moves numbers between the places of a batch's table, [B, P], and the user's arcs, [B, N].
 
-    def __init__(self, batch: CompiledBatch, arcs: int, device: torch.device) -> None:
+    Here each slot is the arc of that number, as in a Markov chain or in `Listed` arcs.
+    """
+
+    def __init__(self, batch: CompiledBatch, arcs: int) -> None:
         self._states, self._arcs = batch.tensors.start.shape[1], arcs
-        self._graphs = () if batch.graphs is None else batch.distinct_graphs()
-        self._slot = self._is_arc = None
-        if batch.graphs is not None:
-            if min(sizes := [num_own_arcs(graph) for graph in self._graphs]) < arcs:
-                ends = tensor_on(sizes, torch.int64, device)
-                self._is_arc = torch.arange(arcs, device=device) < ends[:, None]
-        elif isinstance(batch.tensors.arcs, Band):  # `batch[b]` leaves out its empty slots.
-            is_arc = batch.to(device).arc_list().weight != -math.inf
-            self._is_arc, self._slot = is_arc.sort(dim=1, descending=True, stable=True)
 
     def of_slots(self, by_slot: Tensor) -> Tensor:
         """Return [B, N], given the arcs' part of a table of graphs without epsilons."""
-        found = pad(by_slot, (0, self._arcs - by_slot.shape[1]))
-        return found if self._slot is None else found.gather(1, self._slot.expand_as(found))
+        return pad(by_slot, (0, self._arcs - by_slot.shape[1]))
 
     def of_table(self, table: Tensor) -> Tensor:
         """Return the counts of the user's arcs."""
-        found = self.of_slots(table[:, 2 * self._states :])
+        return self.of_slots(table[:, 2 * self._states :])
+
+    def to_table(self, values: Tensor, width: int) -> Tensor:
+        """The transpose of `of_table`, for `masked` values."""
+        return pad(values, (2 * self._states, width - 2 * self._states - self._arcs))
+
+    def masked(self, values: Tensor) -> Tensor:
+        """Return [B, N] `values` with 0 in padding."""
+        return values
+
+    def finished(self, counts: Tensor, total: Tensor) -> Tensor:
+        """Return `counts` with 0 in padding, and NaN for a sequence whose `total` is."""
+        return self.masked(counts.add_(torch.where(total.isnan(), math.nan, 0.0)[:, None]))
+
+
+class _BandArcs(_OwnArcs):
+    """Those of a band that tensor operations built. `batch[b]` leaves out its empty slots."""
+
+    def __init__(self, batch: CompiledBatch, arcs: int, device: torch.device) -> None:
+        super().__init__(batch, arcs)
+        is_arc = batch.to(device).arc_list().weight != -math.inf
+        self._is_arc, self._slot = is_arc.sort(dim=1, descending=True, stable=True)
+
+    def of_slots(self, by_slot: Tensor) -> Tensor:
+        found = super().of_slots(by_slot)
+        return found.gather(1, self._slot.expand_as(found))
+
+    def to_table(self, values: Tensor, width: int) -> Tensor:
+        by_slot = torch.zeros_like(values).scatter_(1, self._slot.expand_as(values), values)
+        return super().to_table(by_slot, width)
+
+    def masked(self, values: Tensor) -> Tensor:
+        return torch.where(self._is_arc, values, 0.0)
+
+
+class _GraphArcs(_OwnArcs):
+    """Those of `Graph`s, which differ in size, and whose epsilons may have been folded away."""
+
+    def __init__(self, batch: CompiledBatch, arcs: int, device: torch.device) -> None:
+        super().__init__(batch, arcs)
+        self._graphs, self._device = batch.distinct_graphs(), device
+
+    def of_table(self, table: Tensor) -> Tensor:
+        found = super().of_table(table)
         for rows, graph, places in self._taped():
             own = graph.unfold_counts(table[rows].cpu()[:, places].numpy())
             found[rows, : own.shape[1]] = moved(torch.from_numpy(own), table.device)
         return found
 
     def to_table(self, values: Tensor, width: int) -> Tensor:
-        """The transpose of `of_table`."""
-        by_slot = values = self.masked(values)
-        if self._slot is not None:
-            by_slot = torch.zeros_like(values).scatter_(1, self._slot.expand_as(values), values)
-        table = pad(by_slot, (2 * self._states, width - 2 * self._states - self._arcs))
+        table = super().to_table(values, width)
         for rows, graph, places in self._taped():
             own = values[rows, : num_own_arcs(graph)].numpy(force=True)
             table[rows, places] = moved(torch.from_numpy(graph.fold_values(own)), table.device)
         return table
 
     def masked(self, values: Tensor) -> Tensor:
-        """Return [B, N] `values` with 0 in padding."""
-        return values if self._is_arc is None else torch.where(self._is_arc, values, 0.0)
-
-    def finished(self, counts: Tensor, total: Tensor) -> Tensor:
-        """Return `counts` with 0 in padding, and NaN for a sequence whose `total` is."""
-        return self.masked(counts.add_(torch.where(total.isnan(), math.nan, 0.0)[:, None]))
+        sizes = [num_own_arcs(graph) for graph in self._graphs]
+        if min(sizes) == self._arcs:
+            return values
+        ends = tensor_on(sizes, torch.int64, self._device)[:, None]
+        return torch.where(torch.arange(self._arcs, device=self._device) < ends, values, 0.0)
 
     def _taped(self) -> Iterator[tuple[slice, TapedGraph, Tensor]]:
         """Yield each graph that had epsilons, after its sequences and before its places."""
@@ -97,6 +128,13 @@ class _OwnArcs:
                 )
                 places = torch.cat([state, self._states + state, 2 * self._states + arc])
                 yield slice(at, None, len(self._graphs)), graph, places
+
+
+def _own_arcs(batch: CompiledBatch, arcs: int, device: torch.device) -> _OwnArcs:
+    if batch.graphs is not None:
+        return _GraphArcs(batch, arcs, device)
+    is_band = isinstance(batch.tensors.arcs, Band)
+    return _BandArcs(batch, arcs, device) if is_band else _OwnArcs(batch, arcs)
 
 
 def _empty(scores: Tensor, call: Call, arcs: int, **_: object) -> Totals:
@@ -127,7 +165,7 @@ def _arc_counts(
     whole = all_learned(batch, learned, scores.device)
     sweeper = Sweeper(scores, whole.values, call._replace(graphs=whole.batch), counts=True)
     width = min(whole.batch.most_labels(), scores.shape[2]) if call.backend == "cpu" else None
-    found, own = sweeper.both_sweeps(width), _OwnArcs(batch, arcs, scores.device)
+    found, own = sweeper.both_sweeps(width), _own_arcs(batch, arcs, scores.device)
     by_arc = own.finished(own.of_table(found.counts), found.total)
     return result._replace(total=found.total, counts=by_arc)
 
@@ -158,8 +196,8 @@ def _count_products(
         return result
     batch = unpack(call.graphs, Log()).with_tapes(call.semiring)
     whole = all_learned(batch, learned, scores.device)
-    own = _OwnArcs(batch, change.shape[1], scores.device)
-    along = own.to_table(change.detach(), whole.values.shape[1])
+    own = _own_arcs(batch, change.shape[1], scores.device)
+    along = own.to_table(own.masked(change.detach()), whole.values.shape[1])
     call = call._replace(graphs=whole.batch)
     found = sweep_along(scores, whole.values, torch.zeros_like(scores), along, call, None, counts)
     if not counts or whole.places is None:
@@ -174,7 +212,7 @@ def _path_counts(scores: Tensor, learned: Tensor | None, call: Call, arcs: int) 
     if size == 0:
         return scores.new_empty(0, arcs, dtype=torch.float64)
     batch, path = unpack(call.graphs, call.semiring), trace_best(scores, learned, call, False)
-    taken, own = path.arcs, _OwnArcs(batch, arcs, scores.device)
+    taken, own = path.arcs, _own_arcs(batch, arcs, scores.device)
     graphs = () if batch.graphs is None else batch.distinct_graphs()
     if any(isinstance(graph, StandIn) for graph in graphs):
         listed = zip(graphs * (size // len(graphs)), taken.cpu(), path.first.tolist(), strict=True)

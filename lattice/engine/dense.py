@@ -10,7 +10,7 @@ from lattice.kernels.interface import Backend, Backtrace, Posteriors, Sweep
 from lattice.semirings import Log, Semiring, Tropical
 
 _KERNELS: dict[type[Semiring], str] = {Log: "dense_sums", Tropical: "dense_maxima"}
-"""The member of a back end that has a semiring's dense kernels, if the back end has any."""
+"""The member of a back end that has a semiring's dense kernels, or None."""
 
 
 class DenseBackend:
@@ -23,7 +23,8 @@ class DenseBackend:
         return getattr(self._backend, name)
 
     def _choose(self, sweep: Sweep) -> tuple[Backend, Sweep]:
-        kernels = getattr(self._backend, _KERNELS.get(type(sweep.semiring), ""), None)
+        member = _KERNELS.get(type(sweep.semiring))
+        kernels = None if member is None else getattr(self._backend, member)
         return (self._backend, as_sparse(sweep)) if kernels is None else (kernels, sweep)
 
     def total(self, sweep: Sweep) -> torch.Tensor:

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from lattice.engine.operator import Function, operator
 from lattice.engine.packing import OperatorGraphs, unpack
 from lattice.engine.vmap import one_by_one
-from lattice.errors import InputError
+from lattice.errors import InputError, warn
+from lattice.graphs.layouts.dense import Dense
 from lattice.semirings import Semiring
 
 Array = NDArray[Any]
@@ -88,7 +89,14 @@ def checked_lengths(
 def _check_sweep(
     lengths: torch.Tensor, graphs: OperatorGraphs, semiring: Semiring, steps: int, classes: int
 ) -> torch.Tensor:
-    largest, values = on_host(unpack(graphs, semiring).largest_labels(), lengths)
+    batch = unpack(graphs, semiring)
+    largest, values = on_host(batch.largest_labels(), lengths)
     require_lengths(values, "lengths", steps, f"scores has {steps} steps")
     require_labels(largest, "graphs", "scores", classes)
+    is_chain = batch.graphs is None and isinstance(batch.tensors.arcs, Dense)
+    if is_chain and classes > batch.most_labels():
+        warn(
+            f"scores has {classes} columns, but the Markov chain has {batch.most_labels()} states "
+            "and ignores the rest: if scores is [B, S, T], transpose it, and otherwise slice it"
+        )
     return lengths

@@ -74,6 +74,26 @@ def test_forbidden_moves_and_half_types_on_every_back_end(backend):
         torch.testing.assert_close(own.cpu(), true.to(own.dtype))
 
 
+@pytest.mark.parametrize("cause", ["emissions", "move", "start", "end"])
+def test_impossible_tags_give_minus_infinity_and_no_gradient(cause):
+    crf, (emissions, tags, mask) = CRF(4, True), batch(4)
+    tags = tags.clamp(min=1)
+    tags[0] = 0
+    forbidden = {
+        "emissions": emissions[0, 2],
+        "move": crf.transitions[0, 0],
+        "start": crf.start_transitions[0],
+        "end": crf.end_transitions[0],
+    }
+    forbidden[cause].detach().fill_(-math.inf)
+    value, by_emissions, *by_weights = with_gradients(crf, crf, emissions, tags, mask, "none")
+    expected = with_gradients(crf, crf, emissions[1:], tags[1:], mask[1:], "none")
+    assert value[0] == -math.inf and not by_emissions[0].any()
+    torch.testing.assert_close((value[1:], by_emissions[1:], *by_weights), expected)
+    emissions[0, 1, 1] = math.nan
+    assert crf(emissions, tags, mask, "none")[0].isnan()
+
+
 @emulator_only
 @pytest.mark.parametrize("backend", ["triton"])
 def test_a_step_synchronises_a_device_once(backend):

@@ -1,5 +1,6 @@
 """The dense layout and `markov_chain`, beside a loop of float64 logsumexps and all paths."""
 
+import copy
 import itertools
 import math
 import pickle
@@ -288,6 +289,48 @@ def test_compiles_whole_and_maps(each):
         return torch.vmap(total)(matrices), torch.vmap(torch.func.grad(total))(matrices)
 
     torch.testing.assert_close(results(chained), results(looped))
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_chain_follows_its_parameters_and_copies_all_else(is_compiled):
+    weights, final = torch.nn.Parameter(torch.randn(4, 3)), torch.randn(3)
+    scores, lengths, kept = torch.randn(2, 5, 3), torch.tensor([5, 3]), final.clone()
+    chain, optimiser = markov_chain(weights[:3].T, weights[3], final), torch.optim.SGD([weights], 1)
+    final += 7
+
+    def totals(scores):
+        return total_score(scores, chain, lengths)
+
+    if is_compiled:
+        totals = torch.compile(totals, fullgraph=True, backend="aot_eager")
+    for _ in range(3):
+        optimiser.zero_grad()
+        found, expected = totals(scores), looped(scores, weights[:3].T, weights[3], kept, lengths)
+        found.sum().backward()
+        torch.testing.assert_close(found, expected.float())
+        torch.testing.assert_close(weights.grad, torch.autograd.grad(expected.sum(), weights)[0])
+        optimiser.step()
+    assert repr(chain) == "GraphBatch(1 graph, dense layout, on cpu)"
+
+
+def test_a_chain_follows_a_module_that_is_copied_or_loaded():
+    model, scores = torch.nn.Module(), torch.zeros(1, 2, 1)
+    model.weights = torch.nn.Parameter(torch.ones(1, 1))
+    model.chain = markov_chain(model.weights)
+    twin = copy.deepcopy(model).double()
+    twin.weights.detach().fill_(2)
+    model.load_state_dict({"weights": torch.full((1, 1), 3.0)}, assign=True)
+    assert [total_score(scores, each.chain).item() for each in (twin, model)] == [2, 3]
+
+
+def test_a_chain_warns_of_stale_weights_and_of_columns_that_it_ignores():
+    weights = torch.nn.Parameter(torch.zeros(3, 3))
+    chain = markov_chain(weights.log_softmax(1))
+    with pytest.warns(UserWarning, match="50 columns, but the Markov chain has 3 states"):
+        total_score(torch.zeros(2, 3, 50), chain)
+    weights.detach().add_(1)
+    with pytest.warns(UserWarning, match="has changed since"):
+        total_score(torch.zeros(2, 50, 3), chain)
 
 
 def test_a_chain_pickles_and_lists_its_arcs_row_by_row():

@@ -154,6 +154,29 @@ def test_a_batch_follows_its_parameters_and_copies_all_else():
         optimiser.step()
 
 
+def test_a_frozen_parameter_is_followed_and_a_stale_weight_is_named():
+    frozen = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+    learned, scores = torch.nn.Parameter(torch.zeros(1)), torch.zeros(1, 3, 1)
+    follows, stale = (
+        GraphBatch.from_arcs([0], [0], [0], each, start=0, final=0)
+        for each in (frozen, learned + 1)
+    )
+    for each in frozen, learned:
+        each.detach().add_(2)
+    assert lattice.total_score(scores, follows) == 6
+    with pytest.warns(UserWarning, match="has changed since"):
+        lattice.total_score(scores, stale)
+
+
+@pytest.mark.slow
+def test_a_trace_says_how_to_give_it_the_number_of_states():
+    def build(label):
+        return GraphBatch.from_arcs([0], [0], label, start=0, final=0)
+
+    with pytest.raises(Exception, match="pass start or final as floating-point weights"):
+        torch.compile(build, fullgraph=True, backend="eager")(torch.zeros(1).long())
+
+
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_no_arcs_no_graphs_and_labels_of_arcs_that_are_left_out(backend):
     with running_on(backend):
