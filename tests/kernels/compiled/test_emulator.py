@@ -59,6 +59,20 @@ def test_arithmetic_and_changes_of_layout_match_torch(device, dtype, half):
 
 
 @triton.jit
+def extremes(x, out):
+    value = tl.load(x + tl.arange(0, 128))
+    tl.store(out, tl.max(value, 0))
+    tl.store(out + 1, tl.min(value, 0))
+
+
+def test_minus_zero_is_below_zero_and_nan_is_dropped(device):
+    x, out = torch.randn(128) * 0, torch.empty(2, device=device)
+    x[::7] = torch.nan
+    extremes[(1,)](x.to(device), out)
+    assert str(out.tolist()) == "[0.0, -0.0]"
+
+
+@triton.jit
 def faulty(row, out, FAULT: tl.constexpr):
     at = tl.arange(0, 128)
     own = row + tl.program_id(0) * 128

@@ -119,7 +119,9 @@ def _floating(name, modifiers, kind):
     if name in _SYMBOLS:
         exact = f"{a} {_SYMBOLS[name]} {b}"
     elif name in ("min", "max"):
-        ordered = f"({a} {'<' if name == 'min' else '>'} {b} ? {a} : {b})"
+        is_less = f"({a} < {b} | ({a} == {b} & __builtin_copysign(1, {a}) < 0))"  # -0 is below +0.
+        ordered = f"({is_less} ? {a} : {b})" if name == "min" else f"({is_less} ? {b} : {a})"
+        ordered = f"({a} != {a} | {b} != {b} ? {b} : {ordered})"
         if "NaN" in modifiers:
             return f"{a} != {a} ? {a} : {ordered}"
         return f"{b} != {b} ? {a} : {ordered}"
