@@ -25,17 +25,20 @@ def main() -> None:
         "shared, by state, `Leaky`": partial(gradient, "shared", True, 0.1, 3000),
     }
     print(f"Triton {triton.__version__}, sm_90\n")
-    names = "Warps", "Registers", "Spilled bytes", "Inner loops: instructions / barriers"
+    names = "Warps", "Registers", "Spilled bytes", "Instructions in the main loop"
     print(header("Call", "Kernel", *names))
     for name, call in calls.items():
         with driver.compiling_for("sm_90") as compiler, lattice.use_backend("triton"):
             call()
         for variant in compiler.variants:
+            if not variant.name.endswith(("_sweep", "_nodes")):
+                continue
             numbers, loops = variant.constants.get("numbers"), driver.inner_loops(variant)
             kernel = f"`{variant.name}`{PARTS.get(variant.constants.get('PART'), '')}"
             kernel += f", `{numbers.name}`" if numbers else ""
-            sizes = ", ".join(f"{size} / {barriers}" for size, barriers in loops)
-            print(row(name, kernel, variant.warps, *driver.usage(variant).values(), sizes))
+            step = max(loops, key=lambda loop: loop[::-1])[0]  # A band's step has the barriers.
+            shown = "" if variant.name == "tiled_sweep" else step
+            print(row(name, kernel, variant.warps, *driver.usage(variant).values(), shown))
 
 
 if __name__ == "__main__":
