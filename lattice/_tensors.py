@@ -58,6 +58,8 @@ def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
         device = args[-1] if args and type(args[-1]) is torch.device else _CPU
         if kept and device == _CPU:
             return kept[0]
+        if is_transformed():  # What `torch.func` makes has no memory that a later kernel can read.
+            kept = dict(kept)
         return for_stream(kept, device, lambda: compute(*args, **kwargs))
 
     return call

@@ -32,7 +32,7 @@ def best_score(log_probs, segments, blank, gap_penalty, skip_penalty, only=None)
             options.append(rest(t, k + 1, 0) - skip_penalty)
         allowed = itertools.combinations(range(t, frames + 1), 2)
         if only:
-            allowed = {(x.start, x.end) for x in (only[k] or [])[u : u + 1]}.intersection(allowed)
+            allowed = {(s.start, s.end) for s in (only[k] or [])[u : u + 1]}.intersection(allowed)
         before = [y for each in segments[:k] for y in each] + tokens[:u]
         for start, end in allowed:
             if start > t or before[-1:] != [tokens[u]]:

@@ -57,3 +57,11 @@ def test_one_triton_format_serves_each_semiring(precise):
 def test_fresh_buffers_are_poisoned_by_nan():
     with running_on("triton") as device:
         assert torch.zeros(1, device=device).new_empty(100).isnan().all()
+
+
+def test_a_constant_first_made_under_torch_func_serves_a_later_kernel():
+    from lattice._tensors import constant
+
+    arguments = (271, 828, 182), torch.int32, torch.device("cpu")
+    torch.func.grad(lambda x: (x * constant(*arguments)).sum())(torch.zeros(()))
+    assert constant(*arguments).data_ptr() == constant(*arguments).data_ptr()
