@@ -42,13 +42,14 @@ def maximum_path(value: Tensor, mask: Tensor, *, validate: bool = True) -> Tenso
     if width == 0 or steps == 0:
         return torch.zeros_like(value)
     mask = mask.detach().to(value.device)
-    tokens, frames = (mask[:, :, 0] != 0).sum(1), (mask[:, 0] != 0).sum(1)
+    is_token, is_frame = mask[:, :, 0].bool(), mask[:, 0].bool()
+    tokens, frames = is_token.sum(1), is_frame.sum(1)
     units = torch.arange(width, device=value.device).expand(size, -1)
     graphs = expand_unchecked(_STAY_OR_ADVANCE, units, tokens)
     path = best_path(value.transpose(1, 2), graphs, frames, validate=False, dtype=torch.float64)
     token = path.labels
     if flag(validate, "validate"):
-        token = _check_monotonic(token, path.score, mask, tokens, frames)
+        token = _check_monotonic(token, path.score, mask, is_token, is_frame)
     is_real = (token >= 0).to(value.dtype)
     sequence, frame = (torch.arange(count, device=value.device) for count in (size, steps))
     return zeros_like(value).index_put_((sequence[:, None], token.clamp(min=0), frame), is_real)
@@ -56,12 +57,24 @@ def maximum_path(value: Tensor, mask: Tensor, *, validate: bool = True) -> Tenso
 
 @check_operator
 def _check_monotonic(
-    token: Tensor, total: Tensor, mask: Tensor, tokens: Tensor, frames: Tensor
+    token: Tensor, total: Tensor, mask: Tensor, is_token: Tensor, is_frame: Tensor
 ) -> Tensor:
-    is_rectangle, totals, heights, widths = on_host(
-        _is_rectangle(mask, tokens, frames, token), total, tokens, frames
+    """The mask is as large as the values, so most of it is not read.
+
+    Its first and last rows must be ones and then zeros, and alike; so must those columns. A hole
+    within them changes the result only if it lies on the path, whose frames take `token`.
+    """
+    sequence = torch.arange(len(mask), device=mask.device)
+    last_row = mask[sequence, is_token.sum(1) - 1].bool()
+    last_column = mask[sequence, :, is_frame.sum(1) - 1].bool()
+    on_path = mask.gather(1, token.clamp(min=0)[:, None])[:, 0].bool()
+    totals, column, row, *others = on_host(
+        total, is_token, is_frame, last_column, last_row, on_path
     )
-    for at in np.flatnonzero(~is_rectangle)[:1]:
+    heights, widths = column.sum(1), row.sum(1)
+    is_wrong = [line[:, 1:] > line[:, :-1] for line in (column, row)]
+    is_wrong += [one != other for one, other in zip((column, row, row), others, strict=True)]
+    for at in np.flatnonzero(np.hstack(is_wrong).any(1))[:1]:
         raise InputError(
             f"mask[{at}] must be a rectangle of ones that begins at the first token and the first "
             "frame, with zeros elsewhere"
@@ -75,23 +88,3 @@ def _check_monotonic(
         cause = "NaN or +inf" if np.isnan(totals[at]) else "-inf on every path"
         raise InputError(f"sequence {at} cannot be aligned, because value[{at}] has {cause}")
     return token
-
-
-def _is_rectangle(mask: Tensor, tokens: Tensor, frames: Tensor, token: Tensor) -> Tensor:
-    """Return [B]. The mask is as large as the values, so most of it is not read.
-
-    The rows and columns through the rectangle's sides must end where it does. A hole inside it
-    changes the result only if it lies on the path, whose frames take `token`.
-    """
-    _, width, steps = mask.shape
-    is_token = torch.arange(width, device=mask.device) < tokens[:, None]
-    is_frame = torch.arange(steps, device=mask.device) < frames[:, None]
-    last_token, last_frame = ((count - 1).clamp(min=0)[:, None, None] for count in (tokens, frames))
-    on_path = torch.where(token[:, None] < 0, 0, token[:, None])
-    rows = mask[:, :1], mask.gather(1, last_token.expand(-1, 1, steps)), mask.gather(1, on_path)
-    columns = mask[:, :, :1].mT, mask.gather(2, last_frame.expand(-1, width, 1)).mT
-    is_wrong = [
-        (torch.cat(lines, 1).bool() != expected[:, None]).flatten(1)
-        for lines, expected in ((rows, is_frame), (columns, is_token))
-    ]
-    return ~torch.cat(is_wrong, 1).any(1)

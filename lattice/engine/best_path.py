@@ -15,6 +15,7 @@ from lattice.engine.sweeper import Sweeper
 from lattice.graphs.batch import GraphBatch, compiled_of
 from lattice.graphs.core.stand_ins import has_hubs, outputs_along, outputs_along_stored
 from lattice.graphs.graph import Graph
+from lattice.graphs.layouts.incoming import Incoming
 
 Tensor = torch.Tensor
 
@@ -147,13 +148,21 @@ def trace_best(scores: Tensor, learned: Tensor | None, call: Call, counts: bool)
     graphs = () if sweeper.given.graphs is None else sweeper.given.distinct_graphs()
     tracer = HubTracer(sweeper.backend, graphs) if any(map(has_hubs, graphs)) else sweeper.backend
     total, taken, first = best_path_within_budget(tracer, sweeper.sweep, incoming)
-    labels, states, arcs = (
-        part.expand(size, -1).gather(1, taken.clamp(min=0)).masked_fill_(taken < 0, -1)
-        for part in (incoming.label, incoming.dst, incoming.number)
-    )
+    labels, states, arcs = _fields_along(incoming, taken)
     counted = total.new_empty(size, 0)
     if counts and weights is not None:
         visited = torch.cat([first[:, None], states], 1)
         last = visited.gather(1, call.lengths.clamp(0, steps)[:, None])[:, 0]
         counted = weights.path_counts(first, last, arcs)
     return Decoded(total, labels, states, arcs, first, counted)
+
+
+def _fields_along(incoming: Incoming, taken: Tensor) -> list[Tensor]:
+    """Return the label, `dst` and number of the [B, T] arcs `taken`, and -1 where that is -1."""
+    (graphs, arcs), missing = incoming.label.shape, taken >> 63  # -1 has all bits set.
+    first = torch.arange(graphs, device=taken.device)[:, None]
+    place = taken.clamp(min=0).add_(first, alpha=arcs).flatten()
+    return [
+        part.flatten().index_select(0, place).view(taken.shape).bitwise_or_(missing)
+        for part in (incoming.label, incoming.dst, incoming.number)
+    ]

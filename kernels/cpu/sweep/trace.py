@@ -16,11 +16,14 @@ import numpy as np
 from lattice.kernels.cpu.arrays import Array
 from lattice.kernels.cpu.jit import inline
 from lattice.kernels.cpu.plan.plan import Plan
-from lattice.kernels.cpu.simd.memory import read
+from lattice.kernels.cpu.simd.memory import prefetch, read
 from lattice.kernels.cpu.sweep.constants import BAND, LANES, SPAN, numbers
 from lattice.kernels.cpu.sweep.task import Scratch, Task, TraceTask, row_number
 from lattice.kernels.cpu.sweep.window import Bounds, window
 from lattice.kernels.cpu.threads import is_stopped
+
+_ROWS_AHEAD = 12
+"""On a band a path moves slowly, so its part of a row can be prefetched this many steps early."""
 
 
 class Tracer(NamedTuple):
@@ -28,6 +31,7 @@ class Tracer(NamedTuple):
 
     task: TraceTask
     sequence: int
+    graph: int
     scores: Array  # flat
     first_frame: int  # where the sequence's scores begin
     step_stride: int
@@ -45,16 +49,20 @@ def trace_back(
         if not math.isfinite(task.total[sequence]) or wanted.first[sequence] >= 0:
             continue  # It has no path, or it fills a spare lane and has been traced already.
         first_frame = sequence * scores.batch_stride
-        tracer = Tracer(wanted, sequence, scores.flat, first_frame, scores.step_stride)
+        graph = sequence % len(wanted.first_arc)
+        tracer = Tracer(wanted, sequence, graph, scores.flat, first_frame, scores.step_stride)
         step, final = task.lengths[sequence], task.final[sequence % len(task.final)]
         row = plan.margin + row_number(keep_every, step) * scratch.row_size + lane
         state = best_end(alpha, row, window(bounds, step), plan.state, base, final)
         while step > 0 and state >= 0 and not is_stopped(scratch.counter):
-            end, step = step, (step - 1) // keep_every * keep_every
-            row = plan.margin + row_number(keep_every, step) * scratch.row_size + lane
-            if BAND:
+            if BAND and keep_every > 1:
+                end, step = step, (step - 1) // keep_every * keep_every
+                row = plan.margin + row_number(keep_every, step) * scratch.row_size + lane
                 state = cross_cone(tracer, (step, end), state, alpha[row:], bounds, scratch.raw)
-            else:
+            else:  # The sweep has set all that a state within its window reads.
+                step, row = step - 1, row - scratch.row_size
+                if BAND:
+                    prefetch(alpha, row - _ROWS_AHEAD * scratch.row_size + state - 2)
                 state = step_back(tracer, step, state, alpha, row)
         wanted.first[sequence] = state
         if state < 0:  # This happens only where a NaN and a huge mask have cancelled.
@@ -81,8 +89,7 @@ def best_end(
 @inline
 def best_arc(tracer: Tracer, step: int, state: int, alpha: Array, row: int) -> tuple[int, float]:
     """Return the first best arc into `state`, or -1, and its key. `row` is alpha at `step`."""
-    task, sequence = tracer.task, tracer.sequence
-    graph = sequence % len(task.first_arc)
+    task, sequence, graph = tracer.task, tracer.sequence, tracer.graph
     frame = tracer.first_frame + step * tracer.step_stride
     best, top = -1, -math.inf
     for arc in range(task.first_arc[graph, state], task.first_arc[graph, state + 1]):
@@ -103,7 +110,7 @@ def step_back(tracer: Tracer, step: int, state: int, alpha: Array, row: int) -> 
     task, sequence = tracer.task, tracer.sequence
     arc, _ = best_arc(tracer, step, state, alpha, row)
     task.arcs[sequence, step] = arc
-    src: int = task.src[sequence % len(task.src), arc] if arc >= 0 else -1
+    src: int = task.src[tracer.graph, arc] if arc >= 0 else -1
     return src
 
 
