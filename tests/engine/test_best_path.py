@@ -98,6 +98,20 @@ def test_larger_graphs_give_the_very_paths_of_the_reference(
     assert found[1:] == expected[1:]
 
 
+@combinations(**STRUCTURES, budget=(math.inf, 20_000), dtype=(torch.float32, torch.float64))
+def test_scores_whose_steps_lie_side_by_side(layout, by_state, budget, dtype):
+    graphs = random_batch(layout, 7, 40, 21, by_state=by_state)
+    scores, lengths = torch.randn(7, 21, 67, dtype=dtype).mT, [67, 64, 63, 57, 8, 7, 0]
+    for own, length in zip(scores, lengths, strict=True):
+        own[length:] = math.nan
+    expected = found_on("reference", scores, graphs, lengths)
+    with memory_budget(budget):
+        found = found_on("cpu", scores, graphs, lengths)
+    assert expected[0][:4].isfinite().any()
+    assert torch.equal(found[0], expected[0])
+    assert found[1:] == expected[1:]
+
+
 def test_more_arcs_into_a_state_than_a_tile_holds(backend):
     arcs = [(src, 0, src % 2) for src in range(300)]
     graph = Graph.from_arcs(arcs, start=range(300), final=[0], output_labels=range(300))

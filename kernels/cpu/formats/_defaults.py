@@ -28,6 +28,9 @@ NEEDS_TIDYING = False
 TAKES_FANS = False
 """Whether arcs cost so little beside a gather that `plan/fans.py` pays. It needs a shared graph."""
 
+TAKES_TILES = False
+"""Whether a step costs so little beside a gather that `sweep/tiles.py` pays. It needs 8 lanes."""
+
 PLAIN_PARTS = 0
 """The vectors in a value of `sweep/plain.py`; 0 if the format takes no such steps."""
 

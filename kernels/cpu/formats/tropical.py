@@ -25,6 +25,7 @@ __all__ = ["broadcast", "gather", "load", "select", "shifted_down", "shifted_up"
 LANES = 8
 DTYPE = np.float64
 PARTS = 1
+TAKES_TILES = True
 
 
 def serves(sweep: Sweep) -> bool:

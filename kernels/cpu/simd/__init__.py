@@ -22,6 +22,7 @@ from lattice.kernels.cpu.simd.operations import (
     smaller,
     splat,
     sum_of_lanes,
+    transposed,
     unzip,
     zip_lanes,
 )
@@ -44,6 +45,7 @@ __all__ = [
     "smaller",
     "splat",
     "sum_of_lanes",
+    "transposed",
     "unzip",
     "zip_lanes",
 ]

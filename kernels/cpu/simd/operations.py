@@ -89,6 +89,30 @@ def unzip(typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def transposed(typing: Any, vectors: Any) -> Any:
+    """Return four vectors of eight lanes, given a tuple of eight vectors of four."""
+    result = types.UniTuple(Vector(vectors.dtype.dtype, 8), 4)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def mixed(one: Any, other: Any, first: int, lanes: list[int]) -> Any:
+            """Both halves are treated alike, which takes one instruction."""
+            both = [first + half + each for half in (0, 4) for each in lanes]
+            return builder.shuffle_vector(one, other, lane_numbers(both))
+
+        given = cgutils.unpack_tuple(builder, args[0])
+        a, b, c, d = (
+            builder.shuffle_vector(*given[at::4], lane_numbers(range(8))) for at in range(4)
+        )
+        parts = []
+        for pair in 0, 2:
+            ab, cd = mixed(a, b, pair, [0, 8, 1, 9]), mixed(c, d, pair, [0, 8, 1, 9])
+            parts += [mixed(ab, cd, first, [0, 1, 8, 9]) for first in (0, 2)]
+        return context.make_tuple(builder, result, parts)
+
+    return result(vectors), emit
+
+
+@intrinsic
 def select(typing: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
     """Return `chosen` in the lanes of `mask`, and `otherwise` in the rest."""
     vector = common_vector(chosen, otherwise)

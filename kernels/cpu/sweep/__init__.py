@@ -8,6 +8,7 @@
 | `forward.py`, `backward.py`, `trace.py` | The loops over the steps |
 | `window.py` | Which states a step must visit |
 | `frames.py` | A frame's scores on their way in, and its posteriors on their way out |
+| `tiles.py` | Several frames at once, from scores whose steps lie side by side |
 | `pull.py`, `plain.py` | One step along the arcs |
 | `shares.py` | The backward step's posteriors and counts |
 | `rows.py`, `logs.py` | Other passes over a row, and its conversion from and to logs |

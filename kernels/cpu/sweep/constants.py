@@ -21,6 +21,9 @@ BY_STATE = False
 FANS = False
 """Whether each block begins with the slots of `plan/fans.py`."""
 
+TILES = False
+"""Whether scores whose steps lie side by side are read by `tiles.py`."""
+
 HAS_TO_LOGS = False
 """Whether the format can turn all lanes of a value into logs at once."""
 

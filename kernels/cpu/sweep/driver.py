@@ -143,9 +143,10 @@ def run(
         )
 
     steps = longest if request.posteriors.size else 0
+    in_tiles = variant.TILES and not steps and task.scores.step_stride == 1
 
     def work(counter: Array) -> None:
-        scratch = make_scratch(plan, variant, alpha_rows, cone_size, steps, counter)
+        scratch = make_scratch(plan, variant, alpha_rows, cone_size, steps, in_tiles, counter)
         variant.work_on_items(plan, task, backward_task, trace_task, scratch)
 
     arcs = len(plan.arcs.weight[0]) // (2 * len(plan.num_states)) * variant.LANES // variant.SPAN

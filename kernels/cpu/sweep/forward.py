@@ -7,7 +7,7 @@ from lattice.kernels.cpu.arrays import Array
 from lattice.kernels.cpu.jit import inline
 from lattice.kernels.cpu.plan.plan import Plan
 from lattice.kernels.cpu.simd import memory
-from lattice.kernels.cpu.sweep.constants import BAND, BY_STATE, LANES, SPAN, numbers
+from lattice.kernels.cpu.sweep.constants import BAND, BY_STATE, LANES, SPAN, TILES, numbers
 from lattice.kernels.cpu.sweep.frames import point_at_frames, read_frame
 from lattice.kernels.cpu.sweep.logs import Order, load_logs, store_logs
 from lattice.kernels.cpu.sweep.plain import pull_by_state
@@ -17,10 +17,12 @@ from lattice.kernels.cpu.sweep.task import (
     FINAL_ROW,
     FIXED_ROWS,
     LEAKED_ROW,
+    TILE_STEPS,
     Scratch,
     Task,
     row_number,
 )
+from lattice.kernels.cpu.sweep.tiles import read_tile
 from lattice.kernels.cpu.sweep.window import Bounds, window
 from lattice.kernels.cpu.threads import is_stopped
 
@@ -70,6 +72,7 @@ def forward(plan: Plan, task: Task, scratch: Scratch, sequences: Array) -> tuple
 
     low, high = window(bounds, 0)
     total = numbers.zero()
+    tiled = steps - steps % TILE_STEPS if TILES and frame.tile_stride else 0  # Tiles are whole.
     for step in range(steps + 1):
         ending = memory.load(scratch.lengths, 0, LANES) == step
         if task.edge.size and not task.keep_every:
@@ -103,11 +106,14 @@ def forward(plan: Plan, task: Task, scratch: Scratch, sequences: Array) -> tuple
         clear_around(rows, row, low, high, next_low - reach, next_high + reach)
         low, high, origin = next_low, next_high, row
         row = plan.margin + row_number(task.keep_every, step + 1) * scratch.row_size
-        move = Step(
-            origin, row, plan.margin, base, low, high, forward=True, frame=step * frame.stride
-        )
+        table = step * frame.stride + (step % TILE_STEPS * frame.tile_stride if TILES else 0)
+        move = Step(origin, row, plan.margin, base, low, high, forward=True, frame=table)
         point_at_frames(task.scores, task.lengths, sequences, step, frame.begins)
-        read_frame(task.scores, task.score_changes, graph, columns.users[graph], move, frame)
+        if TILES:  # noqa: SIM102 (Numba drops the branch only if this test stands alone.)
+            if step < tiled and step % TILE_STEPS == 0:
+                read_tile(task.scores, graph, columns.users[graph], bounds, step, frame)
+        if step >= tiled:
+            read_frame(task.scores, task.score_changes, graph, columns.users[graph], move, frame)
         if BY_STATE:
             pull_by_state(rows, scratch.plain, arcs, move, frame.table, columns.in_table)
         else:

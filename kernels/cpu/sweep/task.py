@@ -16,6 +16,9 @@ LEAKED_ROW = 1  # alpha after the leak, where alpha before it is needed again
 WORKING_ROWS = 2  # two rows used in turn, for beta or for the steps of alpha that are not kept
 FIXED_ROWS = 4
 
+TILE_STEPS = 8
+"""The frames that `tiles.py` reads at once."""
+
 _MOST_KEPT = 80 * 2**10
 """Up to this many numbers of converted scores stay in the cache, and are not converted again."""
 
@@ -79,6 +82,7 @@ class Frame(NamedTuple):
 
     table: Values  # [(blocks of columns + 2) * LANES] the scores, in the number format
     stride: int  # from one step's table to the next, if all are kept for the backward sweep; else 0
+    tile_stride: int  # likewise, if there is a table for each step of a tile; else 0
     sums: Array  # `Columns.copies` such tables of the posteriors, before they are normalised
     begins: Array  # [LANES] int64: where each sequence's frame begins in the scores or posteriors
     log_scale: Array  # [LANES] float64: the log of the scale that each sequence's row shares
@@ -105,7 +109,13 @@ def row_number(keep_every: int, step: int) -> int:
 
 
 def make_scratch(
-    plan: Plan, variant: ModuleType, alpha_rows: int, cone_size: int, steps: int, counter: Array
+    plan: Plan,
+    variant: ModuleType,
+    alpha_rows: int,
+    cone_size: int,
+    steps: int,
+    in_tiles: bool,
+    counter: Array,
 ) -> Scratch:
     """Allocate one thread's memory. `steps` is the length of a backward sweep, or 0."""
     lanes, parts, dtype = variant.LANES, variant.numbers.PARTS, variant.numbers.DTYPE
@@ -119,7 +129,8 @@ def make_scratch(
     # A format whose rows share a scale takes each frame's out in both sweeps.
     is_kept = 0 < steps * size * parts <= _MOST_KEPT and not variant.numbers.SHARES_A_SCALE
     first_table = stored + size * plan.columns.copies
-    memory = borrowed(first_table + parts * size * (steps if is_kept else 1), dtype)
+    frames = steps if is_kept else TILE_STEPS if in_tiles else 1
+    memory = borrowed(first_table + parts * size * frames, dtype)
     memory[stored:].fill(0)
     rows = _divided(memory[:stored], row_arrays)
     sums, table = memory[stored:first_table], memory[first_table:]
@@ -131,7 +142,9 @@ def make_scratch(
         for part in plain:
             part.fill(0)
     tables = _divided(table, 1 if in_pairs else parts)
-    frame = Frame(tables, size * is_kept, sums, np.zeros(lanes, np.int64), log_scale)
+    frame = Frame(
+        tables, size * is_kept, size * in_tiles, sums, np.zeros(lanes, np.int64), log_scale
+    )
     return Scratch(rows, row_size, plain, frame, raw, lengths, counter)
 
 

@@ -13,12 +13,13 @@ from lattice.kernels.cpu.sweep import (
     pull,
     rows,
     shares,
+    tiles,
     trace,
     window,
     work,
 )
 
-_SOURCE = pull, plain, shares, rows, logs, frames, window, forward, backward, trace, work
+_SOURCE = pull, plain, shares, rows, logs, frames, window, tiles, forward, backward, trace, work
 
 
 @functools.cache
@@ -32,6 +33,7 @@ def variant_for(numbers: ModuleType, layout: str, by_state: bool) -> ModuleType:
         ACROSS=layout == "shared",
         BY_STATE=by_state,
         FANS=numbers.TAKES_FANS and layout == "sparse" and by_state,
+        TILES=numbers.TAKES_TILES and layout != "shared",
         HAS_TO_LOGS=hasattr(numbers, "to_logs"),
         LANES=numbers.LANES,
         SPAN=1 if layout == "shared" else numbers.LANES,
