@@ -199,6 +199,8 @@ def tiled_sweep(
         left -= 1
         if numbers.SHARES_A_SCALE:  # There is no point in going on with a try that has failed.
             left = tl.where(uniform(tl.abs(scale) < INFINITY), left, -1)
+    if numbers.SHARES_A_SCALE:  # Such a try leaves the loop while its row is being written.
+        tl.debug_barrier()
 
     if PART == FIRST_HALF:
         tiled_rows.store_scale(row, tl.where(tl.abs(scale) < INFINITY, row_scale, scale), numbers)

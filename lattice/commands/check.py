@@ -124,7 +124,10 @@ def run(options: argparse.Namespace) -> int:
         print(f"{backend}: {backends[backend][1] if backend in backends else 'torch finds no GPU'}")
     if options.backend is not None and options.backend not in backends:
         return 1
-    print("\n| Forward plus backward | Back end | Value's error | Gradient's error ", end="")
+    print(
+        "\n| Forward plus backward | Back end | Value's error | Gradient's error, beyond rounding ",
+        end="",
+    )
     print(f"| First call, s | Best, ms | Result |\n{'|---' * 7}|", flush=True)
     failures = 0
     for backend in [options.backend] if options.backend else reversed(backends):

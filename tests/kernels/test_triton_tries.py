@@ -94,3 +94,11 @@ def test_only_a_sequence_out_of_range_is_swept_again(by_state):
     scores[2, 3, 1] = -1000
     assert idle < everything / 50
     assert second_try(scores) - idle == pytest.approx((everything - idle) / 4, rel=0.05)
+
+
+@pytest.mark.slow
+def test_a_try_that_fails_between_checkpoints():
+    graph, scores = denominator(by_state=True), torch.randn(1, 7, CLASSES)
+    scores[0, 2, 3] = -1e4
+    with memory_budget(1):
+        compare(scores, graph, None, 1e-3)

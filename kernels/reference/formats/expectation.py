@@ -34,10 +34,7 @@ def plus_by(values: torch.Tensor, group: torch.Tensor, size: int) -> torch.Tenso
     sums = log.plus_by(values.real, group, size)
     shares = log.share(values.real, sums.gather(1, group))
     # The shares add up to 1 only as precisely as the logs are known, which falls as those grow.
-    mean, mass = (
-        torch.zeros_like(sums).scatter_add(1, group, each)
-        for each in (shares * values.imag, shares)
-    )
+    mean, mass = (log.sums_by(each, group, size) for each in (shares * values.imag, shares))
     return _pair(sums, mean / mass)
 
 

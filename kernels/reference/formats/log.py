@@ -25,7 +25,14 @@ def plus_by(values: torch.Tensor, group: torch.Tensor, size: int) -> torch.Tenso
     top = values.new_full((len(values), size), ZERO).scatter_reduce(1, group, values, "amax")
     top = torch.where(top == ZERO, 0.0, top)
     shares = (values - top.gather(1, group)).exp()
-    return top + torch.zeros_like(top).scatter_add(1, group, shares).log()
+    return top + sums_by(shares, group, size).log()
+
+
+def sums_by(numbers: torch.Tensor, group: torch.Tensor, size: int) -> torch.Tensor:
+    """As `plus_by`, for plain numbers."""
+    if size == 1:  # On a GPU, a scatter adds in no fixed order. A leak's gradient comes this way.
+        return numbers.sum(1, keepdim=True)
+    return numbers.new_zeros(len(numbers), size).scatter_add(1, group, numbers)
 
 
 def share(paths: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
