@@ -79,7 +79,7 @@ def kernels(name: str) -> Backend:
     try:
         return cast(Backend, importlib.import_module(f"lattice.kernels.{name}"))
     except ModuleNotFoundError as error:
-        if error.name != "triton":
+        if str(error.name).partition(".")[0] != "triton":
             raise
         raise RuntimeError(
             "the triton back end needs Triton, which comes with torch's GPU builds for Linux. "
