@@ -14,6 +14,8 @@ from typing import Any
 
 from numba.core import caching, serialize
 
+from lattice.kernels.loading import collection_paused
+
 _NO_SPACE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
@@ -31,7 +33,7 @@ class _OptionalCache(caching.FunctionCache):  # type: ignore[misc]
         self._cache_file: Any = _CheckedFiles(self._cache_file)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception), collection_paused():
             return super().load_overload(signature, context)
         return None
 

@@ -1,7 +1,6 @@
 """How functions are handed to Numba: options, the disk cache, and variants of one source."""
 
 import functools
-import gc
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
@@ -11,12 +10,13 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba import extending
-from numba.core import compiler
+from numba.core import compiler, registry
 
 from lattice.graphs.layouts import sparse
 from lattice.kernels import interface
 from lattice.kernels.cpu.cache import cache_on_disk
 from lattice.kernels.cpu.helpers import as_helper
+from lattice.kernels.loading import collection_paused
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -26,14 +26,8 @@ class _Announced(compiler.Compiler):  # type: ignore[misc]
 
     def compile_extra(self, function: Callable[..., Any]) -> Any:
         _announce()
-        # Compiling makes millions of objects, and each full collection would visit torch's too.
-        was_collecting = gc.isenabled()
-        gc.disable()
-        try:
+        with collection_paused():
             return super().compile_extra(function)
-        finally:
-            if was_collecting:
-                gc.enable()
 
 
 @functools.cache
@@ -44,6 +38,12 @@ def _announce() -> None:
         "score type takes some seconds, and is then cached on disk. "
         "`python -m lattice compile` does it ahead of time."
     )
+
+
+def has_feature(name: str) -> bool:
+    """Return whether Numba compiles for a processor with this feature, by LLVM's name for it."""
+    *_, features = registry.cpu_target.target_context.codegen().magic_tuple()
+    return f"+{name}" in features.split(",")
 
 
 def inline(function: Function) -> Function:

@@ -11,6 +11,7 @@ import torch
 
 from lattice._checks import one_of
 from lattice.kernels.interface import Backend, FusingBackend
+from lattice.kernels.loading import collection_paused
 
 
 class _Choice(threading.local):
@@ -77,7 +78,8 @@ def fusing_kernels(name: str) -> FusingBackend | None:
 def kernels(name: str) -> Backend:
     """Import a back end, on first use."""
     try:
-        return cast(Backend, importlib.import_module(f"lattice.kernels.{name}"))
+        with collection_paused():
+            return cast(Backend, importlib.import_module(f"lattice.kernels.{name}"))
     except ModuleNotFoundError as error:
         if str(error.name).partition(".")[0] != "triton":
             raise

@@ -17,13 +17,22 @@ from lattice.kernels.cpu.dense import counts, product
 from lattice.kernels.cpu.dense.counts import BLOCK, count_block, pack_block
 from lattice.kernels.cpu.dense.logs import TRUSTED, arrivals, sum_arrivals
 from lattice.kernels.cpu.dense.product import Rows, multiply
-from lattice.kernels.cpu.dense.task import LANES, PANEL, Scratch, Shares, Task, own, row_of
+from lattice.kernels.cpu.dense.task import (
+    LANES,
+    PANEL,
+    REGISTER,
+    Scratch,
+    Shares,
+    Task,
+    own,
+    row_of,
+)
 from lattice.kernels.cpu.jit import inline, specialise
 from lattice.kernels.cpu.simd.exponential import exp_double
 from lattice.kernels.cpu.simd.memory import load, read, store, write
 from lattice.kernels.cpu.threads import is_stopped
 
-_SINGLE = specialise([product, counts], "single", LANES=2 * LANES, PANEL=2 * PANEL)
+_SINGLE = specialise([product, counts], "single", REGISTER=2 * REGISTER, PANEL=2 * PANEL)
 _pack_single, _count_single = _SINGLE.pack_block, _SINGLE.count_block
 
 _LARGEST_SINGLE = 2.0**64

@@ -14,12 +14,12 @@ from lattice.kernels.cpu.simd.memory import load, read, store, write
 
 
 @inline
-def pack_weights(task: Task, graph: int, matrix: Array, width: int) -> None:
+def pack_weights(task: Task, graph: int, matrix: Array) -> None:
     """Put a graph's weights in `matrix`, in panels, as `load_logs` gives them."""
     _, states, entered = task.weight.shape
     for state in range(states):
         begin = (graph * states + state) * entered
-        for column in range(0, width, LANES):
+        for column in range(0, states + -states % PANEL, LANES):
             weight = load_logs(task.weight, begin + column, entered - column)
             store(matrix, panel_place(column, states) + state * PANEL, weight)
 
@@ -31,7 +31,7 @@ def prepare(task: Task, scratch: Scratch, graph: int) -> None:
     A column with NaN or `+inf` becomes zeros, so its state is always done in logs.
     """
     _, states, entered = task.weight.shape
-    pack_weights(task, graph, scratch.matrix, scratch.width)
+    pack_weights(task, graph, scratch.matrix)
     for column in range(0, scratch.width, LANES):
         top, at = simd.splat(-math.inf, LANES), panel_place(column, states)
         for place in range(at, at + states * PANEL, PANEL):

@@ -20,6 +20,7 @@ from lattice.kernels.cpu.dense.task import (
     Task,
     load_logs,
     make_task,
+    matrix_size,
     own,
     padded,
     read_frame,
@@ -95,7 +96,7 @@ def _run(task: Task, trace: _Trace = _NO_TRACE, affordable_rows: float = math.in
             group=group,
             kept=kept,
             row_mask=-1 if keeps_rows else 1,
-            matrix=aligned(1, width * states, np.float64)[0],
+            matrix=aligned(1, matrix_size(states, states), np.float64)[0],
             alpha=aligned(1, group * kept * width, np.float64)[0],
             frame=np.empty(width),
         )
@@ -115,7 +116,7 @@ def _work_on_groups(task: Task, trace: _Trace, scratch: _Scratch) -> None:
         sequences = task.order[ticket * scratch.group : (ticket + 1) * scratch.group]
         if prepared != own(task.weight, sequences[0]):
             prepared = own(task.weight, sequences[0])
-            pack_weights(task, prepared, scratch.matrix, len(scratch.frame))
+            pack_weights(task, prepared, scratch.matrix)
         _forward(task, trace, scratch, sequences)
 
 

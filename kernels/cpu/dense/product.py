@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from lattice.kernels.cpu import simd
 from lattice.kernels.cpu.arrays import Array
-from lattice.kernels.cpu.dense.task import LANES, PANEL, TILE
+from lattice.kernels.cpu.dense.task import PANEL, REGISTER, TILE
 from lattice.kernels.cpu.jit import inline
 from lattice.kernels.cpu.simd.memory import load, read, store
 
@@ -37,9 +37,9 @@ def multiply(
     shape: tuple[int, int, int],  # the rows of `left`, its columns, and those of `right`
     of_logs: bool,  # whether to add in place of multiplying, and take maxima in place of sums
 ) -> None:
-    """Write the product of `left` and `right` to `out`."""
+    """Write the product of `left` and `right` to `out`, whose rows hold whole registers."""
     (rows, depth, columns), values, stride = shape, left.array, left.stride
-    nothing = simd.convert(simd.splat(-math.inf if of_logs else 0.0, LANES), right.dtype)
+    nothing = simd.convert(simd.splat(-math.inf if of_logs else 0.0, REGISTER), right.dtype)
     zeros = nothing, nothing, nothing
     for column in range(0, columns, PANEL):
         panel = column * depth
@@ -53,34 +53,36 @@ def multiply(
                 second = _plus_times(second, read(values, at + stride), weights, of_logs)
                 third = _plus_times(third, read(values, at + 2 * stride), weights, of_logs)
                 fourth = _plus_times(fourth, read(values, at + 3 * stride), weights, of_logs)
-            _store_panel(out, row, column, first)
-            _store_panel(out, row + 1, column, second)
-            _store_panel(out, row + 2, column, third)
-            _store_panel(out, row + 3, column, fourth)
+            _store_panel(out, row, column, columns, first)
+            _store_panel(out, row + 1, column, columns, second)
+            _store_panel(out, row + 2, column, columns, third)
+            _store_panel(out, row + 3, column, columns, fourth)
         for row in range(rows - rows % TILE, rows):
             sums = zeros
             for inner in range(depth):
                 simd.keep_rolled()
                 factor = read(values, left.at + row * stride + inner * pitch)
                 sums = _plus_times(sums, factor, _load_panel(right, panel + inner * PANEL), of_logs)
-            _store_panel(out, row, column, sums)
+            _store_panel(out, row, column, columns, sums)
 
 
 @inline
 def _load_panel(array: Array, at: int) -> tuple[Any, Any, Any]:
     return (
-        load(array, at, LANES),
-        load(array, at + LANES, LANES),
-        load(array, at + 2 * LANES, LANES),
+        load(array, at, REGISTER),
+        load(array, at + REGISTER, REGISTER),
+        load(array, at + 2 * REGISTER, REGISTER),
     )
 
 
 @inline
-def _store_panel(out: Rows, row: int, column: int, values: tuple[Any, Any, Any]) -> None:
+def _store_panel(out: Rows, row: int, column: int, columns: int, values: Any) -> None:
     at = out.at + row * out.stride + column
     store(out.array, at, values[0])
-    store(out.array, at + LANES, values[1])
-    store(out.array, at + 2 * LANES, values[2])
+    if column + REGISTER < columns:
+        store(out.array, at + REGISTER, values[1])
+    if column + 2 * REGISTER < columns:
+        store(out.array, at + 2 * REGISTER, values[2])
 
 
 @inline

@@ -16,6 +16,7 @@ from lattice.kernels.cpu.dense.task import (
     Shares,
     Task,
     make_task,
+    matrix_size,
     own,
     padded,
     run_in_groups,
@@ -95,8 +96,9 @@ def _run(task: Task, shares: Shares, affordable_rows: float) -> None:
     width, kept = padded(states), int(task.lengths[task.order[0]]) + 1 if keeps_rows else 2
 
     def work(counter: Array, group: int) -> None:
-        matrix, transposed = aligned(2, width * states, np.float64)
-        alpha, sums, logs = aligned(3, group * kept * width, np.float64)
+        matrix, transposed = aligned(2, matrix_size(states, states), np.float64)
+        alpha, sums = aligned(2, group * kept * width, np.float64)
+        (logs,) = aligned(1, group * kept * width, np.float64)  # Apart, as it is seldom touched.
         has_logs, drop = np.empty((2, group * kept))
         product, extra = aligned(2, group * width, np.float64)
         (block,) = aligned(1, block_size(width, kept), np.float64)
@@ -106,7 +108,7 @@ def _run(task: Task, shares: Shares, affordable_rows: float) -> None:
             kept=kept,
             row_mask=-1 if keeps_rows else 1,
             matrix=matrix,
-            transposed=transposed[: width * entered * keeps_rows],
+            transposed=transposed[: matrix_size(entered, states) * keeps_rows],
             shift=np.empty(width),
             alpha=alpha,
             sums=sums,

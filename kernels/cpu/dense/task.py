@@ -10,12 +10,15 @@ import torch
 from lattice.graphs.layouts.dense import Dense
 from lattice.kernels.cpu import simd, threads
 from lattice.kernels.cpu.arrays import Array, flat, packed
-from lattice.kernels.cpu.jit import inline
+from lattice.kernels.cpu.jit import has_feature, inline
 from lattice.kernels.cpu.simd.memory import load, load_part, read, store, write
 from lattice.kernels.interface import Sweep
 
 LANES = 4
-PANEL = 3 * LANES
+REGISTER = 8 if has_feature("avx512f") else 4
+"""The float64 numbers in a register. A product's results are the same for either."""
+
+PANEL = 3 * REGISTER
 """The columns of a matrix that a product holds in registers at once."""
 
 TILE = 4
@@ -24,7 +27,7 @@ TILE = 4
 _CACHED_SLOTS = 2**14
 """A matrix of this size stays in the cache, so a group of more than `TILE` would gain nothing."""
 
-_LARGEST_GROUP = 16
+_LARGEST_GROUP = 32
 
 
 class Task(NamedTuple):
@@ -59,16 +62,16 @@ class Shares(NamedTuple):
 class Scratch(NamedTuple):
     """One thread's memory, for a group of R sequences that share a graph: its members.
 
-    P is S rounded up to whole panels. Each member has K rows: one for each step, or two that take
-    turns. A row's values are relative to its `offset`, a whole number that adds up exactly.
+    P is S rounded up to whole registers. Each member has K rows: one for each step, or two that
+    take turns. A row's values are relative to its `offset`, a whole number that adds up exactly.
     """
 
     counter: Array
     width: int  # P
     kept: int  # K
     row_mask: int  # step & row_mask is the step's row
-    matrix: Array  # [P / PANEL, S, PANEL]: exp(weight - shift)
-    transposed: Array  # [P / PANEL, E, PANEL]
+    matrix: Array  # [panels, S, PANEL]: exp(weight - shift)
+    transposed: Array  # [panels, E, PANEL]
     shift: Array  # [P]: the largest weight into each state
     alpha: Array  # [R, K, P] probabilities
     sums: Array  # [R, K, P]: the row before times `matrix`. The backward sweep overwrites them.
@@ -113,7 +116,12 @@ def make_task(sweep: Sweep, *, alphas: bool = False, last_alpha: bool = False) -
 
 def padded(states: int) -> int:
     """Return P: the length of a row."""
-    return states + -states % PANEL
+    return states + -states % REGISTER
+
+
+def matrix_size(rows: int, columns: int) -> int:
+    """Return the numbers in a matrix that is stored in whole panels."""
+    return rows * (columns + -columns % PANEL)
 
 
 def run_in_groups(task: Task, work: Callable[[Array, int], None], affordable: float) -> None:
