@@ -7,6 +7,7 @@ Each checkout runs today's workloads in a process of its own. It fails if a row 
 """
 
 import argparse
+import compileall
 import math
 import os
 import re
@@ -105,6 +106,10 @@ def timed_rows(
 
 
 def first_use_rows(checkouts: list[Path], only: str) -> Iterator[tuple[str, list[float]]]:
+    """Both checkouts get the bytecode that an install makes, even if Python would write none."""
+    for each in checkouts:
+        for folder in "lattice", "graphs", "kernels":
+            compileall.compile_dir(each / folder, quiet=1)
     for name, call in first_use.FIRST_CALLS.items():
         if not re.search(only, f"{name}, the first time"):
             continue
