@@ -305,7 +305,8 @@ def test_an_exported_program_follows_its_weights_or_is_refused(strict):
 
     x = torch.zeros(1, 3, 2)
     for is_held in (False, True) if strict else (False,):
-        program = torch.export.export(Model(is_held), (x,), strict=strict).module()
+        model = Model(is_held)  # A program does not keep its model's graphs alive.
+        program = torch.export.export(model, (x,), strict=strict).module()
         program.load_state_dict({"w": torch.ones(4)}, assign=True)
         torch.testing.assert_close(program(x), total_score(x, G) + 3)
     if not strict:

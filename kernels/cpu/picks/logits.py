@@ -126,7 +126,7 @@ def _is_reserved(values: Tensor, shape: GradientShape) -> bool:
     """Return whether `values` begin a storage that can hold the gradient, in the same order."""
     needed = math.prod(shape.sizes) * shape.dtype.itemsize
     ordered = values.transpose(0, 1) if shape.time_major else values
-    return (
+    return bool(
         ordered.is_contiguous()
         and values.storage_offset() == 0
         and values.nbytes <= needed <= values.untyped_storage().nbytes()
