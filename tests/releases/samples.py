@@ -73,6 +73,11 @@ def make_samples():
         Path(folder, "lm.arpa").write_text(ARPA)
         lm = decode.LanguageModel(Path(folder, "lm.arpa"))
     letters = decode.ctc_decoder("|-nosy", lm, blank=1, lm_weight=0.25, unknown_score=-0.5)
+    late = losses.LFMMILoss(plain)
+    late.den_graph = plain.replace(start=torch.nn.Parameter(numbers(2)))
+    frozen = plain.replace(weight=torch.nn.Parameter(numbers(4), requires_grad=False))
+    moves = torch.nn.Parameter(numbers(6, 6))
+    listed = [0, 0, 1], [0, 1, 1], [[0, 1, 2], [3, 3, 1]], table[:, :3]
     return {
         "graph": plain,
         "graph with symbols, outputs, a leak and an epsilon": named,
@@ -80,6 +85,11 @@ def make_samples():
         "batch": GraphBatch([named, learned]),
         "batch from a topology": graphs.topologies.ctc().expand([[1, 2], [2, 0]], [2, 1]),
         "Markov chain": graphs.markov_chain(numbers(3, 3), numbers(3)),
+        "learned Markov chain": graphs.markov_chain(moves, final=-moves[0]),
+        "Markov chain for each": graphs.markov_chain(numbers(2, 6, 6), numbers(6)),
+        "batch from arcs": GraphBatch.from_arcs(*listed, start=0, final=[[1], [0]]),
+        "batch from a learned topology": topology.expand([[1, 2], [2, 0]], [2, 1]),
+        "graph with computed weights": plain.replace(weight=table[0].tanh()),
         "symbols": graphs.SymbolTable({"x": 3, "y": 0}, epsilon="-"),
         "topology": graphs.topologies.hmm(2, skips=True),
         "topology with learned weights": topology,
@@ -104,6 +114,12 @@ def make_samples():
         "GaussianCTCLoss": losses.GaussianCTCLoss(2.0, valueless_label=2),
         "TopologyLoss": losses.TopologyLoss(topology, "none"),
         "LFMMILoss": losses.LFMMILoss(learned, 0.01, l2=0.1),
+        "LFMMILoss with a later graph": late,
+        "LFMMILoss with a frozen graph": losses.LFMMILoss(frozen),
+        "fused TopologyLoss": losses.TopologyLoss(topology, fused_log_softmax=True),
+        "HAT": losses.RNNTLoss(0, hat=True),
+        "smoothed SimpleRNNTLoss": losses.SimpleRNNTLoss(0, am_only_scale=0.25),
+        "TDTLoss with omega": losses.TDTLoss([0, 1, 2], 0, omega=1.0),
         "RNNTLoss": losses.RNNTLoss(0, 0.5, variant="modified", fastemit=0.1),
         "JointRNNTLoss": losses.JointRNNTLoss(0, tile_size=4),
         "SimpleRNNTLoss": losses.SimpleRNNTLoss(0, lm_only_scale=0.25),

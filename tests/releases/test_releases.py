@@ -3,6 +3,7 @@
 import inspect
 import json
 import pickle
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -25,7 +26,8 @@ def assert_as_recorded(release, loaded):
     recorded = record(release, "samples")
     for name, sample in loaded.items():
         found = samples.describe(sample)
-        assert found["text"] == recorded[name]["text"], name
+        texts = {re.sub(r"\w+ layout", "", each["text"]) for each in (found, recorded[name])}
+        assert len(texts) == 1, texts  # A layout is never stored.
         assert found["numbers"] == pytest.approx(recorded[name]["numbers"], abs=1e-11), name
 
 
