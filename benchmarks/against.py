@@ -1,6 +1,6 @@
 """Every timed row of `make bench`, in turns with another checkout, such as the last release.
 
-    git archive 3fc1be4 --prefix=old/ | tar -x -C build
+    git archive 5e96dbf --prefix=old/ | tar -x -C build
     python -m benchmarks.against build/old
 
 Each checkout runs today's workloads in a process of its own. It fails if a row is 5% slower.

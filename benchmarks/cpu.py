@@ -25,6 +25,7 @@ from benchmarks.measure import (
     row,
     verdict,
 )
+from benchmarks.small import small
 from benchmarks.workloads import Workload, ctc, on_graph, rnnt
 
 LONG_CTC = (4000, 4, 32, 1000)
@@ -167,13 +168,6 @@ def scaling(rounds: int) -> None:
         if memory:
             limit(f"{name}: memory", peak_bytes(work.run) / peak_bytes(base.run), most)
 
-    for fused in True, False:
-        tiny = ctc(50, 1, 32, 10, fused=fused)
-        tiny.check()
-        ours, theirs = best_times([tiny.run, tiny.peers["torch"]], rounds)
-        times = f"{milliseconds(ours)} ms, over torch's {milliseconds(theirs)} ms"
-        limit(f"{tiny.name}: {times}", ours / theirs, 2.5)
-    limit(f"{tiny.name}: ms", ours * 1e3, 0.5)
     name, den = workloads.wsj("den")
     for leak in 1e-5, 0:
         for size in 1, 5:
@@ -242,7 +236,7 @@ def describe_machine() -> str:
 
 
 def main() -> None:
-    every = peers, logits, hmm, scaling, real_size, questions, first_use
+    every = peers, logits, small, hmm, scaling, real_size, questions, first_use
     tables: dict[str, Callable[[int], None]] = {each.__name__: each for each in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(tables), default=list(tables))

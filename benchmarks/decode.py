@@ -27,8 +27,7 @@ from scipy.stats import mannwhitneyu
 
 from benchmarks.measure import best_times, header, milliseconds, row
 from lattice.align import forced_align
-from lattice.decode import Decoder, LanguageModel, ctc_decoder
-from lattice.decode.mwer import word_errors
+from lattice.decode import Decoder, LanguageModel, ctc_decoder, word_errors
 
 MOST_ERRORS, MOST_HOT_ERRORS = 100, 84
 FASTER_THAN = {"ctc-beam-decoder": 3, "flashlight": 30}

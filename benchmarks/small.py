@@ -1,6 +1,5 @@
 """Tiny calls, whose time is Python's, beside their peers. Forward plus backward, checks on."""
 
-import argparse
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -45,7 +44,7 @@ def beside_torchaudio() -> Iterator[tuple[str, Work, Work, float]]:
     aligners = (lambda: forced_align(*frames)), (lambda: theirs.forced_align(*frames))
     yield "`forced_align` T=250 U=60 C=32, over torchaudio", *aligners, 1
     logits = torch.randn(1, 10, 4, 8)
-    batch = [torch.tensor(each, dtype=torch.int32) for each in ([[1, 2, 3]], [10], [3])]
+    batch = torch.tensor([[1, 2, 3]]).int(), torch.tensor([10]).int(), torch.tensor([3]).int()
     yield (
         "RNN-T B=1 T=10 U=3 V=8, over torchaudio",
         trained(lambda x: losses.rnnt_loss(x, *batch), logits),
@@ -70,7 +69,7 @@ def others() -> Iterator[tuple[str, Work, float]]:
         )
         yield f"LF-MMI B=2 T=20, 16 pdfs, numerators as {name}", mmi, 2.5
 
-    targets, *lengths = torch.tensor([[1, 2, 3]]), torch.tensor([10]), torch.tensor([3])
+    targets, lengths = torch.tensor([[1, 2, 3]]), (torch.tensor([10]), torch.tensor([3]))
     tdt = trained(
         lambda x: losses.tdt_loss(x, targets, *lengths, [0, 1, 2, 3, 4]), torch.randn(1, 10, 4, 13)
     )
@@ -116,11 +115,3 @@ def small(rounds: int) -> None:
     own = {file for file in files if file.startswith(str(Path(lattice.__file__).parent))}
     limit("Python calls in that CTC call", len(files), 110)
     limit("lattice's files among them", len(own), 16)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    small(parser.parse_args().rounds)

@@ -3,25 +3,33 @@
 import copy
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
-from typing import Any, cast, overload
+from typing import Any, overload
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
-from lattice._checks import flag
+from lattice._checks import flag, require_known_format
+from lattice._tensors import moved
 from lattice.errors import InputError
-from lattice.graphs.core.building import NoValuesError, Unbuilt, untraced
+from lattice.graphs.core.building import untraced
+from lattice.graphs.expand.periodic import Period
 from lattice.graphs.from_tensors import listed_batch
-from lattice.graphs.graph import FORMAT_VERSION, Graph, check_version, require_graph
-from lattice.graphs.layouts.afresh import Afresh
-from lattice.graphs.layouts.compiled import CompiledBatch, compile_batch
+from lattice.graphs.graph import FORMAT_VERSION, Graph, require_graph
+from lattice.graphs.layouts.band import Band
+from lattice.graphs.layouts.dense import Dense
+from lattice.graphs.layouts.sparse import Sparse
+from lattice.graphs.structure.base import Batch, Target
+from lattice.graphs.structure.of_graphs import OfGraphs
+from lattice.graphs.weights import FIELDS, Watch, late_watch, watch_over
 
 
 class GraphBatch:
-    """A graph for each sequence of a batch, compiled for the kernels.
+    """A graph for each sequence of a batch.
 
-    Queries compile a list of graphs by themselves; build a `GraphBatch` to do that once for many
-    calls. An integer index gives a `Graph`; a slice, a list or a tensor gives a `GraphBatch`.
+    Queries compile a list of graphs at every call, and a `GraphBatch` only once. An integer index
+    gives a `Graph`; a slice, a list or a tensor gives a `GraphBatch`.
 
     >>> loop = Graph.from_arcs([(0, 0, 0)], final=0)
     >>> chain = Graph.from_arcs([(0, 1, 0), (1, 1, 1)], final=1)
@@ -30,28 +38,39 @@ class GraphBatch:
     (2, Graph(2 states, 2 arcs))
     """
 
-    _source: CompiledBatch | Afresh
-    _serves_all = False
-    """Whether its one graph is for every sequence, however many there are."""
+    _batch: Batch
+    _size: int
+    _weights: Tensor | None = None  # of a batch that tensor operations built
+    _watches: Sequence[Watch] = ()  # over those
+    _graphs: Sequence[Graph] | None = None  # of any other batch
+    _learned: Sequence[Graph] = ()  # its distinct graphs, if any has learned weights
+    _serves_all = False  # whether its one graph is for every sequence, however many there are
+    _device = torch.device("cpu")
 
     @untraced
     def __init__(self, graphs: Iterable[Graph]) -> None:
         if not isinstance(graphs, Iterable):
             raise InputError(f"graphs must be a list of Graphs, but is {type(graphs).__name__}")
-        listed = tuple(graphs)
-        for at, graph in enumerate(listed):
-            require_graph(graph, f"graphs[{at}]")
-        try:
-            self._source = compile_batch(listed)
-        except NoValuesError as error:
-            self._source = cast(CompiledBatch, Unbuilt(error))
-        else:
-            self._source.handle()  # It cannot be made while `torch.compile` traces.
+        self._graphs = tuple(graphs)
+        structure, self._learned = _structure_of(self._graphs, "graphs")
+        self._batch, self._size = Batch(structure.with_handle()), len(self._graphs)
 
-    @property
-    def _compiled(self) -> CompiledBatch:
-        source = self._source
-        return source.compiled() if isinstance(source, Afresh) else source
+    @staticmethod
+    def _of(
+        batch: Batch,
+        weights: Tensor | None,
+        size: int | None,
+        watches: Iterable[Watch | None] = (),
+        graphs: Sequence[Graph] | None = None,
+    ) -> "GraphBatch":
+        """Wrap tensors that nobody will change. Without a `size`, one graph serves any batch."""
+        new = GraphBatch.__new__(GraphBatch)
+        new._batch = Batch(batch.structure, batch.labels, batch.sizes, {})
+        new._weights, new._watches = weights, [each for each in watches if each is not None]
+        new._size, new._serves_all, new._graphs = 1 if size is None else size, size is None, graphs
+        if (tensor := batch.sizes if weights is None else weights) is not None:
+            new._device = tensor.device
+        return new
 
     @staticmethod
     def from_arcs(
@@ -81,7 +100,6 @@ class GraphBatch:
             final: likewise.
             validate: whether to check the states and labels, which synchronises a GPU.
 
-        >>> import lattice
         >>> labels = torch.tensor([[0, 0, 1, 1], [2, 2, 0, 0]])
         >>> src, dst = [0, 1, 1, 2], [1, 1, 2, 2]
         >>> batch = GraphBatch.from_arcs(src, dst, labels, start=0, final=[[2], [1]])
@@ -89,88 +107,167 @@ class GraphBatch:
         tensor([[0, 1],
                 [2, 2]])
         """
-        validate = flag(validate, "validate")
-        source, is_one = listed_batch(src, dst, label, weight, start, final, validate)
-        return as_graph_batch(source, serves_all=is_one)
+        given = listed_batch(src, dst, label, weight, start, final, flag(validate, "validate"))
+        batch, weights, size, parts = given
+        return GraphBatch._of(batch, weights, size, [watch_over(weights, *parts)])
 
     def __len__(self) -> int:
-        return self._source.size
+        return self._size
 
     @overload
     def __getitem__(self, index: int) -> Graph: ...
 
     @overload
-    def __getitem__(self, index: slice | Sequence[int] | torch.Tensor) -> "GraphBatch": ...
+    def __getitem__(self, index: slice | Sequence[int] | Tensor) -> "GraphBatch": ...
 
     @untraced
     def __getitem__(self, index: Any) -> "Graph | GraphBatch":
         picked = np.arange(len(self))[index.tolist() if torch.is_tensor(index) else index]
-        graphs = self._compiled.as_graphs()
-        if isinstance(picked, Integral):
-            return graphs[picked]
-        return GraphBatch(graphs[at] for at in picked).to(self._compiled.device)
+        self._check()
+        graphs = self._as_graphs(np.atleast_1d(picked).tolist())
+        return graphs[0] if isinstance(picked, Integral) else GraphBatch(graphs).to(self._device)
 
     @untraced
     def __iter__(self) -> Iterator[Graph]:
-        return iter(self._compiled.as_graphs())
+        self._check()
+        return iter(self._as_graphs(range(len(self))))
+
+    def _check(self) -> None:
+        for watch in self._watches or [*filter(None, [late_watch(self._weights)])]:
+            watch.check(torch.is_grad_enabled())
+
+    def _as_graphs(self, which: Iterable[int]) -> list[Graph]:
+        if self._graphs is not None:
+            return [self._graphs[at] for at in which]
+        *ends, arcs, is_arc = self._batch.structure.listing(self._batch, self._weights)
+        parts = [each.cpu().expand(self._size, *each.shape[1:]) for each in (*ends, is_arc, *arcs)]
+        graphs = []
+        for at in which:
+            size, start, final, is_arc, *fields = (part[at] for part in parts)
+            own = {name: each[is_arc] for name, each in zip(arcs._fields, fields, strict=True)}
+            graphs.append(Graph(**own, start=start[:size], final=final[:size]))
+        return graphs
 
     def to(self, device: torch.device | str | int) -> "GraphBatch":
-        """Return the batch on `device`. The copy is cached."""
-        own = self._compiled.device
-        target = own if device == own else torch.empty(0, device=device).device
-        if target == own:
+        """Return the batch on `device`. Queries do not need this: it follows their scores."""
+        target = self._device if device == self._device else torch.empty(0, device=device).device
+        if target == self._device:
             return self
-        if isinstance(self._source, Afresh):
-            return as_graph_batch(self._source._replace(device=target), serves_all=self._serves_all)
-        batch = as_graph_batch(self._compiled.to(target), serves_all=self._serves_all)
-        if batch._compiled.graphs is not None:
-            batch._compiled.handle()
-        return batch
+        structure, *tensors, _ = self._batch
+        there = [
+            None if each is None else moved(each, target) for each in (*tensors, self._weights)
+        ]
+        batch = Batch(structure, there[0], there[1], {})
+        return self._with(_batch=batch, _weights=there[2], _device=target)
+
+    def detach(self) -> "GraphBatch":
+        """Return the batch with its weights as constants, which never go out of date."""
+        if self._learned:
+            batch = GraphBatch(graph.detach() for graph in self).to(self._device)
+            return batch._with(_serves_all=self._serves_all)
+        weights = None if self._weights is None else self._weights.detach()
+        return self._with(_weights=weights, _watches=())
+
+    def _with(self, **changes: Any) -> "GraphBatch":
+        twin = GraphBatch.__new__(GraphBatch)
+        vars(twin).update(vars(self), **changes)
+        return twin
 
     def __repr__(self) -> str:
-        compiled = self._compiled
-        if isinstance(compiled, Unbuilt):
-            return "GraphBatch(without values, from the meta device)"
-        graphs = "1 graph" if compiled.size == 1 else f"{compiled.size} graphs"
-        return f"GraphBatch({graphs}, {compiled.layout} layout, on {compiled.device})"
+        graphs = "1 graph" if self._size == 1 else f"{self._size} graphs"
+        if self._device.type == "meta" or any(each.is_meta for each in self._tensors()):
+            return f"GraphBatch({graphs}, without values, from the meta device)"
+        target = Target((Band, Dense, Sparse), Period.compiled, self._device)
+        weights = None if self._weights is None else self._weights.detach()
+        layout = self._batch.structure.compile(self._batch, weights, target)[0].tensors.arcs.name
+        return f"GraphBatch({graphs}, {layout} layout, on {self._device})"
 
-    def _learned_tensors(self) -> list[torch.Tensor]:
-        if isinstance(self._source, Afresh):
-            return self._source.learned_tensors()
-        graphs = None if isinstance(self._source, Unbuilt) else self._source.graphs
-        return [each for graph in graphs or () for each in graph._learned_tensors()]
+    def _tensors(self) -> list[Tensor]:
+        return [part.values for graph in self._learned for part in graph._weight_parts()]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "GraphBatch":
-        if isinstance(self._source, Afresh):
-            return as_graph_batch(copy.deepcopy(self._source, memo), serves_all=self._serves_all)
-        twin = type(self).__new__(type(self))
+        if not (self._learned or self._watches):
+            return self
+        twin = GraphBatch.__new__(GraphBatch)
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": FORMAT_VERSION, "graphs": list(self), "serves_all": self._serves_all}
+        return {
+            "version": FORMAT_VERSION,
+            "graphs": self._as_graphs(range(len(self))),
+            "serves_all": self._serves_all,
+            "watches": [watch.stored() for watch in self._watches],
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_version(state["version"])
+        require_known_format(state, "batch", FORMAT_VERSION)
         GraphBatch.__init__(self, state["graphs"])
         self._serves_all = state.get("serves_all", False)
+        like = torch.zeros(
+            sum(map(torch.numel, self._tensors())), requires_grad=bool(self._learned)
+        )
+        self._watches = [Watch.restored(like, *each) for each in state.get("watches", ())]
 
 
-torch.serialization.add_safe_globals([Graph, GraphBatch])
+Graphs = Graph | GraphBatch | Sequence[Graph]
+"""One graph for the whole batch, or one for each sequence."""
 
 
-def as_graph_batch(source: CompiledBatch | Afresh, *, serves_all: bool = False) -> GraphBatch:
-    """Wrap graphs that are already compiled. With `serves_all`, that is one for any batch."""
-    batch = GraphBatch.__new__(GraphBatch)
-    batch._source, batch._serves_all = source, serves_all
-    return batch
+def read_graphs(graphs: Graphs, name: str, size: int) -> tuple[Batch, Tensor | None, list[Watch]]:
+    """Check that `graphs` suit a batch of `size`, and return them with their weights.
+
+    In a trace, the watches over those come too, as only the running program can check them.
+    """
+    watches: Sequence[Watch] = ()
+    if isinstance(graphs, GraphBatch):
+        batch, weights = graphs._batch, graphs._weights
+        learned, watches = graphs._learned, graphs._watches
+        count = size if graphs._serves_all else graphs._size
+    elif isinstance(graphs, (Graph, list, tuple)):
+        listed, count = ([graphs], size) if isinstance(graphs, Graph) else (graphs, len(graphs))
+        structure, learned = _structure_of(listed, name)
+        batch, weights = Batch(structure), None
+    else:
+        raise InputError(
+            f"{name} must be a Graph, a list of Graphs or a GraphBatch, "
+            f"but is {type(graphs).__name__}"
+        )
+    if count != size:
+        raise InputError(f"{name} has {count} graphs, but the batch has {size} sequences")
+    if learned:
+        weights = _learned_weights(learned)
+    if torch.compiler.is_compiling():
+        found = [part.watch for graph in learned for part in graph._weight_parts()]
+        return batch, weights, [*watches, *[each for each in found if each is not None]]
+    if weights is not None and isinstance(graphs, GraphBatch):
+        graphs._check()
+    return batch, weights, []
 
 
-def serves_all(batch: object) -> bool:
-    """Return whether this is a `GraphBatch` whose one graph serves a batch of any size."""
-    return isinstance(batch, GraphBatch) and batch._serves_all
+def _structure_of(graphs: Sequence[Graph], name: str) -> tuple[OfGraphs, Sequence[Graph]]:
+    """Return the structure, and its graphs if any is learned. A repeated one is taken once."""
+    is_one, is_learned = not torch.compiler.is_compiling(), False
+    for at, graph in enumerate(graphs):
+        if not isinstance(graph, Graph):
+            require_graph(graph, f"{name}[{at}]")
+        is_one, is_learned = is_one and graph is graphs[0], is_learned or bool(graph._learned)
+    graphs = graphs[:1] if is_one else graphs
+    plain = [graph._plain for graph in graphs]
+    if not is_learned:
+        return OfGraphs(plain), ()
+    bits = [[2**at for at, field in enumerate(FIELDS) if field in each._learned] for each in graphs]
+    return OfGraphs(plain, tuple([sum(each) for each in bits])), graphs
 
 
-def compiled_of(batch: GraphBatch) -> CompiledBatch:
-    """Return the record that the engine and the kernels read."""
-    return batch._compiled
+def _learned_weights(graphs: Sequence[Graph]) -> Tensor:
+    """Return [G, L] float64: each graph's learned vectors, and then padding."""
+    by_graph = [
+        [each._learned[name].read() for name in FIELDS if name in each._learned] for each in graphs
+    ]
+    nothing = next(part for own in by_graph for part in own).new_zeros(0)
+    joined = [
+        torch.cat([nothing, *[moved(part, nothing.device) for part in own]]) for own in by_graph
+    ]
+    longest = max([1] + [own.shape[0] for own in joined])
+    return torch.stack([pad(own, (0, longest - own.shape[0])) for own in joined])

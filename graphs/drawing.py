@@ -62,8 +62,8 @@ def draw(
             picture.node(f"start{state}", shape="point", style="invis", width="0")
             picture.edge(f"start{state}", str(state), _number(entering) if entering else None)
     names = [_name(each, inputs) for each in label]
-    if graph._output_labels is not None:
-        pairs = zip(names, graph._output_labels.tolist(), strict=True)
+    if graph._plain.output_labels is not None:
+        pairs = zip(names, graph._plain.output_labels.tolist(), strict=True)
         names = [f"{name}:{_name(output, outputs)}" for name, output in pairs]
     for tail, head, name, score in zip(src, dst, names, weight, strict=True):
         # Graphviz reads backslashes and entities in every label, and <...> as markup.

@@ -1,25 +1,21 @@
 """Reading the arguments of `GraphBatch.from_arcs`."""
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lattice._checks import floating, integers, shaped_integers
 from lattice._tensors import moved
 from lattice._torch import as_array, break_trace, is_batched, requires_grad
 from lattice.errors import InputError
 from lattice.graphs.core.building import untraced
-from lattice.graphs.layouts.afresh import Afresh, from_weights
-from lattice.graphs.layouts.compiled import CompiledBatch
-from lattice.graphs.layouts.compiler import GraphTensors
-from lattice.graphs.layouts.listed import Listed
+from lattice.graphs.structure.base import Batch
+from lattice.graphs.structure.of_tensors import Listed
 from lattice.limits import require_within
-
-Tensor = torch.Tensor
 
 
 class _Ends(NamedTuple):
@@ -45,8 +41,8 @@ class _Ends(NamedTuple):
 
 def listed_batch(
     src: Any, dst: Any, label: Any, weight: Any, start: Any, final: Any, validate: bool
-) -> tuple[CompiledBatch | Afresh, bool]:
-    """Return the batch, and whether no argument had a batch axis."""
+) -> tuple[Batch, Tensor, int | None, list[Tensor]]:
+    """Return the batch, its weights, its size if any argument has one, and the weights as given."""
     src, dst = shaped_integers(src, "src", "N").cpu(), shaped_integers(dst, "dst", "N").cpu()
     if is_batched(src) or is_batched(dst):
         raise InputError("vmap cannot map over src or dst, which all the graphs share")
@@ -72,20 +68,10 @@ def listed_batch(
 
     device = ([part.device for part in given.values() if not part.is_cpu] + [label.device])[0]
     label = moved(label.clone(), device).expand(size, -1)
-    build = functools.partial(_listed_tensors, src[None].clone(), dst[None].clone(), label)
-    by_state = {name: each.for_each(states) for name, each in ends.items()}
-    return from_weights(size, build, weight=weight, **by_state), not sizes
-
-
-def _listed_tensors(
-    src: Tensor, dst: Tensor, label: Tensor, weight: Tensor, start: Tensor, final: Tensor
-) -> GraphTensors:
-    size = label.shape[0]
-    weight, start, final = (
-        moved(each, label.device).double().expand(size, -1) for each in (weight, start, final)
-    )
-    num_states = label.new_full((size,), start.shape[1])
-    return GraphTensors(num_states, start, final, Listed(src, dst, label, weight))
+    parts = [*(each.for_each(states) for each in ends.values()), weight]
+    weights = torch.cat([moved(each, device).double().expand(size, -1) for each in parts], 1)
+    batch = Batch(Listed(torch.stack([src, dst]), states), label)
+    return batch, weights, size if sizes else None, parts
 
 
 def _as_tensor(given: Any, name: str) -> Tensor:

@@ -3,27 +3,28 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
 
-from lattice._torch import requires_grad
-from lattice.errors import InputError, warn
+from lattice._checks import require_known_format
+from lattice._tensors import Result, kept
+from lattice.errors import InputError
 from lattice.graphs.core import values
 from lattice.graphs.core.arcs import EPSILON, Arcs, FloatArray, IntArray
-from lattice.graphs.core.building import Function, NoValuesError, Unbuilt, untraced
-from lattice.graphs.core.epsilon import fold_epsilons
-from lattice.graphs.core.handles import new_handle
-from lattice.graphs.core.learned import FIELDS, Learned, restored, traced_as_learned
-from lattice.graphs.core.memo import Remembers, Result
-from lattice.graphs.core.occupancy import mean_occupancy
+from lattice.graphs.core.building import Function, untraced
+from lattice.graphs.core.plain import PlainGraph
 from lattice.graphs.symbols import SymbolTable, as_table
+from lattice.graphs.weights import FIELDS, Learned, Weight, is_learned, take
 from lattice.limits import require_within
 
-FORMAT_VERSION = 2
-"""Of pickled graphs. Every earlier version must stay readable. 1 had no symbols or learning."""
+FORMAT_VERSION = 3
+"""Of pickled graphs. Every earlier version must stay readable.
+
+1 had no symbols or learned weights. 2 did not say what a computed weight was computed from.
+"""
 
 _STORED_AS = {
     **dict.fromkeys(("src", "dst", "label", "output_labels"), "<i4"),
@@ -34,30 +35,19 @@ Symbols = Iterable[str] | Mapping[str, int] | None
 _KEEP: Any = object()
 
 
-def _on_host() -> contextlib.AbstractContextManager[Any]:
-    """Undo a `with torch.device(...)` of the caller's, for the tensors that are made inside."""
-    return contextlib.nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")
-
-
 def builds_graph(function: Function) -> Function:
-    """Mark a function that makes a graph on the host.
-
-    It breaks a trace of `torch.compile`. Given tensors on the meta device, it returns a graph that
-    raises when it is used, so that the model around it can still be made and loaded.
-    """
+    """Mark a function that makes a graph on the host. It breaks a trace of `torch.compile`."""
 
     @functools.wraps(function)
     def build(*args: Any, **kwargs: Any) -> Any:
-        try:
-            with _on_host():
-                return function(*args, **kwargs)
-        except NoValuesError as error:
-            return _derived(Unbuilt(error), {})
+        # Undo a `with torch.device(...)` of the caller's, for the tensors that are made inside.
+        with contextlib.nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"):
+            return function(*args, **kwargs)
 
     return cast(Function, untraced(build))
 
 
-class Graph(Remembers):
+class Graph:
     """An immutable weighted graph.
 
     States are numbered from 0. An arc `(src, dst, label, weight)` consumes one step and scores
@@ -70,8 +60,9 @@ class Graph(Remembers):
     The attributes of the same names return copies, as int64 and float64 tensors. `symbols` and
     `output_symbols` name the labels, in files and pictures.
 
-    Weights that are parameters or require gradients are learned: the graph keeps those tensors, and
-    reads them afresh at each use. Such a graph can have no epsilons. Any other tensor is copied.
+    A graph copies its weights, and gradients flow back through that copy. Weights that require
+    gradients or are parameters are learned. Such a graph can have no epsilons, and is for one
+    training step: it raises once a backward pass has finished with it, or its parameters change.
 
     >>> graph = Graph.from_arcs([(0, 0, 0), (0, 1, 1, -0.5), (1, 1, 1)], final=1)
     >>> graph
@@ -80,10 +71,13 @@ class Graph(Remembers):
     tensor([-inf, 0.], dtype=torch.float64)
     """
 
-    _source: Any = None
-    """Where a graph that lacks its own fields finds them: see `_derived`."""
+    _plain: PlainGraph
+    _learned: dict[str, Learned]  # These take the place of the vectors of `_plain`.
+    _symbols: SymbolTable | None
+    _output_symbols: SymbolTable | None
+    _device = torch.device("cpu")
 
-    @untraced
+    @builds_graph
     def __init__(
         self,
         *,
@@ -98,76 +92,32 @@ class Graph(Remembers):
         symbols: Symbols = None,
         output_symbols: Symbols = None,
     ) -> None:
-        fields = {"src": src, "dst": dst, "label": label, "output_labels": output_labels}
-        others = {"leak": leak, "symbols": symbols, "output_symbols": output_symbols}
-        self.__dict__ = vars(self._filled(fields, weight, start, final, others))
+        start, learned_start = values.weights(start, "start", None, "state")
+        size = len(start)
+        src = values.indices(src, "src", high=size - 1)
+        dst = values.indices(dst, "dst", len(src), high=size - 1)
+        label = values.indices(label, "label", len(src), low=EPSILON)
+        if output_labels is not None:
+            output_labels = values.indices(output_labels, "output_labels", len(src), low=EPSILON)
+        weight, learned_weight = values.weights(weight, "weight", len(src), "arc")
+        final, learned_final = values.weights(final, "final", size, "state")
+        leak = None if leak is None else values.probabilities(leak, "leak", size)
+        self._plain = PlainGraph(Arcs(src, dst, label, weight, start, final), output_labels, leak)
+        self._learn({"weight": learned_weight, "start": learned_start, "final": learned_final})
+        self._symbols, self._output_symbols = as_table(symbols), as_table(output_symbols)
 
-    @builds_graph
-    def _filled(
-        self, fields: dict[str, Any], weight: Any, start: Any, final: Any, others: dict[str, Any]
-    ) -> "Graph":
-        """Check and take the arguments of the constructor."""
-        starts = values.weights(start, "start", None, "state")
-        size = len(starts[0])
-        src = values.indices(fields["src"], "src", high=size - 1)
-        dst = values.indices(fields["dst"], "dst", len(src), high=size - 1)
-        label = values.indices(fields["label"], "label", len(src), low=EPSILON)
-        if (output := fields["output_labels"]) is not None:
-            output = values.indices(output, "output_labels", len(src), low=EPSILON)
-        self._set_arcs(Arcs(src, dst, label, np.zeros(0), starts[0], np.zeros(0)), output)
-        self._set_weights("weight", *values.weights(weight, "weight", len(src), "arc"))
-        self._set_weights("start", *starts)
-        self._set(final=final, **others)
-        return self
-
-    def _set_arcs(self, arcs: Arcs, output_labels: IntArray | None) -> None:
-        """Take checked arrays, among them the fields that `replace` cannot change."""
-        self._num_states, self._num_arcs = len(arcs.start), len(arcs.src)
-        self._given = arcs  # Learned weights are 0 here.
-        self._output_labels = output_labels
-        self._has_epsilons = bool(arcs.label.min(initial=0) == EPSILON)
-        self._learned: dict[str, Learned] = {}
-        self._of_structure: dict[Hashable, Any] = {}  # What `replace` cannot change is cached here.
-        self._of_arcs: dict[Hashable, Any] = {}  # And here, what only new arc weights change.
-        self._device = torch.device("cpu")
-
-    def _set(self, **fields: Any) -> None:
-        """Check and take the fields that `replace` can change."""
-        self._learned = {name: each for name, each in self._learned.items() if name not in fields}
-        for name in [name for name in FIELDS if name in fields]:
-            self._set_weights(name, *values.weights(fields[name], name, *self._length_of(name)))
-        if "leak" in fields:
-            leak = fields["leak"]
-            size = self.num_states
-            self._leak = None if leak is None else values.probabilities(leak, "leak", size)
-        if "symbols" in fields:
-            self._symbols = as_table(fields["symbols"])
-        if "output_symbols" in fields:
-            self._output_symbols = as_table(fields["output_symbols"])
-        if "weight" in fields:
-            self._of_arcs = {}
-        self._memo = {}
-        self._handle = new_handle(self)
-
-    def _set_weights(self, name: str, array: FloatArray, learned: Learned | None) -> None:
-        if learned is not None and self._has_epsilons:
-            array, learned = self._as_constant(learned, name), None
-        self._given = self._given._replace(**dict[str, Any]({name: array}))
-        if learned is not None:
-            self._learned[name] = learned
+    def _learn(self, vectors: Mapping[str, Learned | None]) -> None:
+        """Epsilons are folded once, on the host, so no weight beside them can be learned."""
+        self._learned = {name: each for name, each in vectors.items() if each is not None}
+        if self._learned and self._plain.has_epsilons:
+            raise InputError(
+                f"{next(iter(self._learned))} requires a gradient or is a parameter, but arc "
+                f"{(self._plain.arcs.label < 0).argmax()} is an epsilon: learn the weights of "
+                "`remove_epsilon(graph)` instead, or detach them"
+            )
 
     def _length_of(self, name: str) -> tuple[int, str]:
         return (self.num_arcs, "arc") if name == "weight" else (self.num_states, "state")
-
-    def _as_constant(self, learned: Learned, name: str) -> FloatArray:
-        """Epsilons are folded once, on the host, so no weight beside them can be learned."""
-        cause = f"arc {(self._given.label < 0).argmax()} is an epsilon"
-        advice = "learn the weights of `remove_epsilon(graph)` instead"
-        if any(requires_grad(each.tensor) for each in learned.parts):
-            raise InputError(f"{name} requires a gradient, but {cause}: {advice}")
-        array, _ = values.weights(values.as_numbers(learned.read(), name), name, None, "")
-        warn(f"{name} holds a parameter, but is copied and will not follow it, as {cause}")
-        return array
 
     @classmethod
     @builds_graph
@@ -229,74 +179,99 @@ class Graph(Remembers):
         changes = {"weight": weight, "start": start, "final": final, "leak": leak}
         changes.update(symbols=symbols, output_symbols=output_symbols)
         changes = {name: value for name, value in changes.items() if value is not _KEEP}
-        if torch.compiler.is_compiling() and self._can_trace(changes):
-            held = {name: traced_as_learned(each) for name, each in changes.items()}
-            return _derived(self if self._source is None else self._source, self._learned | held)
+        if changes and all(self._is_whole_vector(*each) for each in changes.items()):
+            taken = {name: Learned([take(each)]) for name, each in changes.items()}
+            return self._with(self._plain, self._learned | taken)
         return self._replaced(changes)
 
-    def _can_trace(self, changes: dict[str, Any]) -> bool:
-        return not self._has_epsilons and all(
+    def _is_whole_vector(self, name: str, value: Any) -> bool:
+        """Return whether `value` can be taken without reading it. In a trace, none can be read."""
+        return (
             name in FIELDS
             and isinstance(value, torch.Tensor)
             and value.is_floating_point()
             and value.shape == (self._length_of(name)[0],)
-            for name, value in changes.items()
+            and not self._plain.has_epsilons
+            and (torch.compiler.is_compiling() or is_learned(value))
         )
 
     @builds_graph
     def _replaced(self, changes: dict[str, Any]) -> "Graph":
-        for name in changes.keys() & {"start", "final"}:
-            changes[name] = values.state_weights(changes[name], name, self.num_states)
-        graph = self._copy()
-        graph._set(**changes)
+        size, leak = self.num_states, changes.get("leak", self._plain.leak)
+        if "leak" in changes and leak is not None:
+            leak = values.probabilities(leak, "leak", size)
+        learned: dict[str, Learned | None] = dict(self._learned)
+        constants = {}
+        for name in [name for name in ("weight", "start", "final") if name in changes]:
+            given = (
+                changes[name]
+                if name == "weight"
+                else values.state_weights(changes[name], name, size)
+            )
+            array, learned[name] = values.weights(given, name, *self._length_of(name))
+            constants.update({name: array} if learned[name] is None else {})
+        is_same = not constants and "leak" not in changes
+        graph = self._with(self._plain if is_same else self._plain.replaced(leak, **constants), {})
+        graph._learn(learned)
+        graph._symbols = as_table(changes.get("symbols", self._symbols))
+        graph._output_symbols = as_table(changes.get("output_symbols", self._output_symbols))
         return graph
 
-    def _copy(self) -> "Graph":
-        graph = object.__new__(Graph) if self._source is None else self._source._copy()
-        vars(graph).update(vars(self), _source=None)
+    def _with(self, plain: PlainGraph, learned: dict[str, Learned]) -> "Graph":
+        """This touches no array, so `torch.compile` can trace it."""
+        graph = Graph.__new__(Graph)
+        graph._plain, graph._learned, graph._device = plain, learned, self._device
+        graph._symbols, graph._output_symbols = self._symbols, self._output_symbols
         return graph
 
-    if not TYPE_CHECKING:
+    def _weight_parts(self) -> list[Weight]:
+        return [part for each in self._learned.values() for part in each.parts]
 
-        def __getattr__(self, name):
-            if self._source is None:
-                raise AttributeError(f"'Graph' object has no attribute {name!r}")
-            return getattr(self._source, name)
+    def _with_weight_parts(self, parts: list[Weight]) -> "Graph":
+        learned, begin = {}, 0
+        for name, (own, places, constants) in self._learned.items():
+            learned[name] = Learned(parts[begin : begin + len(own)], places, constants)
+            begin += len(own)
+        return self._with(self._plain, learned)
 
-    @builds_graph
+    def detach(self) -> "Graph":
+        """Return the graph with its weights as constants, which never go out of date."""
+        graph = self._with_weight_parts([part.detached() for part in self._weight_parts()])
+        return graph._replaced({name: each.read() for name, each in graph._learned.items()})
+
     def to(self, device: torch.device | str | int) -> "Graph":
         """Return the same graph, with attributes on `device`.
 
         Queries do not need this: a graph follows the scores to their device by itself.
         """
-        graph = self.replace()
-        graph._device, graph._memo = torch.device(device), self._memo
+        graph = self._with(self._plain, self._learned)
+        graph._device = torch.device(device)
         return graph
 
     @property
     def num_states(self) -> int:
         """The number of states, S."""
-        return self._num_states
+        return self._plain.num_states
 
     @property
     def num_arcs(self) -> int:
         """The number of arcs, A."""
-        return self._num_arcs
+        return self._plain.num_arcs
 
     @property
     def src(self) -> torch.Tensor:
         """[A] int64: the state that each arc leaves."""
-        return self._tensor(self._given.src)
+        return self._tensor(self._plain.arcs.src)
 
     @property
     def dst(self) -> torch.Tensor:
         """[A] int64: the state that each arc enters."""
-        return self._tensor(self._given.dst)
+        return self._tensor(self._plain.arcs.dst)
 
     @property
     def label(self) -> torch.Tensor:
         """[A] int64: the column that each arc scores, or -1 for epsilon."""
-        return self._tensor(self._given.label)
+        return self._tensor(self._plain.arcs.label)
 
     @property
     def weight(self) -> torch.Tensor:
@@ -316,7 +291,9 @@ class Graph(Remembers):
     @property
     def output_labels(self) -> torch.Tensor | None:
         """[A] int64: each arc's output label, -1 for none; `None` for a graph without them."""
-        return None if self._output_labels is None else self._tensor(self._output_labels)
+        return (
+            None if self._plain.output_labels is None else self._tensor(self._plain.output_labels)
+        )
 
     @property
     @untraced
@@ -346,12 +323,10 @@ class Graph(Remembers):
         return svg(self)
 
     def __repr__(self) -> str:
-        if isinstance(self._source, Unbuilt):
-            return "Graph(without values, from the meta device)"
         facts = [f"{self.num_states} states", f"{self.num_arcs} arcs"]
-        if self._has_epsilons:
-            facts.append(f"{(self._given.label == EPSILON).sum()} of them epsilons")
-        if self._output_labels is not None:
+        if self._plain.has_epsilons:
+            facts.append(f"{(self._plain.arcs.label == EPSILON).sum()} of them epsilons")
+        if self._plain.output_labels is not None:
             facts.append("with output labels")
         if self._learned:
             facts.append(f"learned {' and '.join(self._learned)}")
@@ -360,7 +335,11 @@ class Graph(Remembers):
     def __getstate__(self) -> dict[str, Any]:
         # Bytes, because arrays are refused by `weights_only` loading, and each tensor would cost
         # a DataLoader worker a file descriptor.
-        arrays = {**self._given._asdict(), "output_labels": self._output_labels, "leak": self._leak}
+        arrays = {
+            **self._plain.arcs._asdict(),
+            "output_labels": self._plain.output_labels,
+            "leak": self._plain.leak,
+        }
         fields = {name: array for name, array in arrays.items() if array is not None}
         stored = {
             name: bytearray(array.astype(_STORED_AS[name]).tobytes())
@@ -377,33 +356,26 @@ class Graph(Remembers):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_version(state["version"])
+        require_known_format(state, "graph", FORMAT_VERSION)
         fields = {
             name: np.frombuffer(state.get(name, b""), _STORED_AS[name]) for name in state["fields"]
         }
         tables = {name: state.get(name) for name in ("symbols", "output_symbols")}
         Graph.__init__(self, **fields, **tables)
-        self._learned = {name: restored(*each) for name, each in state.get("learned", {}).items()}
+        self._learned = {
+            name: Learned.restored(*each) for name, each in state.get("learned", {}).items()
+        }
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Graph":
-        if not self._learned:
-            return self
-        graph = self.replace()
-        graph._learned = copy.deepcopy(self._learned, memo)
-        return graph
-
-    @property
-    def _is_learned(self) -> bool:
-        return bool(self._learned)
+        return (
+            self._with(self._plain, copy.deepcopy(self._learned, memo)) if self._learned else self
+        )
 
     @property
     def _arcs(self) -> Arcs:
-        """The graph as it is now."""
+        """The arrays, with the values of learned weights."""
         now = {name: values.as_numbers(each.read(), name) for name, each in self._learned.items()}
-        return self._given._replace(**dict[str, Any](now)) if now else self._given
-
-    def _learned_tensors(self) -> list[torch.Tensor]:
-        return [part.tensor for each in self._learned.values() for part in each.parts]
+        return self._plain.arcs._replace(**dict[str, Any](now)) if now else self._plain.arcs
 
     def _tensor(self, array: Any) -> torch.Tensor:
         return torch.from_numpy(array.copy()).to(self._device)
@@ -412,29 +384,19 @@ class Graph(Remembers):
         if name in self._learned:
             weights = self._learned[name].read()
             return weights if weights.is_meta else weights.to(self._device, copy=True)
-        return self._tensor(getattr(self._given, name))
+        return self._tensor(getattr(self._plain.arcs, name))
 
-    def _remember(self, key: Hashable, compute: Callable[[], Result]) -> Result:
-        """Learned weights change, so nothing that may depend on them is remembered."""
-        return compute() if self._learned else super()._remember(key, compute)
+    def _remember(self, key: object, compute: Callable[[], Result]) -> Result:
+        """Return `compute()`, which may depend on all of the graph, kept if that is constant."""
+        return compute() if self._learned else kept(self._plain.cache, key, compute)
 
-    def _folded(self) -> Arcs:
-        return self._remember("folded", lambda: fold_epsilons(self._arcs))
-
-    def _occupancy(self) -> FloatArray:
-        return self._remember("occupancy", lambda: mean_occupancy(self._folded()))
+    def _now(self) -> PlainGraph:
+        """Return the graph with its learned weights as numbers."""
+        plain = self._plain
+        return PlainGraph(self._arcs, plain.output_labels, plain.leak) if self._learned else plain
 
     def _leak_array(self) -> FloatArray:
-        return self._occupancy() if self._leak is None else self._leak
-
-
-def check_version(version: int) -> None:
-    """Refuse stored data that a later release wrote."""
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"this graph was saved in format {version}, but this release of lattice reads up to "
-            f"format {FORMAT_VERSION}: upgrade lattice"
-        )
+        return self._now().occupancy() if self._plain.leak is None else self._plain.leak
 
 
 def require_graph(graph: object, name: str) -> None:
@@ -448,21 +410,7 @@ def unchecked_graph(arcs: Arcs, output_labels: IntArray | None, like: Graph) -> 
 
     For a small graph, the constructor's checks take longer than all else.
     """
-    graph = Graph.__new__(Graph)
-    graph._set_arcs(arcs, output_labels)
-    graph._set(leak=None, symbols=like.symbols, output_symbols=like.output_symbols)
-    return graph
-
-
-def _derived(source: Graph | Unbuilt, learned: dict[str, Learned]) -> Graph:
-    """Return a graph that has its own `learned` weights, and reads all else from `source`.
-
-    This touches no array, so `torch.compile` can trace it. It shares the handle of `source`, and
-    `learned_mask` tells an operator how the two differ.
-    """
-    graph = Graph.__new__(Graph)
-    graph._source, graph._learned, graph._memo = source, learned, {}
-    return graph
+    return like._with(PlainGraph(arcs, output_labels), {}).to("cpu")
 
 
 def _four_fields(arc: Any, at: int) -> tuple[Any, ...]:

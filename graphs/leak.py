@@ -20,7 +20,7 @@ def leak_distribution(graph: Graph) -> torch.Tensor:
     tensor([0.0100, 0.9900], dtype=torch.float64)
     """
     require_graph(graph, "graph")
-    return graph._tensor(graph._occupancy())
+    return graph._tensor(graph._now().occupancy())
 
 
 @builds_graph
@@ -35,8 +35,10 @@ def for_chunks(graph: Graph) -> Graph:
     """
     require_graph(graph, "graph")
     leak = graph._leak_array()
-    if graph._has_epsilons:
-        graph = Graph(**graph._folded()._asdict(), symbols=graph.symbols).to(graph._device)
+    if graph._plain.has_epsilons:
+        graph = Graph(**graph._now().without_epsilons()._asdict(), symbols=graph.symbols).to(
+            graph._device
+        )
     with np.errstate(divide="ignore"):
         return graph.replace(start=np.log(leak), final=np.zeros(len(leak)), leak=leak)
 

@@ -1,21 +1,19 @@
 """Markov chains: the graphs of hidden Markov models and of linear-chain CRFs."""
 
-import functools
 import math
 
 import numpy as np
 import torch
-from torch.nn.functional import pad
+from torch import Tensor
 
 from lattice._checks import floating
-from lattice._tensors import moved
+from lattice._tensors import moved, remembered
 from lattice.errors import InputError
-from lattice.graphs.batch import GraphBatch, as_graph_batch
-from lattice.graphs.layouts.afresh import from_weights
-from lattice.graphs.layouts.compiler import GraphTensors
-from lattice.graphs.layouts.dense import Dense
-
-Tensor = torch.Tensor
+from lattice.graphs.batch import GraphBatch
+from lattice.graphs.core.arcs import IntArray
+from lattice.graphs.structure.base import Batch
+from lattice.graphs.structure.of_tensors import Chain
+from lattice.graphs.weights import watch_over
 
 
 def markov_chain(
@@ -30,8 +28,8 @@ def markov_chain(
     Before its first step a path is in one more state, number S. The arcs are the S * S transitions,
     row by row, and then the S arcs from that state, which weigh `start`.
 
-    Gradients reach all three arguments. As in a `Graph`, a parameter is read afresh at each use,
-    but what was computed from one keeps its value. Building takes a few tensor operations, which
+    Gradients reach all three arguments. Like a `Graph`, a chain copies them, so build one of
+    parameters in `forward`. That takes a few tensor operations, which
     `torch.compile` traces. If no argument has a batch axis, the result serves a batch of any size.
 
     Args:
@@ -39,7 +37,6 @@ def markov_chain(
         start: [S] or [B, S]; zeros by default.
         final: likewise.
 
-    >>> import lattice
     >>> chain = markov_chain(torch.tensor([[0.9, 0.1], [0.0, 1.0]]).log(), torch.eye(2)[0].log())
     >>> lattice.posteriors(torch.zeros(1, 2, 2), chain)
     tensor([[[1.0000, 0.0000],
@@ -58,22 +55,44 @@ def markov_chain(
         shapes = f"{list(matrix.shape)}, {list(first.shape)} and {list(last.shape)}"
         raise InputError(f"transitions, start and final need one batch size, but have {shapes}")
 
-    build = functools.partial(_chain_tensors, size)
-    chain = from_weights(size, build, matrix=matrix, first=first, last=last)
-    return as_graph_batch(chain, serves_all=not sizes)
+    batch, weights = chain_unchecked(matrix, first, last, size)
+    watch = watch_over(weights, matrix, first, last)
+    return GraphBatch._of(batch, weights, size if sizes else None, [watch])
 
 
-def _chain_tensors(size: int, matrix: Tensor, first: Tensor, last: Tensor) -> GraphTensors:
-    states = matrix.shape[-1]
-    first, last = (moved(each, matrix.device).double() for each in (first, last))
-    rows = matrix.double().expand(size, -1, -1), first.unsqueeze(-2).expand(size, -1, -1)
-    label = torch.arange(states, device=matrix.device).expand(size, -1)
-    return GraphTensors(
-        num_states=label.new_full((size,), states + 1),
-        start=pad(last.new_zeros(size, 1), (states, 0), value=-math.inf),
-        final=pad(last.expand(size, -1), (0, 1)),
-        arcs=Dense(label, torch.cat(rows, 1)),
-    )
+def chain_unchecked(
+    transitions: Tensor, start: Tensor, final: Tensor, size: int = 1
+) -> tuple[Batch, Tensor]:
+    """Return `size` chains. Their weights are 2 S + 2 of the states, and then those of the arcs."""
+    states, device = transitions.shape[-1], transitions.device
+    begins, ends = _last_state(states, device)
+    parts = [begins, moved(final, device), ends, transitions.flatten(-2), moved(start, device)]
+    if max([part.dim() for part in parts]) == 1:
+        return Batch(Chain(states)), torch.cat(parts)[None]
+    return Batch(Chain(states)), torch.cat([part.expand(size, -1) for part in parts], 1)
+
+
+def places_on_chain(path: IntArray, lengths: IntArray, states: int) -> IntArray:
+    """Return where the terms of [B, T] paths lie among a chain's weights and [B, T, S] scores.
+
+    That is each step's arc, each step's score, and the final weight. Padding gets a weight of 0.
+    """
+    (size, steps), first_arc = path.shape, 2 * states + 2
+    places = np.empty((size, 2 * steps + 1), np.int64)
+    places[:, 0], places[:, 1:steps] = states * states, states * path[:, :-1]
+    places[:, steps:-1] = states * np.arange(states + 1, states + 1 + path.size).reshape(path.shape)
+    by_step = places[:, :-1].reshape(size, 2, steps)
+    by_step += (path + first_arc)[:, None]
+    np.copyto(by_step, states, where=np.arange(steps) >= lengths[:, None, None])
+    places[:, -1] = path[np.arange(size), lengths - 1] + (states + 1)
+    return places
+
+
+@remembered
+def _last_state(states: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the start weights, which allow only state S, and that state's final weight."""
+    zero = torch.zeros(1, dtype=torch.float64, device=device)
+    return torch.cat([zero.new_full((states,), -math.inf), zero]), zero
 
 
 def _as_tensor(given: object) -> object:

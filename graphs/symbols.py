@@ -4,8 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
-import torch
-
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import EPSILON, LARGEST_INDEX
 
@@ -94,9 +92,6 @@ class SymbolTable(Mapping[str, int]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         SymbolTable.__init__(self, state["labels"], epsilon=state["epsilon"])
-
-
-torch.serialization.add_safe_globals([SymbolTable])
 
 
 def as_table(symbols: Iterable[str] | Mapping[str, int] | None) -> SymbolTable | None:

@@ -4,8 +4,9 @@ import math
 
 from lattice._checks import flag
 from lattice._tensors import remembered
+from lattice.graphs.expand.periodic import Period
 from lattice.graphs.expand.unit import read_index
-from lattice.graphs.topology import Topology
+from lattice.graphs.topology import Topology, period_in
 
 __all__ = ["chain", "ctc", "hmm"]
 
@@ -28,6 +29,11 @@ def ctc(blank: int = 0, *, self_loops: bool = True, blank_between_repeats: bool 
         blank=read_index(blank, "blank"),
         blank_between_repeats=blank_between_repeats,
     )
+
+
+@remembered
+def ctc_period(blank: int) -> Period:
+    return period_in(ctc(blank))
 
 
 @remembered

@@ -7,26 +7,25 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from lattice._checks import flag, shaped_integers
+from lattice._checks import flag, require_known_format, shaped_integers
 from lattice._tensors import moved
 from lattice._torch import as_array, is_batched
 from lattice.errors import InputError
 from lattice.graphs.batch import GraphBatch
-from lattice.graphs.core.held import Held
-from lattice.graphs.core.learned import parameters_of
 from lattice.graphs.core.values import States
 from lattice.graphs.expand.expansion import expand_graph, unit_fault
-from lattice.graphs.expand.periodic import Expander, Period
-from lattice.graphs.expand.unit import Unit, Weight, read_index, read_unit
-from lattice.graphs.graph import FORMAT_VERSION, Graph, check_version
+from lattice.graphs.expand.periodic import Period, period_of
+from lattice.graphs.expand.unit import Unit, read_index, read_unit
+from lattice.graphs.graph import FORMAT_VERSION, Graph
+from lattice.graphs.weights import Watch, Weight, restored_weight
 
 
 class Topology:
     """The states and arcs that stand for one unit, and what may lie between units.
 
     Each frame of a unit is spent in one of its states. A weight is a natural log: a number, or a
-    tensor with one number or with one for each unit. Tensors are read afresh at each `expand`,
-    and may require gradients.
+    tensor with one number or with one for each unit. Tensors are copied, and may require gradients.
+    Like a `Graph`, a topology with such weights is for one training step.
 
     Args:
         labels: one for each state. State i of unit y scores column `y * stride + labels[i]`, or
@@ -47,7 +46,7 @@ class Topology:
         self,
         *,
         labels: Sequence[int | str],
-        arcs: Iterable[Sequence[Weight]] = (),
+        arcs: Iterable[Sequence[float | torch.Tensor]] = (),
         enter: States = 0,
         leave: States | None = None,
         stride: int | None = None,
@@ -55,7 +54,7 @@ class Topology:
         blank_between_repeats: bool = False,
     ) -> None:
         self._unit = read_unit(labels, arcs, enter, leave, stride, blank, blank_between_repeats)
-        self._period = Period(self._unit)
+        self._period = period_of(self._unit)
 
     @property
     def blank(self) -> int | None:
@@ -93,8 +92,7 @@ class Topology:
         synchronises a GPU; `torch.compile` skips that, and so does `vmap` over the targets.
 
         For a `Graph` whose labels are units, the result is a `Graph` whose labels are columns. It
-        keeps the weights, and the output labels (an acceptor's are its units). If any weight is
-        learned, it holds the values at the time of the call.
+        keeps the weights, and the output labels (an acceptor's are its units).
         """
         if isinstance(targets, Graph):
             if target_lengths is not None:
@@ -113,7 +111,9 @@ class Topology:
         has_values = not any(each.is_meta or is_batched(each) for each in (units, lengths))
         if flag(validate, "validate") and has_values and not torch.compiler.is_compiling():
             self._check(as_array(units), as_array(lengths))
-        return self._period.expand(units, moved(lengths, units.device))
+        counts, table = moved(lengths, units.device).clone(), weight_table(self, units.device)
+        batch, weights = self._period.expand(units.clone(), counts, width, table)
+        return GraphBatch._of(batch, weights, size, watches_of(self))
 
     def _check(self, targets: Any, lengths: Any) -> None:
         width = targets.shape[1]
@@ -123,12 +123,22 @@ class Topology:
         if fault := unit_fault(targets, np.arange(width) < lengths[:, None], self._unit):
             raise InputError(f"targets{fault[0]} is {fault[1]}")
 
-    def _learned_tensors(self) -> list[torch.Tensor]:
+    def _weight_parts(self) -> list[Weight]:
         return self._unit.tensors()
 
-    def _description(self, show: Callable[[Held], object]) -> dict[str, Any]:
+    def _with_weight_parts(self, parts: list[Weight]) -> "Topology":
+        left, twin = iter(parts), Topology.__new__(Topology)
+        weights = [next(left) if isinstance(each, Weight) else each for each in self._unit.weights]
+        twin._unit, twin._period = self._unit._replace(weights=tuple(weights)), self._period
+        return twin
+
+    def detach(self) -> "Topology":
+        """Return it with its weights as constants, which never go out of date."""
+        return self._with_weight_parts([each.detached() for each in self._weight_parts()])
+
+    def _description(self, show: Callable[[Weight], object]) -> dict[str, Any]:
         unit = self._unit
-        weights = [show(each) if isinstance(each, Held) else each for each in unit.weights]
+        weights = [show(each) if isinstance(each, Weight) else each for each in unit.weights]
         return {
             "labels": [b if a else "blank" for a, b in zip(unit.scale, unit.shift, strict=True)],
             "arcs": [(*ends, weights[place]) for ends, place in unit.arcs.items()],
@@ -140,17 +150,17 @@ class Topology:
         }
 
     def __repr__(self) -> str:
-        description = self._description(lambda held: _Shown(f"<tensor of {held.size()}>"))
+        description = self._description(lambda each: _Shown(f"<tensor of {each.values.numel()}>"))
         return f"Topology({', '.join(f'{k}={v!r}' for k, v in description.items())})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": FORMAT_VERSION, "description": self._description(Held.stored)}
+        return {"version": FORMAT_VERSION, "description": self._description(Weight.stored)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_version(state["version"])
+        require_known_format(state, "topology", FORMAT_VERSION)
 
         def weight(stored: Any) -> Any:
-            return Held(*stored) if isinstance(stored, list) else stored
+            return restored_weight(*stored) if isinstance(stored, list) else stored
 
         given = dict(state["description"])
         given["arcs"] = [(src, dst, weight(stored)) for src, dst, stored in given["arcs"]]
@@ -159,26 +169,20 @@ class Topology:
         Topology.__init__(self, **given)
 
 
-torch.serialization.add_safe_globals([Topology])
-
-
 class _Shown(str):
     """Text whose `repr` has no quotes."""
 
     __repr__ = str.__str__
 
 
-def expand_unchecked(
-    topology: Topology,
-    targets: torch.Tensor,
-    target_lengths: torch.Tensor,
-    *,
-    units: torch.Tensor | None = None,
-    pending_weight: float = 0.0,
-    kernel: Expander | None = None,
-) -> GraphBatch:
-    """Return `topology.expand` of int64 tensors on one device. `Period.expand` has the options."""
-    return topology._period.expand(targets, target_lengths, units, pending_weight, kernel)
+def period_in(topology: Topology) -> Period:
+    """Return what expands transcripts that are already checked."""
+    return topology._period
+
+
+def weight_table(topology: Topology, device: torch.device) -> torch.Tensor | None:
+    """Return the `table` that its period needs, unless its weights are all numbers."""
+    return None if topology._period.tables else topology._unit.weight_table(device)
 
 
 def unit_of(topology: Topology) -> Unit:
@@ -186,12 +190,18 @@ def unit_of(topology: Topology) -> Unit:
     return topology._unit
 
 
-def module_parameters(owner: Graph | Topology) -> list[torch.nn.Parameter]:
-    """Return the parameters that a loss module takes as its own.
+def weight_parts(owner: Graph | Topology) -> list[Weight]:
+    """Return its copies of tensors."""
+    return owner._weight_parts()
 
-    Those that a graph was given frozen are left out, as in the state that earlier releases saved.
-    """
-    if isinstance(owner, Topology):
-        return parameters_of(owner._learned_tensors())
-    parts = [part for each in owner._learned.values() for part in each.parts]
-    return parameters_of(part.tensor for part in parts if not part.was_frozen)
+
+def watches_of(topology: Topology) -> list[Watch]:
+    return [each.watch for each in topology._weight_parts() if each.watch is not None]
+
+
+def retaken(owner: Any, parameters: Sequence[torch.Tensor | None]) -> Any:
+    """Return a graph or a topology with its `weight_parts` taken from `parameters`, if any."""
+    pairs = zip(owner._weight_parts(), parameters, strict=True)
+    return owner._with_weight_parts(
+        [own if new is None else own.taken_from(new) for own, new in pairs]
+    )

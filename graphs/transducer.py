@@ -1,17 +1,25 @@
 """The grids of transducers as graphs."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from lattice._checks import shaped_integers, whole
-from lattice._tensors import constant
-from lattice.graphs.batch import GraphBatch, as_graph_batch
-from lattice.graphs.layouts.band import Band, BandTensors
-from lattice.graphs.layouts.compiled import CompiledBatch
-from lattice.graphs.layouts.compiler import GraphTensors
+from lattice._tensors import remembered
+from lattice.graphs.batch import GraphBatch
+from lattice.graphs.expand.periodic import LAST, Period
+from lattice.graphs.expand.unit import CERTAIN, NEVER
+
+
+class Move(NamedTuple):
+    """How far one kind of a transducer's arcs advances. A kind that does not advance is no arc."""
+
+    frames: int
+    labels: int  # 0 or 1
+
+
+BLANK_OR_LABEL = Move(frames=1, labels=0), Move(frames=0, labels=1)
 
 
 def transducer_grid(target_lengths: torch.Tensor, width: int) -> GraphBatch:
@@ -29,77 +37,43 @@ def transducer_grid(target_lengths: torch.Tensor, width: int) -> GraphBatch:
     tensor([0, 1, 3, 2, 4])
     """
     lengths, width = shaped_integers(target_lengths, "target_lengths", "B"), whole(width, "width")
-    state = torch.arange(width + 1, device=lengths.device)[None]
-    label = torch.stack([state, state + width], dim=2)
-    weight = torch.zeros_like(label, dtype=torch.float64)
-    start = torch.where(state == 0, weight[:, :, 0], -math.inf)
-    final = torch.where(state == lengths[:, None], weight[:, :, 0], -math.inf)
-    return grid_batch(BandTensors(lengths + 1, start, final, label, weight))
+    batch, weights = grid_period(BLANK_OR_LABEL).expand(None, lengths.clone(), width)
+    return GraphBatch._of(batch, weights, lengths.shape[0])
 
 
-def grid_batch(tensors: BandTensors) -> GraphBatch:
-    """Return `transducer_grid`, given its tensors."""
-    num_states, start, final, label, weight = tensors
-    graphs = GraphTensors(num_states, start, final, Band((0, 1), label, weight))
-    return as_graph_batch(CompiledBatch(num_states.shape[0], graphs))
-
-
-class Move(NamedTuple):
-    """How far one kind of a transducer's arcs advances."""
-
-    frames: int
-    labels: int  # 0 or 1
-
-
-class _Arc(NamedTuple):
-    """An arc into one of a position's states. It scores column `kind * positions + u * stride`."""
-
-    offset: int  # dst - src
-    dst: int  # among the position's states
-    kind: int
-    labels: int  # emitted, so that the arc left the position `u = dst's position - labels`
-    stride: int
-
-
-def countdown_grid(
-    target_lengths: torch.Tensor, positions: int, moves: Sequence[Move]
-) -> GraphBatch:
-    """Return grids whose arcs may last several frames, for sweeps over anti-diagonals.
+@remembered
+def grid_period(moves: tuple[Move, ...]) -> Period:
+    """Return the period of grids whose arcs may last several frames, for steps of anti-diagonals.
 
     An arc of kind k leaves position u by `moves[k]`, and scores column `k * positions + u`. It
     lasts `frames + labels` steps: the first enters a countdown state of the position where it
-    lands, and the others count down to that position's node. Those score the last column,
-    `len(moves) * positions`, which must hold zeros.
-
-    A position's states count down in order, so its node comes last.
+    lands, and the others count down to that position's node, which is its last state. Those score
+    the column `len(moves) * positions`, which must hold zeros.
     """
     period = max([move.frames + move.labels for move in moves])
-    arcs = [_Arc(1, dst, kind=len(moves), labels=0, stride=0) for dst in range(1, period)]
-    for kind, move in enumerate(moves):
-        dst = period - move.frames - move.labels
-        offset = move.labels * period + dst - (period - 1)
-        arcs.append(_Arc(offset, dst, kind=kind, labels=move.labels, stride=1))
+    # Each arc is its offset, the state that it enters, and the three terms of its label.
+    arcs = [(1, dst, (0, len(moves), 0)) for dst in range(1, period)]
+    for kind, (frames, labels) in enumerate(moves):
+        if (dst := period - frames - labels) < period:
+            arcs.append((labels * period + dst - (period - 1), dst, (1, kind, -labels)))
     # A slot is an offset, and a number among parallel arcs. `torch.compile` sorts only integers.
-    ends = [(arc.offset, arc.dst) for arc in arcs]
+    ends = [arc[:2] for arc in arcs]
     keys = [
-        arc.offset * len(arcs) + len([other for other in ends[:at] if other == ends[at]])
-        for at, arc in enumerate(arcs)
+        offset * len(arcs) + len([other for other in ends[:at] if other == ends[at]])
+        for at, (offset, _, _) in enumerate(arcs)
     ]
-    slots = {key: at for at, key in enumerate(sorted(set(keys)))}
-    table = [[(0, 0, 0, 0)] * len(slots) for _ in range(period)]
-    for key, arc in zip(keys, arcs, strict=True):
-        table[arc.dst][slots[key]] = (arc.kind, arc.labels, arc.stride, 1)
-
-    device = target_lengths.device
-    entries = constant(tuple(tuple(by_slot) for by_slot in table), torch.int64, device)
-    kinds, emitted, stride, is_arc = entries.unbind(2)  # [period, K] each
-    u = torch.arange(positions, device=device)[:, None, None]
-    label = (kinds * positions + (u - emitted).clamp(min=0) * stride).flatten(0, 1)[None]
-    weight = is_arc.double().log().repeat(positions, 1)[None]
-    state = torch.arange(positions * period, device=device)
-    num_states = (target_lengths + 1) * period
-    start = (state[None] == period - 1).double().log()
-    final = (state == num_states[:, None] - 1).double().log()
-    band = Band(tuple(key // len(arcs) for key in slots), label, weight)
-    tensors = GraphTensors(num_states, start, final, band)
-    return as_graph_batch(CompiledBatch(target_lengths.shape[0], tensors))
+    slots = sorted(set(keys))
+    filled = {(dst, key): terms for key, (_, dst, terms) in zip(keys, arcs, strict=True)}
+    label = tuple(
+        tuple(
+            tuple(filled.get((dst, key), (0, 0, 0))[term] for key in slots) for dst in range(period)
+        )
+        for term in range(3)
+    )
+    never, certain = (NEVER, CERTAIN), (CERTAIN, CERTAIN)
+    by_slot = tuple(
+        certain if (dst, key) in filled else never for dst in range(period) for key in slots
+    )
+    finals = ((never,) * period,) * LAST + ((never,) * (period - 1) + (certain,),) * LAST
+    offsets = tuple(key // len(arcs) for key in slots)
+    return Period(offsets, 0, label, ((by_slot,) * 2 * LAST, finals), (0.0, -math.inf))

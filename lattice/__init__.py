@@ -1,13 +1,12 @@
 """Sums over all paths through weighted graphs, and the sequence losses that are made of them."""
 
-import importlib
-from typing import TYPE_CHECKING
+import sys
 
-from lattice import _moved, align, compat, graphs, losses
+from lattice import _moved, align, compat, decode, graphs, losses
 from lattice.engine.backends import use_backend
-from lattice.engine.best_path import BestPath
 from lattice.engine.checkpoints import memory_budget
-from lattice.engine.paths import Paths
+from lattice.engine.queries.best_path import BestPath
+from lattice.engine.queries.paths import Paths
 from lattice.errors import InputError
 from lattice.graphs.batch import GraphBatch
 from lattice.graphs.graph import Graph
@@ -59,14 +58,5 @@ __all__ = [
     "use_backend",
 ]
 
-_moved.keep_old_paths()
-
-if TYPE_CHECKING:
-    from lattice import decode
-else:
-
-    def __getattr__(name):
-        """Import `decode` at its first use, as it imports Numba."""
-        if name != "decode":
-            raise AttributeError(f"module 'lattice' has no attribute {name!r}")
-        return importlib.import_module("lattice.decode")
+_moved.publish(sys.modules[__name__])
+_moved.publish(_moved)

@@ -15,10 +15,11 @@ Integers = torch.Tensor | Sequence[Any] | int
 """A tensor of any integer type on any device, or lists."""
 
 _FLOATING = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_REDUCTIONS = ("none", "mean", "sum")
 
 
 def floating(value: object, name: str, *axes: str) -> torch.Tensor:
-    """Return a floating-point tensor that has one of the shapes `axes`, such as "B, T, C"."""
+    """Return a floating-point tensor that has one of two shapes `axes`, such as "B, T, C"."""
     if not isinstance(value, torch.Tensor):
         raise InputError(f"{name} must be a tensor, but is {type(value).__name__}")
     if value.dtype not in _FLOATING or value.layout != torch.strided:
@@ -26,7 +27,8 @@ def floating(value: object, name: str, *axes: str) -> torch.Tensor:
             f"{name} must be a dense float32, float64, float16 or bfloat16 tensor, "
             f"but is {value.dtype} with layout {value.layout}"
         )
-    if value.dim() not in [each.count(",") + 1 for each in axes]:
+    commas = value.dim() - 1
+    if commas != axes[0].count(",") and commas != axes[-1].count(","):
         expected = " or ".join(f"[{each}]" for each in axes)
         raise InputError(f"{name} must have shape {expected}, but has {list(value.shape)}")
     refuse_tangent(value, name)
@@ -84,8 +86,10 @@ def integers(
     tensor = value if isinstance(value, torch.Tensor) else _as_tensor(value, name)
     if tensor.is_meta and not meta:
         raise InputError(f"{name} is on the meta device, but its values are needed")
-    if tensor.dtype == torch.int64 or (int32 and tensor.dtype == torch.int32 and tensor.is_cuda):
+    if tensor.dtype == torch.int64:
         return tensor
+    if tensor.dtype == torch.int32:
+        return tensor if int32 and tensor.is_cuda else tensor.long()
     if tensor.is_floating_point() and floats:
         return tensor.detach()
     if not _holds_integers(tensor):
@@ -128,6 +132,8 @@ def _scalar(value: Any) -> Any:
 
 def number(value: Any, name: str, *, least: float = -math.inf, finite: bool = True) -> float:
     """Return an option as a float."""
+    if type(value) is float and least <= value and -math.inf < value < math.inf:
+        return value
     value = _scalar(value)
     is_number = isinstance(value, (int, float, np.number, torch.SymFloat))
     if not is_number or not value >= least or (finite and not -math.inf < value < math.inf):
@@ -138,7 +144,7 @@ def number(value: Any, name: str, *, least: float = -math.inf, finite: bool = Tr
 
 def class_index(value: Any, name: str, classes: int, of: str, *, from_end: bool = False) -> int:
     """Return an option that names one of the `classes` of the tensor called `of`."""
-    value = _scalar(value)
+    value = value if type(value) is int else _scalar(value)
     if isinstance(value, bool) or not isinstance(value, (int, np.integer, torch.SymInt)):
         raise InputError(f"{name} is {value!r}, but must be an integer")
     low = -classes if from_end else 0
@@ -160,7 +166,7 @@ def whole(value: Any, name: str, *, least: int = 0, most: int | None = None) -> 
 
 def flag(value: Any, name: str) -> bool:
     """Return an option that is true or false."""
-    if not isinstance(value, (int, np.bool_)) or value not in (0, 1):
+    if type(value) is not bool and (not isinstance(value, (int, np.bool_)) or value not in (0, 1)):
         raise InputError(f"{name} is {value!r}, but must be True or False")
     return bool(value)
 
@@ -170,3 +176,24 @@ def one_of(value: object, name: str, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}")
     return value
+
+
+def read_reduction(reduction: object) -> str:
+    """Return the reduction's name. As in torch's C++ operators, it may be given as 0, 1 or 2."""
+    if type(reduction) is str and reduction in _REDUCTIONS:
+        return reduction
+    is_number = type(reduction) is int and 0 <= reduction < len(_REDUCTIONS)
+    return (
+        _REDUCTIONS[cast(int, reduction)]
+        if is_number
+        else one_of(reduction, "reduction", _REDUCTIONS)
+    )
+
+
+def require_known_format(state: dict[str, Any], what: str, newest: int) -> None:
+    """Refuse a pickle's `state` that a later release wrote."""
+    if state["version"] > newest:
+        raise InputError(
+            f"this {what} was saved in format {state['version']}, but this release of lattice "
+            f"reads up to format {newest}: upgrade lattice"
+        )

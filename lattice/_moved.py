@@ -1,45 +1,38 @@
-"""The old paths of modules that have moved. Pickles name modules, so those must still load."""
+"""The names by which pickles find lattice's classes and functions.
 
-import importlib
+A new pickle has the public name, such as `lattice.losses.CTCLoss`, so files may move freely. Older
+ones have the name of the file that defined it, which may be gone.
+"""
+
 import sys
+from types import ModuleType
 
 import torch
 
-_MOVED = {
-    "graphs.kaldi": "graphs.io.kaldi",
-    "graphs.openfst": "graphs.io.openfst",
-    "losses.durations": "losses.transducer.durations",
-    "losses.joint_rnnt": "losses.transducer.joint.loss",
-    "losses.module": "losses.common.module",
-    "losses.pruned_rnnt": "losses.transducer.pruned",
-    "losses.ranges": "losses.transducer.ranges",
-    "losses.rnnt": "losses.transducer.rnnt",
-    "losses.rnnt_alignment": "align.rnnt",
-    "losses.simple_rnnt": "losses.transducer.simple",
-    "paths": "engine.best_path",
+_GONE = {
+    "lattice": "paths engine.best_path engine.paths",
+    "lattice.align": "losses.rnnt_alignment",
+    "lattice.graphs": "graphs.kaldi graphs.openfst",
+    "lattice.losses": "losses.durations losses.joint_rnnt losses.pruned_rnnt losses.ranges "
+    "losses.rnnt losses.simple_rnnt",
+    __name__: "losses.module losses.common losses.common.module",
 }
+"""By the module that has their names now."""
 
-_CLASSES = (
-    "align.TokenSpan",
-    "losses.durations.MultiBlankRNNTLoss",
-    "losses.durations.TDTLoss",
-    "losses.joint_rnnt.JointRNNTLoss",
-    "losses.pruned_rnnt.PrunedRNNTLoss",
-    "losses.rnnt.RNNTLoss",
-    "losses.simple_rnnt.SimpleRNNTLoss",
-    "paths.BestPath",
-)
-"""`torch.load(weights_only=True)` allows a class by its present path. These hold only data, so
-they are allowed under their old paths too."""
+_adopt_weights = None
+"""Stands for a hook of stored loss modules, which drop it as they load."""
 
 
-def keep_old_paths() -> None:
-    """Make each old path another name for its module."""
-    for old, new in _MOVED.items():
-        module = sys.modules[f"lattice.{old}"] = importlib.import_module(f"lattice.{new}")
-        package, _, name = f"lattice.{old}".rpartition(".")
-        setattr(sys.modules[package], name, module)
-    for path in _CLASSES:
-        owner, _, name = f"lattice.{path}".rpartition(".")
-        moved = getattr(sys.modules[owner], name)
-        torch.serialization.add_safe_globals([(moved, f"lattice.{path}")])
+def publish(module: ModuleType) -> None:
+    """Give all in `__all__` its public name, and let `weights_only` load a class by any name."""
+    gone = [f"lattice.{each}" for each in _GONE.get(module.__name__, "").split()]
+    sys.modules.update(dict.fromkeys(gone, module))
+    for name in getattr(module, "__all__", ()):
+        value = getattr(module, name)
+        if isinstance(value, ModuleType):
+            publish(value)
+            continue
+        if isinstance(value, type):
+            paths = {module.__name__, value.__module__, *gone}
+            torch.serialization.add_safe_globals([(value, f"{path}.{name}") for path in paths])
+        value.__module__ = module.__name__

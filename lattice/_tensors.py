@@ -6,12 +6,15 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from lattice._torch import has_modes, is_plain, is_transformed
+from lattice._torch import has_modes, is_eager, is_transformed
 from lattice.errors import InputError
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+Cache = dict[Any, Any]
 
 _CPU = torch.device("cpu")
 
@@ -25,19 +28,27 @@ def current_stream(device: torch.device) -> int | None:
         return None if is_captured else int(torch.cuda.current_stream().cuda_stream)
 
 
-def for_stream(kept: dict[int, Any], device: torch.device, compute: Callable[[], Result]) -> Result:
-    """Return `compute()`, which makes tensors on `device`, and keep one result for each stream.
+def kept(cache: Cache, key: object, compute: Callable[[], Result]) -> Result:
+    """Return `compute()`, which is called once for each `key`."""
+    if key not in cache:
+        cache[key] = compute()
+    result: Result = cache[key]
+    return result
+
+
+def kept_on(
+    device: torch.device, cache: Cache, key: object, compute: Callable[[], Result]
+) -> Result:
+    """As `kept`, where `compute` makes tensors on `device`. Each stream gets its own result.
 
     Another stream's could be read before it is written. A capture begins by synchronising the
     device, so it may take any. What it makes itself is not kept, as nothing has written that yet.
     """
-    stream = 0 if torch.compiler.is_compiling() else current_stream(device)
+    by_stream = cache.setdefault((key, device), {})
+    stream = 0 if device == _CPU else current_stream(device)
     if stream is None:
-        return cast(Result, next(iter(kept.values()))) if kept else compute()
-    if stream not in kept:
-        kept[stream] = compute()
-    result: Result = kept[stream]
-    return result
+        return cast(Result, next(iter(by_stream.values()))) if by_stream else compute()
+    return kept(by_stream, stream, compute)
 
 
 def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -45,22 +56,22 @@ def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
 
     If it makes tensors on a device, that must be its last positional argument.
     """
-    results: dict[Any, dict[int, Result]] = {}
+    results: Cache = {}
     compute = torch.inference_mode(False)(function)  # A later call may be recorded by autograd.
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if torch.compiler.is_compiling() or (
-            has_modes() and type(torch.empty(0)) is not torch.Tensor
-        ):
+        if is_dynamo_compiling() or (has_modes() and type(torch.empty(0)) is not torch.Tensor):
             return function(*args, **kwargs)
-        kept = results.setdefault((args, *kwargs.items()), {})
+        key = args, *kwargs.items()
         device = args[-1] if args and type(args[-1]) is torch.device else _CPU
-        if kept and device == _CPU:
-            return kept[0]
-        if is_transformed():  # What `torch.func` makes has no memory that a later kernel can read.
-            kept = dict(kept)
-        return for_stream(kept, device, lambda: compute(*args, **kwargs))
+        if (found := results.get((key, _CPU))) and 0 in found:
+            return found[0]  # type: ignore[no-any-return]
+        # What `torch.func` makes has no memory that a later kernel can read, so it is not kept.
+        cache = (
+            {(key, device): dict(results.get((key, device), {}))} if is_transformed() else results
+        )
+        return kept_on(device, cache, key, lambda: compute(*args, **kwargs))
 
     return call
 
@@ -76,6 +87,13 @@ def tensor_on(values: Any, dtype: torch.dtype, device: torch.device) -> torch.Te
     if torch.compiler.is_compiling():
         return torch.tensor(values, dtype=dtype, device=device)
     return moved(torch.tensor(values, dtype=dtype, device=_CPU), device)
+
+
+def repeated(value: int, size: int) -> torch.Tensor:
+    """Return [size] int64 on the host, from NumPy where that may be, as it is quicker."""
+    if is_eager():
+        return torch.from_numpy(np.array([value] * size, np.int64))
+    return torch.full((size,), value, device="cpu")
 
 
 def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -94,11 +112,7 @@ def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def zeros_like(tensor: torch.Tensor) -> torch.Tensor:
     """Return contiguous zeros. On a CPU they are NumPy's, which are several times cheaper."""
-    if (
-        torch.compiler.is_compiling()
-        or is_transformed()
-        or not (is_plain(tensor) and tensor.is_cpu)
-    ):
+    if not (is_eager(tensor) and tensor.is_cpu):
         return tensor.new_zeros(tensor.shape)
     memory = np.zeros(max(tensor.numel(), 1) * tensor.itemsize, np.uint8)
     return torch.from_numpy(memory).view(tensor.dtype)[: tensor.numel()].view(tensor.shape)

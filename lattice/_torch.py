@@ -5,13 +5,14 @@ right, the fallback takes it; where there is none, it raises. A test lists any t
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 MISSING: list[str] = []
 """The private names that this torch lacks."""
@@ -56,9 +57,8 @@ BatchNorm: Any = _private(
 view_base: Callable[[torch.Tensor], torch.Tensor | None] = _private("Tensor._base.__get__")
 """Return the tensor of which this one is a view, if any."""
 
-version_of: Callable[[torch.Tensor], int] = _private("Tensor._version.__get__")
-"""Return how often a tensor has been changed in place."""
-
+_version = _private("Tensor._version.__get__")
+_running_backward = _private("_C._current_graph_task_id", lambda: -1)
 _view_origin = _private("_C._autograd._get_creation_meta")
 
 # `torch.func` wraps a tensor once for each transform that is running.
@@ -67,8 +67,6 @@ _is_wrapper = _private(
     lambda _: is_transformed() and _unsupported("_C._functorch.is_functorch_wrapped_tensor"),
 )
 _is_mapped = _private("_C._functorch.is_batchedtensor")
-# `autograd.grad(is_grads_batched=True)` uses an older vmap, which is no such transform.
-_is_in_old_vmap = _private("_C._functorch.is_legacy_batchedtensor", lambda _: True)
 _unwrapped = _private("_C._functorch.get_unwrapped")
 _running_transforms = _private("_C._functorch.get_interpreter_stack")
 _FORWARD_MODE = _private("_C._functorch.TransformType.Jvp", "any")  # Else suspect every transform.
@@ -82,18 +80,20 @@ def break_trace(reason: str) -> None:
         torch._dynamo.graph_break(msg=reason)
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Return whether `tensor` has values of its own, and nothing traces what is done with it."""
-    return type(tensor) in _PLAIN_TYPES and not (has_modes() or _is_tracing() or tensor.is_meta)
-
-
-def is_eager(*tensors: torch.Tensor) -> bool:
+def is_eager(*tensors: torch.Tensor | None) -> bool:
     """Return whether nothing traces or transforms this call, so that the host may read values."""
-    if torch.compiler.is_compiling() or is_transformed() or has_modes() or _is_tracing():
+    if is_dynamo_compiling() or is_transformed() or has_modes() or _is_tracing():
         return False
-    for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or _is_wrapper(tensor):
-            return False
+    try:
+        for each in tensors:
+            # What a transform has wrapped has no address, even after the transform has ended.
+            if each is not None and (
+                type(each) not in _PLAIN_TYPES
+                or not (each.data_ptr() or each.is_cpu or each.is_cuda)
+            ):
+                return False
+    except RuntimeError:
+        return False
     return True
 
 
@@ -102,12 +102,17 @@ def view_origin(view: torch.Tensor) -> str:
     return str(_view_origin(view).name)
 
 
-def has_batched_gradient(values: Iterable[object]) -> bool:
-    """Return whether one of `values` belongs to a backward pass with `is_grads_batched`."""
-    for each in values:  # noqa: SIM110 (A generator takes twice as long.)
-        if type(each) is torch.Tensor and _is_in_old_vmap(each):
-            return True
-    return False
+def is_in_backward() -> bool:
+    """Return whether a backward pass is running."""
+    return bool(_running_backward() != -1)
+
+
+def versions_of(*tensors: torch.Tensor | None) -> list[int]:
+    """Return how often each tensor has been changed in place, where torch counts that."""
+    found = []
+    for each in tensors:
+        found.append(-1 if each is None or each.is_inference() else _version(each))  # noqa: PERF401
+    return found
 
 
 def is_batched(tensor: torch.Tensor) -> bool:
@@ -119,9 +124,16 @@ def is_batched(tensor: torch.Tensor) -> bool:
     return False
 
 
+def is_readable(tensor: torch.Tensor) -> bool:
+    """Return whether `tensor` has values for the host, even under a mode or a transform."""
+    return type(tensor) in _PLAIN_TYPES and not (
+        torch.compiler.is_compiling() or tensor.is_meta or is_batched(tensor)
+    )
+
+
 def has_saved_tensor_hooks() -> bool:
     """Return whether something, such as a checkpoint, sees the tensors that autograd saves."""
-    return not torch.compiler.is_compiling() and _saved_tensor_hooks(True) is not None
+    return not is_dynamo_compiling() and _saved_tensor_hooks(True) is not None
 
 
 def requires_grad(value: object) -> bool:
@@ -137,19 +149,10 @@ def requires_grad(value: object) -> bool:
     return tensor.requires_grad
 
 
-def any_requires_grad(*tensors: torch.Tensor) -> bool:
-    """Return whether `requires_grad` holds for one of `tensors`."""
-    may_be_wrapped = not torch.compiler.is_compiling()
-    for tensor in tensors:
-        if tensor.requires_grad or (
-            may_be_wrapped and _is_wrapper(tensor) and requires_grad(tensor)
-        ):
-            return True
-    return False
-
-
 def refuse_tangent(tensor: torch.Tensor, name: str) -> None:
     """Raise if a forward-mode derivative is wanted, which would otherwise come out as 0."""
+    if getattr(forward_ad, "_current_level", 0) < 0:  # No tensor can have a tangent.
+        return
     is_hidden = _is_wrapped(tensor) and any(
         _FORWARD_MODE in (each.key(), "any") for each in (_running_transforms() or [])[:-1]
     )

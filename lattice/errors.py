@@ -9,10 +9,9 @@ class InputError(ValueError, RuntimeError):
 
     It is also a `RuntimeError`, so that code written for torch's losses still catches it.
 
-    >>> import lattice
     >>> lattice.Leaky(-1)
     Traceback (most recent call last):
-    lattice.errors.InputError: coefficient is -1, but must be a finite number, 0 or more
+    lattice.InputError: coefficient is -1, but must be a finite number, 0 or more
     """
 
 

@@ -44,11 +44,10 @@ def size_limits(
         ngram_order: of `estimate_ngram`.
         candidates: that a decoder has room for at one step, or in its trace of earlier steps.
 
-    >>> import lattice
     >>> with lattice.size_limits(states=9):
     ...     lattice.Graph.from_arcs([(0, 9, 0)], final=0)  # doctest: +ELLIPSIS
     Traceback (most recent call last):
-    lattice.errors.InputError: the graph would have 10 states, but the limit is 9: ...
+    lattice.InputError: the graph would have 10 states, but the limit is 9: ...
     """
     given = {"unzipped_bytes": unzipped_bytes, "states": states, "arcs": arcs}
     given.update(duration=duration, ngram_order=ngram_order, candidates=candidates)

@@ -1,22 +1,23 @@
 """Questions about all the paths through a batch of graphs."""
 
+from typing import Any
+
 import torch
 
 from lattice._checks import Integers, flag, length_vector, require_like_scores, scores_tensor, whole
-from lattice.engine import betas, counts, expectations, paths, sweeps
-from lattice.engine.backends import result_for, to_working_device
-from lattice.engine.best_path import BestPath, as_best_path, decode
-from lattice.engine.call import Query, make_query, needs_gradient
-from lattice.engine.packing import Graphs, read_graphs
-from lattice.engine.paths import Paths
-from lattice.engine.refusal import no_gradient
+from lattice.engine.call import Query, make_query, needs_gradient, result_for, to_working_device
+from lattice.engine.operators.refusal import no_gradient
+from lattice.engine.queries import alpha_beta, counts, expectations, paths
+from lattice.engine.queries.best_path import BestPath, as_best_path, viterbi
+from lattice.engine.queries.paths import Paths
+from lattice.engine.queries.totals import totals
+from lattice.engine.validation import checked_graphs, checked_lengths
 from lattice.errors import InputError
+from lattice.graphs.batch import Graphs
 from lattice.graphs.graph import Graph
 from lattice.graphs.leak import with_jumps
 from lattice.limits import require_within
-from lattice.semirings import Expectation, Log, Selective, Semiring, Tropical
-
-_LOG, _TROPICAL = Log(), Tropical()
+from lattice.semirings import LOG, TROPICAL, Expectation, Selective, Semiring
 
 
 def total_score(
@@ -24,7 +25,7 @@ def total_score(
     graphs: Graphs,
     lengths: Integers | None = None,
     *,
-    semiring: Semiring = _LOG,
+    semiring: Semiring = LOG,
     validate: bool = True,
     dtype: torch.dtype | None = None,
     fused_log_softmax: bool = False,
@@ -46,7 +47,6 @@ def total_score(
         fused_log_softmax: whether `scores` holds logits, to be normalised over each step's columns.
             No log-probabilities are stored. It serves `Log` and `Leaky`.
 
-    >>> import lattice, torch
     >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
     >>> lattice.total_score(torch.zeros(1, 3, 2), graph).exp()  # 001, 011 and 111
     tensor([3.])
@@ -55,9 +55,9 @@ def total_score(
     if normalise and isinstance(semiring, Selective):
         raise InputError(f"fused_log_softmax serves Log and Leaky, but semiring is {semiring!r}")
     query = _read(scores, graphs, lengths, semiring, validate, dtype, normalise)
-    if isinstance(semiring, Selective) and any(map(needs_gradient, (scores, query.learned))):
-        return result_for(scores, decode(query).total, dtype)
-    return result_for(scores, sweeps.totals(query), dtype)
+    if isinstance(semiring, Selective) and any(map(needs_gradient, (scores, query.weights))):
+        return result_for(scores, viterbi(query).total, dtype)
+    return result_for(scores, totals(query)[0], dtype)
 
 
 def posteriors(
@@ -65,7 +65,7 @@ def posteriors(
     graphs: Graphs,
     lengths: Integers | None = None,
     *,
-    semiring: Semiring = _LOG,
+    semiring: Semiring = LOG,
     validate: bool = True,
 ) -> torch.Tensor:
     """Return [B, T, C]: the probability that a path takes each label at each step.
@@ -73,7 +73,6 @@ def posteriors(
     Padding, and a sequence without a path, are 0. The arguments are those of `total_score`. The
     result is differentiable, but in `Tropical` it is a constant: 1 along the best path.
 
-    >>> import lattice, torch
     >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
     >>> lattice.posteriors(torch.zeros(1, 2, 2), graph)
     tensor([[[0.5000, 0.5000],
@@ -87,7 +86,7 @@ def total_and_posteriors(
     graphs: Graphs,
     lengths: Integers | None = None,
     *,
-    semiring: Semiring = _LOG,
+    semiring: Semiring = LOG,
     validate: bool = True,
     dtype: torch.dtype | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -96,7 +95,6 @@ def total_and_posteriors(
     The arguments are those of `total_score`. `dtype` is the type of the totals, and with
     `torch.float32` the posteriors of float64 scores are also only as accurate as float32's.
 
-    >>> import lattice, torch
     >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
     >>> total, shares = lattice.total_and_posteriors(torch.zeros(1, 2, 2), graph)
     >>> total.exp(), shares[0, 0]
@@ -104,11 +102,11 @@ def total_and_posteriors(
     """
     query = _read(scores, graphs, lengths, semiring, validate, dtype)
     if isinstance(semiring, Selective):
-        path = decode(query)
+        path = viterbi(query)
         columns = torch.arange(scores.shape[2], device=path.labels.device)
         total, shares = path.total, path.labels[:, :, None] == columns
     else:
-        total, shares = sweeps.totals_and_posteriors(query)
+        total, shares = totals(query, with_posteriors=True)
     return result_for(scores, total, dtype), result_for(scores, shares)
 
 
@@ -117,7 +115,7 @@ def forward_scores(
     graphs: Graphs,
     lengths: Integers | None = None,
     *,
-    semiring: Semiring = _LOG,
+    semiring: Semiring = LOG,
     validate: bool = True,
 ) -> torch.Tensor:
     """Return alpha, [B, T + 1, S]: the total of the paths that reach each state in t steps.
@@ -126,14 +124,14 @@ def forward_scores(
     Epsilons count towards the arc or final weight that follows them. The arguments are those of
     `total_score`. A backward pass through the result raises.
 
-    >>> import lattice, torch
     >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
     >>> lattice.forward_scores(torch.zeros(1, 2, 2), graph).exp()
     tensor([[[1., 0.],
              [1., 1.],
              [1., 2.]]])
     """
-    return result_for(scores, sweeps.alphas(_read(scores, graphs, lengths, semiring, validate)))
+    query = _read(scores, graphs, lengths, semiring, validate)
+    return result_for(scores, alpha_beta.alphas(query, _structure(query).most_states))
 
 
 def backward_scores(
@@ -141,7 +139,7 @@ def backward_scores(
     graphs: Graphs,
     lengths: Integers | None = None,
     *,
-    semiring: Semiring = _LOG,
+    semiring: Semiring = LOG,
     validate: bool = True,
 ) -> torch.Tensor:
     """Return beta, [B, T + 1, S]: the total of the ways from each state, after t steps, to the end.
@@ -150,14 +148,14 @@ def backward_scores(
     In `Log`, `(alpha + beta).logsumexp(2)` is the total at every step, and padding is `-inf`. The
     arguments are those of `total_score`. A backward pass through the result raises.
 
-    >>> import lattice, torch
     >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
     >>> lattice.backward_scores(torch.zeros(1, 2, 2), graph).exp()
     tensor([[[2., 1.],
              [1., 1.],
              [0., 1.]]])
     """
-    return result_for(scores, betas.betas(_read(scores, graphs, lengths, semiring, validate)))
+    query = _read(scores, graphs, lengths, semiring, validate)
+    return result_for(scores, alpha_beta.betas(query, _structure(query).most_states))
 
 
 def arc_counts(
@@ -165,7 +163,7 @@ def arc_counts(
     graphs: Graphs,
     lengths: Integers | None = None,
     *,
-    semiring: Semiring = _LOG,
+    semiring: Semiring = LOG,
     validate: bool = True,
 ) -> torch.Tensor:
     """Return [B, N]: how often a path is expected to take each arc, epsilons included.
@@ -175,12 +173,12 @@ def arc_counts(
     is 0. The result is differentiable, but in `Tropical` it is a constant: the best path's counts.
     The arguments are those of `total_score`.
 
-    >>> import lattice, torch
     >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
     >>> lattice.arc_counts(torch.zeros(1, 2, 2), graph)  # 01 and 11
     tensor([[0.5000, 1.0000, 0.5000]])
     """
-    return result_for(scores, counts.counts(_read(scores, graphs, lengths, semiring, validate)))
+    query = _read(scores, graphs, lengths, semiring, validate)
+    return result_for(scores, counts.counts(query, _structure(query).most_arcs))
 
 
 def best_path(
@@ -194,10 +192,10 @@ def best_path(
     """Return each sequence's best path: its `score`, `labels`, `states` and `output_labels`.
 
     Of equal paths, it is the one that ends in the lowest state and, going back from there, takes
-    the arc with the lowest index at each step. Memory stays within `memory_budget`. The arguments
-    are those of `total_score`.
+    the arc with the lowest index at each step. In a large graph with epsilons, that choice is
+    repeatable but unspecified. Memory stays within `memory_budget`. The arguments are those of
+    `total_score`.
 
-    >>> import lattice, torch
     >>> graph = lattice.Graph.from_arcs(
     ...     [(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1, output_labels=[-1, 7, -1]
     ... )
@@ -205,8 +203,9 @@ def best_path(
     >>> path.score, path.labels, path.output_labels
     (tensor([4.]), tensor([[0, 1, 1]]), [[7]])
     """
-    decoded = decode(_read(scores, graphs, lengths, _TROPICAL, validate, dtype))
-    return as_best_path(decoded, graphs, result_for(scores, decoded.total, dtype))
+    query = _read(scores, graphs, lengths, TROPICAL, validate, dtype)
+    found = viterbi(query)
+    return as_best_path(found, _structure(query), result_for(scores, found.total, dtype))
 
 
 def top_paths(
@@ -215,7 +214,7 @@ def top_paths(
     lengths: Integers | None = None,
     *,
     k: int,
-    semiring: Semiring = _TROPICAL,
+    semiring: Semiring = TROPICAL,
     validate: bool = True,
     dtype: torch.dtype | None = None,
 ) -> Paths:
@@ -225,13 +224,12 @@ def top_paths(
     parallel arcs. Where paths run out, scores are `-inf`. The other arguments are those of
     `total_score`. `Log` has the paths of `Tropical`, and `Leaky` also those that jump.
 
-    >>> import lattice, torch
     >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
     >>> paths = lattice.top_paths(torch.tensor([[[2.0, 0.0], [0.0, 1.0]]]), graph, k=3)
     >>> paths.score, paths.labels.tolist()
     (tensor([[3., 1., -inf]]), [[[0, 1], [1, 1], [-1, -1]]])
     """
-    query, zero = _read_for_paths(scores, graphs, lengths, semiring, _TROPICAL, validate, dtype)
+    query, zero = _read_for_paths(scores, graphs, lengths, semiring, TROPICAL, validate, dtype)
     return _paths_for(scores, paths.top(query, _path_count(k, "k", scores)), zero, dtype)
 
 
@@ -242,7 +240,7 @@ def sample_paths(
     *,
     samples: int = 1,
     generator: torch.Generator | None = None,
-    semiring: Semiring = _LOG,
+    semiring: Semiring = LOG,
     validate: bool = True,
     dtype: torch.dtype | None = None,
 ) -> Paths:
@@ -252,13 +250,12 @@ def sample_paths(
     else of torch's own for the scores' device, gives the same paths. The other arguments are those
     of `total_score`. In `Tropical`, every sample is the best path.
 
-    >>> import lattice, torch
     >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
     >>> paths = lattice.sample_paths(torch.zeros(1, 2, 2), graph, samples=100)
     >>> paths.labels[0].unique(dim=0).tolist()
     [[0, 1], [1, 1]]
     """
-    sums = semiring if isinstance(semiring, Selective) else _LOG
+    sums = semiring if isinstance(semiring, Selective) else LOG
     query, zero = _read_for_paths(scores, graphs, lengths, semiring, sums, validate, dtype)
     if not (generator is None or isinstance(generator, torch.Generator)):
         raise InputError(f"generator is {generator!r}, but must be a torch.Generator or None")
@@ -274,12 +271,11 @@ def entropy(
     Paths that differ only in their epsilons count as different. A sequence without a path has
     entropy 0. The arguments are those of `total_score`.
 
-    >>> import lattice, torch
     >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
     >>> lattice.entropy(torch.zeros(1, 3, 2), graph).exp()  # Three paths, equally likely
     tensor([3.])
     """
-    query = _read(scores, graphs, lengths, _LOG, validate)
+    query = _read(scores, graphs, lengths, LOG, validate)
     return result_for(scores, expectations.means(query, None))
 
 
@@ -296,18 +292,17 @@ def expected_cost(
     `costs` is [B, T, C], like `scores`. A sequence without a path costs 0. The other arguments are
     those of `total_score`.
 
-    >>> import lattice, torch
     >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
     >>> ones = torch.tensor([0.0, 1.0]).expand(1, 3, 2)  # 001, 011 and 111 cost 1, 2 and 3
     >>> lattice.expected_cost(torch.zeros(1, 3, 2), ones, graph)
     tensor([2.])
     """
-    query = _read(scores, graphs, lengths, _LOG, validate)
+    query = _read(scores, graphs, lengths, LOG, validate)
     require_like_scores(costs, "costs", "B, T, C", scores)
     costs = costs.to(query.scores.device)
     mean = expectations.means(query, costs)
     if needs_gradient(costs):  # This term is 0, and its gradient by the costs is the posteriors.
-        shares = sweeps.totals_and_posteriors(query)[1]
+        shares = totals(query, with_posteriors=True)[1]
         change = torch.where(costs.isfinite(), costs - costs.detach(), 0.0)
         mean = mean + (shares.nan_to_num(0) * change).sum((1, 2))
     return result_for(scores, mean)
@@ -340,12 +335,11 @@ def _read_for_paths(
     if not semiring.leak:
         return query, None
     what = "gradient of a path by learned weights in Leaky"
-    zero = no_gradient(query.scores.detach(), query.learned, what)
+    zero = no_gradient(query.scores.detach(), query.weights, what)
     listed = [graphs] if isinstance(graphs, Graph) else list(graphs)
     jumping = [with_jumps(graph, semiring.leak) for graph in listed]
-    return _read(
-        scores, jumping[0] if len(jumping) == 1 else jumping, lengths, sums, False, dtype
-    ), zero
+    graphs = jumping[0] if len(jumping) == 1 else jumping
+    return _read(scores, graphs, lengths, sums, False, dtype), zero
 
 
 def _paths_for(
@@ -376,10 +370,15 @@ def _read(
     _require_semiring(semiring)
     if dtype not in (None, torch.float32, torch.float64):
         raise InputError(f"dtype is {dtype!r}, but must be torch.float32, torch.float64 or None")
-    graphs = read_graphs(graphs, "graphs", size, semiring)
+    batch = checked_graphs(graphs, "graphs", scores)
     if lengths is None:
         lengths = scores.new_full((size,), steps, dtype=torch.int64)
     lengths = length_vector(lengths, "lengths", size, meta=scores.is_meta)
     precise = scores.dtype == torch.float64 and dtype != torch.float32
-    validate = flag(validate, "validate")
-    return make_query(scores, graphs, lengths, semiring, precise, validate, normalise)
+    if flag(validate, "validate"):
+        lengths = checked_lengths(scores, batch, lengths)
+    return make_query(scores, batch, lengths, semiring, precise, normalise)
+
+
+def _structure(query: Query) -> Any:
+    return query.call.graphs[0]

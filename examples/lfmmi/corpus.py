@@ -12,6 +12,7 @@ import numpy as np
 from audio import RATE, Samples, read_audio
 
 from lattice import InputError
+from lattice.decode import word_errors
 from lattice.graphs import read_text
 
 
@@ -33,21 +34,11 @@ class Corpus(NamedTuple):
     skipped: list[str]
 
 
-def word_errors(reference: Sequence[str], hypothesis: Sequence[str]) -> int:
-    """Return the fewest substitutions, deletions and insertions that turn one into the other."""
-    row = list(range(len(hypothesis) + 1))
-    for done, wanted in enumerate(reference, 1):
-        above, row = row, [done]
-        for at, word in enumerate(hypothesis):
-            row.append(min(above[at] + (word != wanted), above[at + 1] + 1, row[at] + 1))
-    return row[-1]
-
-
 def word_error_rate(
     references: Sequence[Sequence[str]], hypotheses: Sequence[Sequence[str]]
 ) -> float:
     """Return all the errors as a percentage of all the references' words."""
-    errors = sum(word_errors(*pair) for pair in zip(references, hypotheses, strict=True))
+    errors = sum(word_errors(*pair) for pair in zip(hypotheses, references, strict=True))
     return 100 * errors / max(sum(map(len, references)), 1)
 
 

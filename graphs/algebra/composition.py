@@ -90,7 +90,8 @@ def compose(first: Graph, second: Graph) -> Graph:
         start=start.masked_fill(is_copy, -np.inf),
         final=pick(first, "final", left_state) + pick(second, "final", right_state),
     )
-    first_accepts, second_accepts = first._output_labels is None, second._output_labels is None
+    first_accepts = first._plain.output_labels is None
+    second_accepts = second._plain.output_labels is None
     return finish(
         trimmed(draft)[0],
         first_accepts and second_accepts,

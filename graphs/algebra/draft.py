@@ -10,8 +10,8 @@ from scipy.sparse.csgraph import breadth_first_order, connected_components
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import EPSILON, Arcs, IntArray, join, links, running_total
 from lattice.graphs.core.building import require_readable
-from lattice.graphs.core.epsilon import folded_size
-from lattice.graphs.core.routes import SizeCheck, require_foldable
+from lattice.graphs.epsilon.folding import folded_size
+from lattice.graphs.epsilon.routes import SizeCheck, require_foldable
 from lattice.graphs.graph import Graph
 from lattice.graphs.symbols import SymbolTable
 from lattice.limits import limit_on
@@ -48,12 +48,12 @@ class Draft(NamedTuple):
 
 def outputs(graph: Graph) -> IntArray:
     """Return what each arc writes. An acceptor writes what it reads."""
-    return graph._arcs.label if graph._output_labels is None else graph._output_labels
+    return graph._arcs.label if graph._plain.output_labels is None else graph._plain.output_labels
 
 
 def pick(graph: Graph, name: str, index: IntArray | slice = slice(None)) -> torch.Tensor:
     """Return `graph.weight`, `start` or `final` at `index`, without copying a large constant."""
-    if not graph._is_learned:
+    if not graph._learned:
         return torch.from_numpy(np.array(getattr(graph._arcs, name)[index]))
     learned: torch.Tensor = getattr(graph, name)
     require_readable(learned, name)

@@ -30,12 +30,12 @@ def union(*graphs: Graph | Iterable[Graph]) -> Graph:
 def separate(graph: Graph, first: IntArray) -> list[Graph]:
     """Undo `union`: return the graphs that begin at the states `first`, which rise from 0."""
     states = [*first.tolist(), graph.num_states]
-    owner = np.arange(len(first)).repeat(np.diff(states))[graph._given.src]
+    owner = np.arange(len(first)).repeat(np.diff(states))[graph._plain.arcs.src]
     order = stable_order(owner)
     arcs = [0, *np.bincount(owner, minlength=len(first)).cumsum().tolist()]
     bounds = zip(itertools.pairwise(states), itertools.pairwise(arcs), strict=True)
-    whole, output = graph._given, graph._output_labels
-    learned = draft_of(graph) if graph._is_learned else None
+    whole, output = graph._plain.arcs, graph._plain.output_labels
+    learned = draft_of(graph) if graph._learned else None
     parts = []
     for (low, high), (begin, end) in bounds:
         own = order[begin:end]
@@ -135,7 +135,7 @@ def _joined(
 def _finish(draft: Draft, graphs: list[Graph]) -> Graph:
     return finish(
         draft,
-        all(graph._output_labels is None for graph in graphs),
+        all(graph._plain.output_labels is None for graph in graphs),
         common([graph.symbols for graph in graphs], "symbols", "graphs"),
         common([output_table(graph) for graph in graphs], "output symbols", "graphs"),
     )

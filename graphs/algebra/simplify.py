@@ -5,8 +5,8 @@ import torch
 
 from lattice.graphs.algebra.draft import Draft, draft_of, finish, outputs, summed, trimmed
 from lattice.graphs.core.arcs import EPSILON, join
-from lattice.graphs.core.epsilon import fold_epsilons
-from lattice.graphs.core.routes import require_foldable
+from lattice.graphs.epsilon.folding import fold_epsilons
+from lattice.graphs.epsilon.routes import require_foldable
 from lattice.graphs.graph import Graph, builds_graph, require_graph
 
 
@@ -21,8 +21,10 @@ def connect(graph: Graph) -> Graph:
     """
     require_graph(graph, "graph")
     draft, kept = trimmed(draft_of(graph))
-    leak = None if graph._leak is None else graph._leak[kept]
-    return finish(draft, graph._output_labels is None, graph.symbols, graph.output_symbols, leak)
+    leak = None if graph._plain.leak is None else graph._plain.leak[kept]
+    return finish(
+        draft, graph._plain.output_labels is None, graph.symbols, graph.output_symbols, leak
+    )
 
 
 @builds_graph
@@ -53,8 +55,8 @@ def remove_epsilon(graph: Graph) -> Graph:
     draft = summed(
         _move_outputs(Draft(folded.src, folded.dst, label, output, weight, start, final))
     )
-    is_acceptor = graph._output_labels is None
-    return finish(draft, is_acceptor, graph.symbols, graph.output_symbols, graph._leak)
+    is_acceptor = graph._plain.output_labels is None
+    return finish(draft, is_acceptor, graph.symbols, graph.output_symbols, graph._plain.leak)
 
 
 def _move_outputs(draft: Draft) -> Draft:

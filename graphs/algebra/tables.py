@@ -7,7 +7,7 @@ from lattice.graphs.symbols import SymbolTable
 
 def output_table(graph: Graph) -> SymbolTable | None:
     """Return the names of what `graph` writes. An acceptor writes what it reads."""
-    return graph.symbols if graph._output_labels is None else graph.output_symbols
+    return graph.symbols if graph._plain.output_labels is None else graph.output_symbols
 
 
 def merged(first: SymbolTable, second: SymbolTable, names: tuple[str, str]) -> SymbolTable:

@@ -57,6 +57,15 @@ def side_by_side(parts: Sequence[Arcs]) -> Arcs:
     return whole._replace(src=whole.src + shift, dst=whole.dst + shift)
 
 
+def stack(vectors: Sequence[NDArray[Any]], padding: float) -> torch.Tensor:
+    """Return vectors of different lengths as one padded matrix, at least one column wide."""
+    width = max(1, *map(len, vectors)) if vectors else 1
+    result = np.full((len(vectors), width), padding, dtype=vectors[0].dtype if vectors else None)
+    for at, vector in enumerate(vectors):
+        result[at, : len(vector)] = vector
+    return torch.from_numpy(result)
+
+
 def log_sum_by(group: IntArray, weight: FloatArray, size: int) -> FloatArray:
     """Return [size]: the logsumexp of `weight` within each `group`, `-inf` for an empty one."""
     top = np.full(size, -np.inf)

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -11,10 +11,6 @@ from lattice._torch import break_trace, is_batched
 from lattice.errors import InputError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-class NoValuesError(InputError):
-    """A graph needs the values of a tensor that is on the meta device."""
 
 
 def require_readable(tensor: torch.Tensor, name: str) -> None:
@@ -30,21 +26,11 @@ def require_readable(tensor: torch.Tensor, name: str) -> None:
 def require_values(tensor: torch.Tensor, name: str) -> None:
     """Refuse a tensor on the meta device."""
     if tensor.is_meta:
-        raise NoValuesError(
+        raise InputError(
             f"a graph's {name} came from a tensor on the meta device, which has no values. In a "
             "model that is made there, as by from_pretrained, build the graph from lists or inside "
             '`with torch.device("cpu"):`, or build it after the model is loaded'
         )
-
-
-class Unbuilt:
-    """Stands behind a graph that was built without values. Any use of it raises their error."""
-
-    def __init__(self, error: NoValuesError) -> None:
-        self.message = str(error)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(name) if name.startswith("__") else NoValuesError(self.message)
 
 
 def untraced(function: Function) -> Function:

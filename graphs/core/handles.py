@@ -45,4 +45,6 @@ def owners_of(handles: torch.Tensor) -> list[Any]:
 
 def owners_if_known(handles: torch.Tensor) -> object:
     """Return something that keeps the objects alive. Under a mode, `handles` may have no values."""
-    return _by_tensor.get(id(handles)) if has_modes() else owners_of(handles)
+    if has_modes() or handles.dim() > 1:  # Handles are never a matrix.
+        return _by_tensor.get(id(handles))
+    return owners_of(handles)

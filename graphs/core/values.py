@@ -11,7 +11,7 @@ from lattice._torch import as_array, requires_grad
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import LARGEST_INDEX, FloatArray, IntArray
 from lattice.graphs.core.building import require_readable
-from lattice.graphs.core.learned import Learned, find_learned
+from lattice.graphs.weights import Learned, find_learned
 
 States = int | Iterable[int] | Mapping[int, float | torch.Tensor]
 """A state, several states (each with weight 0), or {state: weight}."""

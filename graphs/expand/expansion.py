@@ -59,8 +59,8 @@ class _Part(NamedTuple):
 @builds_graph
 def expand_graph(graph: Graph, unit: Unit) -> Graph:
     """See `Topology.expand`."""
-    for tensor in graph._learned_tensors():
-        require_readable(tensor, "weight")
+    for part in graph._weight_parts():
+        require_readable(part.values, "weight")
     symbols = _column_symbols(graph.symbols, unit)
     expanded = finish(_expanded(graph, unit), False, symbols, output_table(graph))
     return expanded if expanded._device == graph._device else expanded.to(graph._device)

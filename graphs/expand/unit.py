@@ -13,10 +13,7 @@ from lattice._tensors import moved
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import LARGEST_INDEX
 from lattice.graphs.core.building import require_values
-from lattice.graphs.core.held import Held, hold
-
-Weight = float | torch.Tensor
-"""A log weight: a number, or a tensor with one number or with one for each unit."""
+from lattice.graphs.weights import Weight, take
 
 CERTAIN, NEVER = 0, 1
 """The first two of every unit's `weights`."""
@@ -30,12 +27,12 @@ class Unit(NamedTuple):
     arcs: dict[tuple[int, int], int]
     enter: dict[int, int]
     leave: dict[int, int]
-    weights: tuple[float | Held, ...]
+    weights: tuple[float | Weight, ...]
     blank: int | None
     blank_between_repeats: bool
 
-    def tensors(self) -> list[torch.Tensor]:
-        return [each.tensor for each in self.weights if isinstance(each, Held)]
+    def tensors(self) -> list[Weight]:
+        return [each for each in self.weights if isinstance(each, Weight)]
 
     def num_units(self) -> int | None:
         """Return how many units have weights, or None if all share theirs."""
@@ -48,12 +45,12 @@ class Unit(NamedTuple):
         return max(0, min([*fit, self.num_units() or columns]))
 
     def weight_table(self, device: torch.device) -> torch.Tensor:
-        """Return [units or 1, len(weights)] float64: the weights as they are now."""
-        for tensor in self.tensors() if device.type != "meta" else []:
-            require_values(tensor, "weight")
+        """Return [units or 1, len(weights)] float64."""
+        for each in self.tensors() if device.type != "meta" else []:
+            require_values(each.values, "weight")
         columns = [
-            moved(each.read(), device).double()
-            if isinstance(each, Held)
+            moved(each.read(), device)
+            if isinstance(each, Weight)
             else torch.full((1,), each, dtype=torch.float64, device=device)
             for each in self.weights
         ]
@@ -83,7 +80,7 @@ def read_unit(
         max([0, *own.values()]) + 1 if stride is None else read_index(stride, "stride", least=1)
     )
     size = len(labels)
-    weights: list[float | Held] = [0.0, -math.inf]
+    weights: list[float | Weight] = [0.0, -math.inf]
 
     def state(value: Any, name: str) -> int:
         return whole(value, f"a state of {name}", most=size - 1)
@@ -132,9 +129,9 @@ def _label(value: Any, at: int) -> int:
     return read_index(value, f"labels[{at}]")
 
 
-def _sizes(weights: Iterable[float | Held]) -> set[int]:
+def _sizes(weights: Iterable[float | Weight]) -> set[int]:
     """Return the sizes of the weights that differ by unit."""
-    return {each.size() for each in weights if isinstance(each, Held)} - {1}
+    return {each.values.numel() for each in weights if isinstance(each, Weight)} - {1}
 
 
 def _require_path(
@@ -150,8 +147,8 @@ def _require_path(
         )
 
 
-def _weight(value: Any, name: str) -> float | Held:
-    if isinstance(value, Held):
+def _weight(value: Any, name: str) -> float | Weight:
+    if isinstance(value, Weight):
         return value
     if isinstance(value, torch.Tensor):
         if value.dim() > 1 or value.numel() == 0 or not value.is_floating_point():
@@ -159,7 +156,7 @@ def _weight(value: Any, name: str) -> float | Held:
                 f"{name} must hold one floating-point number, or one for each unit, "
                 f"but is {value.dtype} with shape {list(value.shape)}"
             )
-        return hold(value)
+        return take(value)
     if not isinstance(value, (float, Real)) or not value < math.inf:
         raise InputError(f"{name} is {value!r}, but must be a tensor, a finite number or -inf")
     return float(value)

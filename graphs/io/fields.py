@@ -46,11 +46,9 @@ class Fields:
         begin, size = self._begin[which], self._size[which]
         columns = np.arange(min(size.max(initial=1), _PLAIN))[:, None]
         codes = self._codes.take(begin + columns) * (columns < size)  # [characters, fields]
-        digits, is_point, is_negative = (
-            codes - np.uint8(ord("0")),
-            codes == ord("."),
-            codes[0] == ord("-"),
-        )
+        digits = codes - np.uint8(ord("0"))
+        is_point = codes == ord(".")
+        is_negative = codes[0] == ord("-")
         is_digit = digits < 10
         whole, decimals = np.zeros(len(which)), np.zeros(len(which), np.uint8)
         points = np.zeros_like(decimals)

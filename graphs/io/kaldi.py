@@ -10,7 +10,7 @@ from typing import Any
 from lattice.errors import InputError
 from lattice.graphs.graph import Graph
 from lattice.graphs.io import openfst
-from lattice.graphs.io.decoding import TextDecoder
+from lattice.graphs.io.charsets import TextDecoder
 from lattice.graphs.io.openfst import binary, text
 from lattice.graphs.io.openfst.fields import Line, is_index
 from lattice.graphs.io.openfst.fst import Fst, LabelMap, read_label_map, to_graph

@@ -9,7 +9,7 @@ import numpy as np
 
 from lattice.errors import InputError
 from lattice.graphs.io import gzipped
-from lattice.graphs.io.decoding import TextDecoder, byte_order_mark
+from lattice.graphs.io.charsets import TextDecoder, byte_order_mark
 from lattice.graphs.io.openfst.reader import LONGEST_LINE, Reader
 from lattice.graphs.io.textfiles import refuse_other_packers
 

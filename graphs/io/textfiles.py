@@ -9,7 +9,7 @@ from typing import IO
 
 from lattice.errors import InputError
 from lattice.graphs.io import gzipped
-from lattice.graphs.io.decoding import TextDecoder
+from lattice.graphs.io.charsets import TextDecoder
 
 FilePath = str | os.PathLike[str]
 

@@ -5,11 +5,10 @@ from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
-import torch
-
+from lattice._checks import require_known_format
 from lattice.errors import InputError
 from lattice.graphs.core.building import untraced
-from lattice.graphs.graph import FORMAT_VERSION, Graph, Symbols, check_version
+from lattice.graphs.graph import FORMAT_VERSION, Graph, Symbols
 from lattice.graphs.language.spelling import make_spellings, spell_all, word_loop
 from lattice.graphs.language.text import canonical, canonical_labels
 from lattice.graphs.symbols import SymbolTable, as_table
@@ -167,11 +166,8 @@ class Lexicon:
         return {"version": FORMAT_VERSION, "pronunciations": self._choices, "options": options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_version(state["version"])
+        require_known_format(state, "lexicon", FORMAT_VERSION)
         Lexicon.__init__(self, state["pronunciations"], **state["options"])
-
-
-torch.serialization.add_safe_globals([Lexicon])
 
 
 def pronunciations_of(lexicon: Lexicon) -> tuple[dict[str, Choices], str | None]:

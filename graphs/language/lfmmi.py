@@ -5,24 +5,23 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
-from lattice._checks import flag, whole
+from lattice._checks import flag, require_known_format, whole
 from lattice.errors import InputError, warn
 from lattice.graphs import topologies
 from lattice.graphs.algebra.composition import compose
 from lattice.graphs.algebra.draft import draft_of, finish
 from lattice.graphs.algebra.tables import merged, output_table
-from lattice.graphs.batch import GraphBatch, as_graph_batch
+from lattice.graphs.batch import GraphBatch
 from lattice.graphs.core.arcs import IntArray
 from lattice.graphs.core.building import untraced
-from lattice.graphs.graph import FORMAT_VERSION, Graph, builds_graph, check_version, require_graph
+from lattice.graphs.graph import FORMAT_VERSION, Graph, builds_graph, require_graph
 from lattice.graphs.language.contexts import shortened_ngram
 from lattice.graphs.language.intersection import intersect
 from lattice.graphs.language.lexicon import Lexicon, Words
 from lattice.graphs.language.ngram import Counts, count_ngrams, estimate_ngram
 from lattice.graphs.language.spelling import spell_all
-from lattice.graphs.layouts.union import compile_union
+from lattice.graphs.structure.union import batch_of_union
 from lattice.graphs.topology import Topology
 
 
@@ -82,7 +81,7 @@ class LFMMIGraphs:
     ) -> None:
         self.lexicon, self.topology, self._units = lexicon, topology, units
         self._ngram = ngram.replace(symbols=lexicon.phones)
-        self._denominator: Graph | None = None
+        self._expanded: tuple[Topology, Graph] | None = None
 
     @property
     def num_pdfs(self) -> int:
@@ -93,13 +92,11 @@ class LFMMIGraphs:
     @property
     @untraced
     def denominator(self) -> Graph:
-        """The n-gram, expanded by the topology: afresh each time, if that holds tensors."""
-        if self._denominator is not None:
-            return self._denominator
-        graph = self._expand(self._ngram)
-        if not self.topology._learned_tensors():
-            self._denominator = graph
-        return graph
+        """The n-gram, expanded by `topology`. If that is learned, assign a new one at each step."""
+        topology = self.topology
+        if self._expanded is None or self._expanded[0] is not topology or topology._weight_parts():
+            self._expanded = topology, self._expand(self._ngram)
+        return self._expanded[1]
 
     @builds_graph
     def numerator(self, words: Words) -> Graph:
@@ -123,9 +120,7 @@ class LFMMIGraphs:
         encoded = list(_encoded(self.lexicon, transcripts))
         if not encoded:
             return GraphBatch([])
-        compiled = compile_union(*self._numerators(encoded, "transcripts[{}]: "))
-        compiled.handle()  # It cannot be made while `torch.compile` traces.
-        return as_graph_batch(compiled)
+        return batch_of_union(*self._numerators(encoded, "transcripts[{}]: "))
 
     def _numerators(self, transcripts: Sequence[list[int]], where: str) -> tuple[Graph, IntArray]:
         """Return their `union`, and each one's first state. `where` names one in an error."""
@@ -180,16 +175,13 @@ class LFMMIGraphs:
         return {"version": FORMAT_VERSION, **parts}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_version(state["version"])
+        require_known_format(state, "LFMMIGraphs", FORMAT_VERSION)
         lexicon, topology = state["lexicon"], state["topology"]
         self._set(lexicon, topology, _units(lexicon, topology), state["ngram"])
 
 
-torch.serialization.add_safe_globals([LFMMIGraphs])
-
-
 def _starts(graph: Graph) -> IntArray:
-    return np.flatnonzero(graph._given.start > -np.inf)
+    return np.flatnonzero(graph._plain.arcs.start > -np.inf)
 
 
 def _units(lexicon: Lexicon, topology: Topology) -> IntArray | None:

@@ -143,9 +143,9 @@ def _merged(ngrams: IntArray, count: FloatArray) -> tuple[IntArray, FloatArray]:
 
 def _arcs_of(transcript: Any, name: str) -> Arcs:
     if isinstance(transcript, Graph):
-        if transcript._is_learned and torch.is_grad_enabled():
+        if transcript._learned and torch.is_grad_enabled():
             raise InputError(f"{name} is learned, but counts have no gradient: use torch.no_grad()")
-        return transcript._folded()
+        return transcript._now().without_epsilons()
     label = values.indices(transcript, name)
     state = np.arange(len(label) + 1)
     start = np.where(state == 0, 0.0, -np.inf)

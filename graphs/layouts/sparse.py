@@ -1,6 +1,7 @@
 """The sparse layout, sliced ELL: states sorted by degree, and padded only within a slice."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,10 @@ from lattice.graphs.core.arcs import (
     inverse,
     side_by_side,
     stable_order,
+    stack,
 )
+from lattice.graphs.core.plain import PlainGraph
+from lattice.graphs.layouts.layout import Change, Layout
 
 SLICE = 32
 """States in a slice."""
@@ -36,34 +40,50 @@ class Slices(NamedTuple):
     weight: torch.Tensor  # [G, N] float64, -inf in an empty slot
 
 
-class Sparse(NamedTuple):
+@dataclass
+class Sparse(Layout):
     """Arcs grouped by `dst` for the forward sweep, and by `src` for the backward sweep."""
 
     incoming: Slices
     outgoing: Slices
     state_label: torch.Tensor | None  # [G, S] int64, if all arcs into a state have one label
 
-    @property
-    def by_state(self) -> bool:
-        return self.state_label is not None
+    def __post_init__(self) -> None:
+        graphs, self.num_slots = self.outgoing.weight.shape
+        self.name = "shared" if graphs == 1 else "sparse"
+        self.by_state = self.state_label is not None
 
-    @property
-    def num_slots(self) -> int:
-        return self.outgoing.weight.shape[1]
-
-    def by_arc(self) -> "Sparse":
-        return self._replace(state_label=None)
-
-    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Sparse":
-        incoming, outgoing = (Slices(*map(change, side)) for side in (self.incoming, self.outgoing))
-        state_label = None if self.state_label is None else change(self.state_label)
+    @classmethod
+    def fit(
+        cls, graphs: Sequence[PlainGraph], states: int, state_label: torch.Tensor | None
+    ) -> "Sparse":
+        """It suits any graphs. Each is sliced once, and small ones are far quicker together."""
+        new = {id(each.arcs_cache): each for each in graphs if Sparse not in each.arcs_cache}
+        if new:
+            possible = [graph.without_epsilons() for graph in new.values()]
+            sizes = np.array([graph.num_states for graph in new.values()])
+            sides = slice_union(side_by_side(possible), sizes)
+            for at, graph in enumerate(new.values()):
+                graph.arcs_cache[Sparse] = [_row(side, at, graph.num_states) for side in sides]
+        incoming, outgoing = (
+            Slices(*map(stack, zip(*direction, strict=True), _PADDING.values()))
+            for direction in zip(*(graph.arcs_cache[Sparse] for graph in graphs), strict=True)
+        )
         return Sparse(incoming, outgoing, state_label)
 
-    def reweighted(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Sparse":
+    def map(self, weight: Change, label: Change, other: Change) -> "Sparse":
         incoming, outgoing = (
-            side._replace(weight=change(side.weight)) for side in (self.incoming, self.outgoing)
+            Slices._make([*map(other, side[:4]), label(side.label).int(), weight(side.weight)])
+            for side in (self.incoming, self.outgoing)
         )
-        return Sparse(incoming, outgoing, self.state_label)
+        state_label = None if self.state_label is None else label(self.state_label)
+        return Sparse(incoming, outgoing, state_label)
+
+    def by_arc(self) -> "Sparse":
+        return Sparse(self.incoming, self.outgoing, None)
+
+    def reversed(self) -> "Sparse":
+        return Sparse(self.outgoing, self.incoming, None)
 
     def arc_list(self) -> ArcList:
         """Return the outgoing slots in order. An empty one has the weight `-inf`."""
@@ -98,13 +118,6 @@ class _Union(NamedTuple):
 _PADDING = {"state": -1, "degree": 0, "first": 2**62, "other": 0, "label": -1, "weight": -np.inf}
 
 
-def slice_arcs(graphs: Sequence[Arcs]) -> list[tuple[HostSlices, HostSlices]]:
-    """Return each graph's incoming and outgoing arcs. Small graphs are far quicker together."""
-    sizes = np.array([len(arcs.start) for arcs in graphs])
-    incoming, outgoing = slice_union(side_by_side(graphs), sizes)
-    return [(_row(incoming, at, size), _row(outgoing, at, size)) for at, size in enumerate(sizes)]
-
-
 def _row(side: HostSlices, at: int, states: int) -> HostSlices:
     """Return one graph without its padding. It is a copy, so that it keeps no other alive."""
     slices = max(1, -(-states // SLICE))
@@ -133,26 +146,6 @@ def slice_union(arcs: Arcs, sizes: IntArray) -> tuple[HostSlices, HostSlices]:
     src, dst = place[arcs.src], place[arcs.dst]
     union = _Union(ranks, state, arcs.label.astype(np.int32), arcs.weight)
     return _slice(union, dst, src), _slice(union, src, dst)
-
-
-def make_sparse(
-    graphs: Sequence[tuple[HostSlices, HostSlices]], state_label: torch.Tensor | None
-) -> Sparse:
-    """Stack the results of `slice_arcs`."""
-    incoming, outgoing = (
-        Slices(*map(stack, zip(*direction, strict=True), _PADDING.values()))
-        for direction in zip(*graphs, strict=True)
-    )
-    return Sparse(incoming, outgoing, state_label)
-
-
-def stack(vectors: Sequence[NDArray[Any]], padding: float) -> torch.Tensor:
-    """Return vectors of different lengths as one padded matrix, at least one column wide."""
-    width = max(1, *map(len, vectors)) if vectors else 1
-    result = np.full((len(vectors), width), padding, dtype=vectors[0].dtype if vectors else None)
-    for at, vector in enumerate(vectors):
-        result[at, : len(vector)] = vector
-    return torch.from_numpy(result)
 
 
 def _slice(union: _Union, own: IntArray, other: IntArray) -> HostSlices:

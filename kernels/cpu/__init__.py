@@ -2,7 +2,8 @@
 
 | Part | What it holds |
 |---|---|
-| `launch.py` | The back end's functions: they allocate results and choose a number format |
+| `launch.py`, `paths.py` | The sweeps of bands and sparse layouts: they allocate the results |
+| `jobs.py` | The small jobs around a sweep |
 | `formats/` | The number formats, one module each |
 | `plan/` | A compiled batch of graphs, regrouped for vectors |
 | `sweep/` | The forward and backward sweeps and the trace back, for any format and layout |
@@ -15,28 +16,23 @@
 | `threads.py`, `arrays.py` | Threads and Ctrl-C, and memory shared with torch |
 """
 
-from lattice.kernels.cpu.dense import maxima as dense_maxima
-from lattice.kernels.cpu.dense import sums as dense_sums
-from lattice.kernels.cpu.gradient import spread
-from lattice.kernels.cpu.launch import advance, alphas, best_path, posteriors, row_bytes, total
-from lattice.kernels.cpu.picks.launch import pick, unpick
-from lattice.kernels.cpu.picks.logits import normalise, spread_less_softmax
-from lattice.kernels.cpu.walks.launch import draw_back, rank_back
+from typing import Any
 
-__all__ = [
-    "advance",
-    "alphas",
-    "best_path",
-    "dense_maxima",
-    "dense_sums",
-    "draw_back",
-    "normalise",
-    "pick",
-    "posteriors",
-    "rank_back",
-    "row_bytes",
-    "spread",
-    "spread_less_softmax",
-    "total",
-    "unpick",
-]
+from lattice.graphs.layouts.band import Band
+from lattice.graphs.layouts.dense import Dense
+from lattice.graphs.layouts.sparse import Sparse
+from lattice.kernels.cpu import launch
+from lattice.kernels.cpu.dense import maxima, sums
+from lattice.kernels.cpu.gradient import spread
+from lattice.kernels.cpu.jobs import expand, first_bad_label, node_columns, reduce, windows
+from lattice.kernels.cpu.picks.launch import pick, unpick
+from lattice.kernels.cpu.picks.logits import spread_less_softmax
+from lattice.kernels.cpu.walks.launch import best_back, draw_back
+from lattice.kernels.reference.jobs import pad
+from lattice.kernels.reference.sums import pick_sums, unpick_sums
+from lattice.semirings import Log, Tropical
+
+
+def sweeps_for(semiring: type) -> dict[type, Any]:
+    dense: Any = {Log: {Dense: sums}, Tropical: {Dense: maxima}}
+    return {Band: launch, **dense.get(semiring, {}), Sparse: launch}

@@ -19,7 +19,7 @@ Values = tuple[Array, ...]
 
 _CACHE_LINE = 64
 _HUGE_PAGE = 2**21
-_TINY = 512
+_TINY = 1024
 _MOST_KEPT = 2**22
 
 STORED_AS: dict[torch.dtype, Any] = {
@@ -70,11 +70,6 @@ def constant(values: tuple[int, ...]) -> Array:
 def zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Return zeros from NumPy, whose huge pages make large ones several times cheaper."""
     return as_tensor(np.zeros(shape, STORED_AS[dtype]), dtype)
-
-
-def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """As `zeros`, but unset."""
-    return as_tensor(np.empty(shape, STORED_AS[dtype]), dtype)
 
 
 def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:

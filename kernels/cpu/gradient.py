@@ -1,36 +1,34 @@
 """From the posteriors of the columns in use to a gradient for all columns."""
 
+import functools
+
 import numpy as np
 import torch
 
 from lattice.kernels.cpu import threads
-from lattice.kernels.cpu.arrays import Array, flat, packed, zeros
-from lattice.kernels.cpu.jit import kernel
+from lattice.kernels.cpu.arrays import STORED_AS, Array, as_tensor, packed
+from lattice.kernels.cpu.jit import Launcher, kernel
 from lattice.kernels.cpu.simd.memory import take_ticket
-from lattice.kernels.interface import GradientShape
+from lattice.kernels.interface.sweeps import GradientShape
+
+_ALL_COLUMNS = np.zeros((1, 0), np.int64)
 
 
 def spread(
-    values: torch.Tensor, columns: torch.Tensor, upstream: torch.Tensor, shape: GradientShape
+    values: torch.Tensor, columns: torch.Tensor | None, upstream: torch.Tensor, shape: GradientShape
 ) -> torch.Tensor:
-    """See `Backend.spread`."""
     (size, steps, classes), dtype, time_major = shape
-    if time_major:
-        gradient = zeros((steps, size, classes), dtype).transpose(0, 1)
-    else:
-        gradient = zeros(shape.sizes, dtype)
-    scales = packed(upstream).astype(np.float64 if dtype == torch.float64 else np.float32)
-    arrays = packed(values), packed(columns), scales, flat(gradient)
+    gradient = np.zeros((steps, size, classes) if time_major else shape.sizes, STORED_AS[dtype])
+    used = _ALL_COLUMNS if columns is None else packed(columns)
+    arrays = packed(values), used, packed(upstream).astype(gradient.dtype), gradient.ravel()
     # Items are runs of frames in the gradient's own order, so each thread touches its own pages.
-    frames = max(1, min(max(gradient.numel() // 8, 2**19), 2**22) // max(classes, 1))
-    threads.run(
-        lambda counter: _spread(*arrays, classes, time_major, frames, counter),
-        -(-size * steps // frames),
-        gradient.numel() // 4,
-    )
-    return gradient
+    frames = max(1, min(max(gradient.size // 8, 2**19), 2**22) // classes)
+    work = functools.partial(_spread[dtype], *arrays, classes, time_major, frames)
+    threads.run(work, -(-size * steps // frames), gradient.size // 4)
+    return as_tensor(gradient, dtype).transpose(0, 1) if time_major else as_tensor(gradient, dtype)
 
 
+@Launcher
 @kernel
 def _spread(
     values: Array,  # [B, T, W]

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar, cast
@@ -12,6 +12,7 @@ import numba
 from numba import extending
 from numba.core import compiler, registry
 
+from lattice.graphs.expand import periodic
 from lattice.graphs.layouts import sparse
 from lattice.kernels import interface
 from lattice.kernels.cpu.cache import cache_on_disk
@@ -53,22 +54,39 @@ def inline(function: Function) -> Function:
 
 def kernel(function: Function) -> Function:
     """Mark a function that Python calls. It cannot allocate, and so counts no references."""
-    return _cached(function, _nrt=False)
-
-
-def allocating_kernel(function: Function) -> Function:
-    """As `kernel`, for a function that makes arrays."""
-    return _cached(function)
-
-
-def _cached(function: Function, **options: bool) -> Function:
     # Numba's cache notices neither a change in another file nor the bounds-checking switch.
     function.__qualname__ += f"_{_fingerprint()}"
     dispatcher = numba.njit(
-        nogil=True, error_model="numpy", no_cfunc_wrapper=True, pipeline_class=_Announced, **options
+        nogil=True,
+        error_model="numpy",
+        no_cfunc_wrapper=True,
+        pipeline_class=_Announced,
+        _nrt=False,
     )(function)
     cache_on_disk(dispatcher, function)
     return cast(Function, dispatcher)
+
+
+class Launcher(dict[Hashable, Callable[..., Any]]):
+    """Holds a kernel's machine code by a key that must decide the types of all its arguments.
+
+    `launcher[key](*arguments)` skips Numba's search for those types, which takes longer than a
+    small sweep does if they are records. With `NUMBA_BOUNDSCHECK=1`, the key is checked.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self._function, self._types = function, dict[Hashable, Any]()
+
+    def __missing__(self, key: Hashable) -> Callable[..., Any]:
+        def launch(*arguments: Any) -> Any:
+            types = tuple(map(numba.typeof, arguments))
+            assert self._types.setdefault(key, types) == types
+            entry = self._function.compile(types)
+            if not numba.config.BOUNDSCHECK:
+                self[key] = entry
+            return entry(*arguments)
+
+        return launch
 
 
 def specialise(modules: Sequence[ModuleType], name: str, **constants: Any) -> ModuleType:
@@ -97,7 +115,8 @@ def specialise(modules: Sequence[ModuleType], name: str, **constants: Any) -> Mo
 def _fingerprint() -> str:
     """Return a hash of every source file whose code or constants are compiled into a kernel."""
     sources = sorted(Path(__file__).parent.rglob("*.py"))
-    sources += Path(interface.__file__), Path(sparse.__file__)
+    sources += sorted(Path(interface.__file__).parent.glob("*.py"))
+    sources += Path(periodic.__file__), Path(sparse.__file__)
     digest = hashlib.sha256(str(numba.config.BOUNDSCHECK).encode())
     for path in sources:
         digest.update(path.read_bytes())

@@ -30,6 +30,8 @@ STOPPED = 2**62
 _WORTH_A_THREAD = 200_000
 """Waking a thread takes as long as this many operations on single numbers."""
 
+WORTH_SHARING = 2 * _WORTH_A_THREAD
+
 _LONG = 100 * _WORTH_A_THREAD
 """Fewer operations than this end within a second, even if each one misses the cache."""
 
@@ -55,7 +57,7 @@ def run(work: Work, most: int, operations: int) -> None:
 
 def run_items(work: Work, most: int, operations: int) -> None:
     """As `run`, for work that is short, or that returns to Python after each short item."""
-    if most < 2 or operations < 2 * _WORTH_A_THREAD:
+    if most < 2 or operations < WORTH_SHARING:
         work(np.zeros(1, np.int64))
     else:
         _share(work, _threads_for(most, operations), hand_over=False)

@@ -1,31 +1,25 @@
 """The specification: plain torch in float64, over the arc list."""
 
+from typing import Any
+
+from lattice.graphs.layouts.band import Band
+from lattice.graphs.layouts.dense import Dense
+from lattice.graphs.layouts.sparse import Sparse
+from lattice.kernels.reference import sweeps
 from lattice.kernels.reference.gradient import spread
-from lattice.kernels.reference.picks import pick, unpick
-from lattice.kernels.reference.sweeps import (
-    advance,
-    alphas,
-    best_path,
-    posteriors,
-    row_bytes,
-    total,
+from lattice.kernels.reference.jobs import (
+    expand,
+    first_bad_label,
+    node_columns,
+    pad,
+    reduce,
+    windows,
 )
-from lattice.kernels.reference.walks import draw_back, rank_back
+from lattice.kernels.reference.logits import spread_less_softmax
+from lattice.kernels.reference.picks import pick, unpick
+from lattice.kernels.reference.sums import pick_sums, unpick_sums
+from lattice.kernels.reference.walks import best_back, draw_back
 
-dense_sums = dense_maxima = None
 
-__all__ = [
-    "advance",
-    "alphas",
-    "best_path",
-    "dense_maxima",
-    "dense_sums",
-    "draw_back",
-    "pick",
-    "posteriors",
-    "rank_back",
-    "row_bytes",
-    "spread",
-    "total",
-    "unpick",
-]
+def sweeps_for(semiring: type) -> dict[type, Any]:
+    return {Band: sweeps, Dense: sweeps, Sparse: sweeps}

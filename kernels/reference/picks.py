@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from lattice.kernels.interface import TOP_LOGIT, Pick
+from lattice.kernels.interface.sweeps import TOP_LOGIT, Pick
 
 
 class _Nodes:
@@ -25,7 +25,6 @@ class _Nodes:
 
 
 def pick(logits: torch.Tensor, pick: Pick) -> tuple[torch.Tensor, torch.Tensor]:
-    """See `Backend.pick`."""
     nodes = _Nodes(logits, pick)
     top = torch.zeros_like(nodes.logits[..., :1])
     mass = torch.ones_like(top)
@@ -45,7 +44,7 @@ def unpick(
     pick: Pick,
     normalisers: torch.Tensor,
     gradient: torch.Tensor,
-    limit: torch.Tensor,
+    limit: torch.Tensor | None,
 ) -> torch.Tensor:
     """See `Backend.unpick`. This one is differentiable."""
     nodes = _Nodes(logits, pick)
@@ -56,5 +55,6 @@ def unpick(
         by_node = by_pick.sum(3, keepdim=True)
         is_void = (by_node == 0) & ~nodes.logits.amax(3, keepdim=True).isfinite()
         result = result - by_node * torch.where(is_void, 0.0, nodes.logits).softmax(3)
-    bound = limit.view(-1, 1, 1, 1)
-    return result.clamp(-bound, bound).to(logits.dtype)
+    if limit is not None:
+        result = result.clamp(-limit.view(-1, 1, 1, 1), limit.view(-1, 1, 1, 1))
+    return result.to(logits.dtype)

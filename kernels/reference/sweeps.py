@@ -5,13 +5,14 @@ from collections import deque
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
-from lattice.graphs.layouts.incoming import Incoming
-from lattice.kernels.interface import Backtrace, Posteriors, Sweep
+from lattice.graphs.layouts.band import slots_in_order
+from lattice.graphs.layouts.layout import Incoming
+from lattice.kernels.interface.sweeps import Backtrace, Posteriors, Sweep
 from lattice.kernels.reference.formats import format_for
 from lattice.kernels.reference.formats.log import ZERO
-
-Tensor = torch.Tensor
+from lattice.kernels.reference.logits import normalise as normalise
 
 
 class _Rows:
@@ -22,10 +23,8 @@ class _Rows:
         size = len(sweep.scores)
         self.start, self.final = sweep.start.expand(size, -1), sweep.final.expand(size, -1)
         self.leak = None
-        if sweep.semiring.leak:
-            self.leak = self.numbers.from_log(
-                (sweep.graphs.leak() * sweep.semiring.leak).log(), None
-            )
+        if sweep.graphs.leak is not None:
+            self.leak = self.numbers.from_log((sweep.graphs.leak * sweep.semiring.leak).log(), None)
 
     def plus_all(self, row: Tensor) -> Tensor:
         """Return [B, 1]."""
@@ -52,7 +51,9 @@ class _Recursion(_Rows):
         self.scores, self.direction = sweep.scores, sweep.direction
         size, self.steps, columns = sweep.scores.shape
         self.lengths = sweep.lengths.clamp(0, self.steps)[:, None]  # [B, 1]
-        src, dst, label, weight = (part.expand(size, -1) for part in sweep.graphs.arc_list())
+        src, dst, label, weight = (
+            part.expand(size, -1) for part in sweep.graphs.tensors.arc_list()
+        )
         is_column = (label >= 0) & (label < columns)
         self.src, self.dst, self.label = src, dst, label * is_column  # [B, A]
         change = None if self.direction is None else self.direction.arcs.arc_list().weight
@@ -93,12 +94,10 @@ class _Recursion(_Rows):
 
 
 def total(sweep: Sweep) -> Tensor:
-    """See `Backend.total`."""
     return _Recursion(sweep).totals(deque(maxlen=0)).flatten()
 
 
 def alphas(sweep: Sweep) -> Tensor:
-    """See `Backend.alphas`."""
     return torch.stack([alpha for _, alpha in _Recursion(sweep).sweep(forward=True)], dim=1)
 
 
@@ -110,19 +109,16 @@ def betas(sweep: Sweep) -> Tensor:
 
 
 def advance(sweep: Sweep, later_steps: int) -> Tensor:
-    """See `Backend.advance`."""
     recursion = _Recursion(sweep)
     recursion.totals(deque(maxlen=0))
     return recursion.edge
 
 
 def row_bytes(sweep: Sweep) -> int:
-    """See `Backend.row_bytes`."""
     return sweep.start.element_size() * len(sweep.scores) * sweep.start.shape[1]
 
 
 def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Posteriors:
-    """See `Backend.posteriors`."""
     recursion = _Recursion(sweep)
     alpha: list[Tensor] = []
     totals = recursion.totals(alpha)
@@ -139,8 +135,7 @@ def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Post
             values[:, step - 1].scatter_add_(1, recursion.label, share)
             values[:, step - 1].masked_fill_(totals.isnan() & (step <= recursion.lengths), math.nan)
     values = (values if sweep.direction else values.clamp(max=1)).to(sweep.scores.dtype)
-    columns = sweep.lengths.new_zeros(len(values), 0)
-    return Posteriors(totals.flatten(), values, columns, recursion.edge, counts)
+    return Posteriors(totals.flatten(), values, None, recursion.edge, counts)
 
 
 def end_counts(sweep: Sweep, total: Tensor, alpha: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
@@ -154,23 +149,38 @@ def end_counts(sweep: Sweep, total: Tensor, alpha: Tensor, beta: Tensor) -> tupl
     return rows.numbers.share(starting, total[:, None]), rows.numbers.share(ending, total[:, None])
 
 
-def best_path(sweep: Sweep, incoming: Incoming, budget: float) -> Backtrace:
-    """See `Backend.best_path`. torch's `argmax` takes the first of equals."""
+def best_path(sweep: Sweep, incoming: Incoming | None, budget: float) -> Backtrace:
+    """See `Sweeps.best_path`. torch's `argmax` takes the first of equals."""
     recursion = _Recursion(sweep)
     alpha: list[Tensor] = []
     totals = recursion.totals(alpha)
     size, steps, columns = sweep.scores.shape
+    incoming = incoming or slots_in_order(sweep.graphs.tensors)
     arcs_in = incoming.src, incoming.dst, incoming.label, incoming.weight
     src, dst, label, weight = (part.expand(size, -1) for part in arcs_in)
-    times, rank = recursion.numbers.times, recursion.numbers.rank
+    times, key = recursion.numbers.times, recursion.numbers.key
     is_column = (label >= 0) & (label < columns)
-    state = rank(times(recursion.edge, recursion.final)).argmax(1, keepdim=True)
+    state = key(times(recursion.edge, recursion.final)).argmax(1, keepdim=True)
     arcs = sweep.lengths.new_empty(size, steps)
     for step in reversed(range(steps)):
         scores = sweep.scores[:, step].gather(1, label * is_column).double()
-        values = rank(times(times(alpha[step].gather(1, src), weight), scores))
+        values = key(times(times(alpha[step].gather(1, src), weight), scores))
         arc = torch.where(is_column & (dst == state), values, ZERO).argmax(1, keepdim=True)
         is_taken = totals.isfinite() & (step < recursion.lengths)
         arcs[:, step : step + 1] = torch.where(is_taken, arc, -1)
         state = torch.where(is_taken, src.gather(1, arc), state)
-    return Backtrace(totals.flatten(), arcs, torch.where(totals.isfinite(), state, -1).flatten())
+    return read_path(
+        incoming, totals.flatten(), torch.where(totals.isfinite(), state, -1).flatten(), arcs
+    )
+
+
+def read_path(incoming: Incoming, totals: Tensor, first: Tensor, taken: Tensor) -> Backtrace:
+    """Return the paths that have `taken` [B, T] arcs of `incoming`, where -1 is none."""
+    (graphs, arcs), missing = incoming.label.shape, taken >> 63  # -1 has all bits set.
+    begins = torch.arange(graphs, device=taken.device)[:, None]
+    place = taken.clamp(min=0).add_(begins, alpha=arcs).flatten()
+    labels, states, numbers = (
+        part.flatten().index_select(0, place).view(taken.shape).bitwise_or_(missing)
+        for part in (incoming.label, incoming.dst, incoming.number)
+    )
+    return Backtrace(totals, first, labels, states, numbers)

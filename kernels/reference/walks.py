@@ -3,10 +3,9 @@
 import math
 
 import torch
+from torch import Tensor
 
-from lattice.kernels.interface import MIXING, Trail, Walkers, Walks
-
-Tensor = torch.Tensor
+from lattice.kernels.interface.sweeps import MIXING, Trail, Walkers, Walks
 
 
 class _Choices:
@@ -28,14 +27,11 @@ class _Choices:
 
 
 def draw_back(trail: Trail, walkers: Walkers, seeds: Tensor) -> Walks:
-    """See `Backend.draw_back`."""
     state, score = walkers
     arcs = state.new_full((*state.shape, trail.scores.shape[1]), -1)
     for step in reversed(range(arcs.shape[2])):
-        choices, moves = (
-            _Choices(trail, state, step),
-            (step < trail.lengths[:, None]) & (state >= 0),
-        )
+        choices = _Choices(trail, state, step)
+        moves = (step < trail.lengths[:, None]) & (state >= 0)
         taken = drawn_places(choices.value, (seeds + step)[:, :, None])
         is_stuck = choices.value.amax(2) == -math.inf
         arc = choices.arc.gather(2, taken)[:, :, 0].masked_fill(is_stuck, -1)
@@ -45,8 +41,7 @@ def draw_back(trail: Trail, walkers: Walkers, seeds: Tensor) -> Walks:
     return read_out(trail, Walkers(state, score), arcs, None)
 
 
-def rank_back(trail: Trail, walkers: Walkers) -> Walks:
-    """See `Backend.rank_back`."""
+def best_back(trail: Trail, walkers: Walkers) -> Walks:
     state, score = walkers
     size, count = state.shape
     arcs = state.new_full((size, count, trail.scores.shape[1]), -1)

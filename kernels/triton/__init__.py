@@ -3,29 +3,23 @@
 `launch` picks a number format from `formats`, and runs `band_sweep` or `tiled_sweep` with it.
 """
 
+from typing import Any
+
+from lattice.graphs.layouts.band import Band
+from lattice.graphs.layouts.dense import Dense
+from lattice.graphs.layouts.sparse import Sparse
+from lattice.kernels.reference.jobs import first_bad_label
+from lattice.kernels.triton import launch
 from lattice.kernels.triton.dense import sums as dense_sums
 from lattice.kernels.triton.gradient import spread, spread_less_softmax
-from lattice.kernels.triton.launch import advance, alphas, best_path, posteriors, row_bytes, total
-from lattice.kernels.triton.logits import normalise
 from lattice.kernels.triton.picks import pick, unpick
-from lattice.kernels.triton.walks import draw_back, rank_back
+from lattice.kernels.triton.ranges import windows
+from lattice.kernels.triton.reduction import reduce
+from lattice.kernels.triton.sums import pick_sums, unpick_sums
+from lattice.kernels.triton.transcripts import expand, node_columns, pad
+from lattice.kernels.triton.walks import best_back, draw_back
+from lattice.semirings import Log
 
-dense_maxima = None
 
-__all__ = [
-    "advance",
-    "alphas",
-    "best_path",
-    "dense_maxima",
-    "dense_sums",
-    "draw_back",
-    "normalise",
-    "pick",
-    "posteriors",
-    "rank_back",
-    "row_bytes",
-    "spread",
-    "spread_less_softmax",
-    "total",
-    "unpick",
-]
+def sweeps_for(semiring: type) -> dict[type, Any]:
+    return {Band: launch, **({Dense: dense_sums} if semiring is Log else {}), Sparse: launch}

@@ -5,17 +5,16 @@ the first axis G holds one graph for each sequence, or one for all. Its `_stride
 sequence's graph to the next, and so is 0 for a single graph.
 """
 
-from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
 import torch
 
-from lattice._tensors import constant, current_stream
+from lattice._tensors import constant, current_stream, kept_on
 from lattice.graphs.layouts.band import Band
-from lattice.graphs.layouts.compiler import Layout
+from lattice.graphs.layouts.layout import Layout
 from lattice.graphs.layouts.sparse import Slices, Sparse
-from lattice.kernels.interface import Sweep
+from lattice.kernels.interface.sweeps import Sweep
 from lattice.kernels.triton import convert, grouped_arcs
 from lattice.kernels.triton.formats import Format
 
@@ -41,20 +40,25 @@ def batch(sweep: Sweep) -> Arguments:
 
 def tiled_leak(sweep: Sweep, numbers: Format) -> Arguments:
     """Return the leak as `tiled_sweep` takes it."""
-    coefficient = sweep.semiring.leak
+    coefficient, shares = sweep.semiring.leak, sweep.graphs.leak
 
     def compute() -> torch.Tensor:
-        logs = (sweep.graphs.leak() * coefficient).log().to(sweep.start.dtype)
+        assert shares is not None
+        logs = (shares * coefficient).log().to(sweep.start.dtype)
         return convert.to_words(torch.stack([torch.zeros_like(logs), logs], 1), numbers)
 
     if not coefficient:
         return dict(**with_strides(leak=sweep.lengths), LEAKY=False)
     # Only the last coefficient is kept, since one that is annealed never comes back.
-    last = _remembered(sweep, sweep.graphs.remember, ("leak", numbers.name), dict)
+    last: dict[float, torch.Tensor] = kept_on(
+        sweep.scores.device, sweep.graphs.cache, ("leak", numbers.name), dict
+    )
     leak = last.get(coefficient)
     if leak is None:
-        last.clear()
-        leak = last[coefficient] = compute()
+        leak = compute()
+        if current_stream(sweep.scores.device) is not None:  # A capture does not write it.
+            last.clear()
+            last[coefficient] = leak
     return dict(**with_strides(leak=leak), LEAKY=True)
 
 
@@ -79,13 +83,14 @@ def _one_way(sweep: Sweep, numbers: Format, forward: bool) -> Arguments:
         return arcs if isinstance(arcs, Band) else arcs.incoming if forward else arcs.outgoing
 
     slots, unused = grouped(sweep.graphs.tensors.arcs), sweep.lengths
-    remember, key = sweep.graphs.remember_for_arcs, (numbers.name, forward)
+    keep = partial(kept_on, sweep.scores.device, sweep.graphs.arcs_cache)
+    key = (numbers.name, forward)
     if isinstance(slots, Slices) and numbers.SHARES_A_SCALE:
         group = partial(grouped_arcs.group, slots, sweep.classes, numbers)
-        other, label, weight = _remembered(sweep, remember, (*key, sweep.classes), group)
+        other, label, weight = keep((*key, sweep.classes), group)
         slots = slots._replace(other=other, label=label)
     elif sweep.direction is None:
-        weight = _remembered(sweep, remember, key, lambda: convert.to_words(slots.weight, numbers))
+        weight = keep(key, lambda: convert.to_words(slots.weight, numbers))
     else:
         logs = torch.complex(slots.weight, grouped(sweep.direction.arcs).weight)
         weight = convert.to_words(logs, numbers)
@@ -95,23 +100,6 @@ def _one_way(sweep: Sweep, numbers: Format, forward: bool) -> Arguments:
         return dict(**by_slot, **by_rank, other=unused, degree=unused)
     by_rank = with_strides(ranked_state=slots.state, first_slot=slots.first)
     return dict(**by_slot, **by_rank, other=slots.other, degree=slots.degree)
-
-
-def _remembered(
-    sweep: Sweep,
-    remember: Callable[[Hashable, Callable[[], Any]], Any],
-    key: Hashable,
-    compute: Callable[[], Any],
-) -> Any:
-    """Return `compute()`, which one of the graphs' caches keeps where that is safe.
-
-    Another stream could read the result before it is written, and a capture does not write it. A
-    band that tensor operations built may have had its tensors changed in place.
-    """
-    stream = current_stream(sweep.scores.device)
-    if stream is None or sweep.graphs.graphs is None:
-        return compute()
-    return remember((__name__, key, stream), compute)
 
 
 def with_strides(**arrays: torch.Tensor) -> Arguments:

@@ -119,10 +119,8 @@ def band_sweep(
         frames = logs
 
     if PART == SECOND_HALF:
-        alpha, beta = (
-            numbers.load(middle, state, is_state),
-            numbers.load(middle + states, state, is_state),
-        )
+        alpha = numbers.load(middle, state, is_state)
+        beta = numbers.load(middle + states, state, is_state)
         mass = numbers.plus_along(numbers.times(alpha, beta))
         total, divisor = numbers.to_log(mass), numbers.as_divisor(mass, units, sequence)
         count = begin_sums(results, span, total, BLOCK)

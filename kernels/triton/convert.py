@@ -4,7 +4,7 @@ import torch
 
 import triton
 import triton.language as tl
-from lattice.kernels.interface import Sweep
+from lattice.kernels.interface.sweeps import Sweep
 from lattice.kernels.triton.formats import Format
 from lattice.kernels.triton.jit import kernel, launch
 
@@ -21,7 +21,7 @@ def to_words(logs: torch.Tensor, numbers: Format) -> torch.Tensor:
     """Return logs of any shape as words, with one more axis for the words of a value."""
     words = logs.new_empty(*logs.shape, numbers.WORDS, dtype=torch.int64)
     launch(
-        encode,
+        logs_to_words,
         programs=triton.cdiv(logs.numel(), BLOCK.value),
         threads=THREADS,
         logs=as_floats(logs.contiguous()),
@@ -37,7 +37,7 @@ def to_logs(sweep: Sweep, words: torch.Tensor, numbers: Format) -> torch.Tensor:
     (size, rows, _), states = words.shape, sweep.start.shape[1]
     logs = sweep.start.new_empty(size, rows, states)
     launch(
-        decode,
+        words_to_logs,
         programs=size * triton.cdiv(rows * states, BLOCK.value),
         threads=THREADS,
         words=words,
@@ -52,7 +52,7 @@ def to_logs(sweep: Sweep, words: torch.Tensor, numbers: Format) -> torch.Tensor:
 
 
 @kernel
-def encode(
+def logs_to_words(
     logs: tl.tensor,  # [count] logs
     words: tl.tensor,  # [count] values in words: the result
     count: tl.int64,
@@ -63,7 +63,7 @@ def encode(
 
 
 @kernel
-def decode(
+def words_to_logs(
     words: tl.tensor,  # [B, rows, S] values in words
     logs: tl.tensor,  # [B, rows, S] logs: the result
     lengths: tl.tensor,  # [B]

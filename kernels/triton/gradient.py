@@ -6,7 +6,7 @@ import torch
 
 import triton
 import triton.language as tl
-from lattice.kernels.interface import GradientShape
+from lattice.kernels.interface.sweeps import GradientShape
 from lattice.kernels.triton.jit import helper, kernel, launch
 from lattice.kernels.triton.logit_tiles import (
     exponential,
@@ -19,9 +19,8 @@ from lattice.kernels.triton.logit_tiles import (
 
 
 def spread(
-    values: torch.Tensor, columns: torch.Tensor, upstream: torch.Tensor, shape: GradientShape
+    values: torch.Tensor, columns: torch.Tensor | None, upstream: torch.Tensor, shape: GradientShape
 ) -> torch.Tensor:
-    """See `Backend.spread`."""
     values = values.contiguous()
     return _scaled(values, upstream, shape, logits=values, normalisers=None)
 
@@ -30,12 +29,11 @@ def spread_less_softmax(
     logits: torch.Tensor,
     normalisers: torch.Tensor,
     values: torch.Tensor,
-    columns: torch.Tensor,
+    columns: torch.Tensor | None,
     upstream: torch.Tensor,
     shape: GradientShape,
     overwrite: bool,
 ) -> torch.Tensor:
-    """See `FusingBackend.spread_less_softmax`."""
     return _scaled(values.contiguous(), upstream, shape, logits, normalisers.contiguous())
 
 

@@ -1,9 +1,11 @@
 """How functions are handed to Triton, and launched."""
 
 import contextlib
+import functools
 import inspect
 import math
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,6 +24,8 @@ Opaque: TypeAlias = tl.core.base_value
 
 _REGISTERS = 65_536
 """The registers that the threads of one program share on an NVIDIA GPU."""
+
+_compiled: dict[Any, Any] = {}
 
 
 def helper(function: Callable[..., Any]) -> Any:
@@ -69,14 +73,31 @@ def launch(
         with np.errstate(all="ignore"):  # The kernels rely on infinities.
             function[(programs,)](**arguments)
         return
+    # The kernel is specialised on nothing but these, so its compiled form is looked up only once.
+    tensors, constants, every = _parameters(function.fn)
+    driver, types = _driver(device), [arguments[name].dtype for name in tensors]
+    key = function.fn, driver, device, threads, together, *types, *map(arguments.get, constants)
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        target = _driver(device).get_current_target()
+        if (compiled := _compiled.get(key)) is not None:
+            compiled[programs, 1, 1](*every(arguments))
+            return
+        target = driver.get_current_target()
         # Were a product fused into a sum across threads, they would not all get the same bits.
         options = {"num_warps": max(threads // target.warp_size, 1), "enable_fp_fusion": False}
         if target.backend == "cuda":
             # Without a stated limit, ptxas spills registers so that more programs fit at once.
             options["maxnreg"] = min(_REGISTERS // (threads * together), 255)
-        function[(programs,)](**arguments, **options)
+        compiled = function[(programs,)](**arguments, **options)
+        if target.backend == "cuda":  # For AMD, Triton also specialises on a tensor's size.
+            _compiled[key] = compiled
+
+
+@functools.cache
+def _parameters(function: Callable[..., Any]) -> tuple[list[str], list[str], Any]:
+    """Return the names of a kernel's tensors and constants, and what puts arguments in order."""
+    kinds = {name: each.annotation for name, each in inspect.signature(function).parameters.items()}
+    tensors = [name for name, kind in kinds.items() if kind is tl.tensor]
+    return tensors, [name for name in kinds if kinds[name] is tl.constexpr], itemgetter(*kinds)
 
 
 def _driver(device: torch.device) -> Any:

@@ -6,15 +6,16 @@ import torch
 
 import triton
 from lattice._tensors import constant
-from lattice.graphs.layouts.band import MOST_SLOTS, Band
-from lattice.graphs.layouts.compiler import Layout
-from lattice.graphs.layouts.incoming import Incoming
-from lattice.kernels.interface import Backtrace, Posteriors, Sweep
+from lattice.graphs.layouts.band import MOST_SLOTS, Band, slots_in_order
+from lattice.graphs.layouts.layout import Incoming, Layout
+from lattice.kernels.interface.sweeps import Backtrace, Posteriors, Sweep
+from lattice.kernels.reference.sweeps import read_path
 from lattice.kernels.triton import arguments, convert, grouped_arcs, spans, trace
 from lattice.kernels.triton.arguments import Arguments, or_unused, with_strides
 from lattice.kernels.triton.band_sweep import band_sweep
 from lattice.kernels.triton.formats import Format, format_for, tries_for
 from lattice.kernels.triton.jit import launch, size_class
+from lattice.kernels.triton.logits import normalise as normalise
 from lattice.kernels.triton.tiled_sweep import tiled_sweep
 
 _BAND_BLOCKS = (128, 256, 512, 1024)
@@ -46,35 +47,31 @@ class _Wanted(NamedTuple):
 
 
 def total(sweep: Sweep) -> torch.Tensor:
-    """See `Backend.total`."""
     return _run(sweep, tries_for(sweep), _Wanted())
 
 
 def advance(sweep: Sweep, later_steps: int) -> torch.Tensor:
-    """See `Backend.advance`."""
     alpha = _empty_logs(sweep)
     _run(sweep, tries_for(sweep), _Wanted(last_row=alpha))
     return alpha
 
 
 def row_bytes(sweep: Sweep) -> int:
-    """See `Backend.row_bytes`."""
     return len(sweep.scores) * _row_words(sweep, tries_for(sweep)) * torch.int64.itemsize
 
 
 def alphas(sweep: Sweep) -> torch.Tensor:
-    """See `Backend.alphas`."""
     numbers = format_for(sweep)
     alpha = _empty_rows(sweep, [numbers])
     _run(sweep, [numbers], _Wanted(alpha))
     return convert.to_logs(sweep, alpha, numbers)
 
 
-def best_path(sweep: Sweep, incoming: Incoming, budget: float) -> Backtrace:
-    """See `Backend.best_path`."""
+def best_path(sweep: Sweep, incoming: Incoming | None, budget: float) -> Backtrace:
     numbers, (size, steps, _) = format_for(sweep), sweep.scores.shape
     alpha = _empty_rows(sweep, [numbers])
     totals = _run(sweep, [numbers], _Wanted(alpha))
+    incoming = incoming or slots_in_order(sweep.graphs.tensors)
     arcs, first = sweep.lengths.new_full((size, steps), -1), sweep.lengths.new_empty(size)
     launch(
         trace.trace_back,
@@ -90,11 +87,10 @@ def best_path(sweep: Sweep, incoming: Incoming, budget: float) -> Backtrace:
         first_state=first,
         numbers=numbers,
     )
-    return Backtrace(total=totals, arcs=arcs, first=first)
+    return read_path(incoming, totals, first, arcs)
 
 
 def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Posteriors:
-    """See `Backend.posteriors`."""
     tries, size = tries_for(sweep), len(sweep.scores)
     exact, slots = tries[-1], sweep.graphs.tensors.arcs.num_slots
     units = exact.units(sweep, total)
@@ -110,7 +106,7 @@ def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Post
     )
     totals = _run(sweep, tries, wanted)
     counts = None if wanted.counts is None else exact.to_counts(sweep, wanted.counts, units)
-    return Posteriors(totals, values, rows.new_empty(size, 0), wanted.last_row, counts)
+    return Posteriors(totals, values, None, wanted.last_row, counts)
 
 
 def _run(sweep: Sweep, tries: list[Format], wanted: _Wanted) -> torch.Tensor:

@@ -4,7 +4,7 @@ import torch
 
 import triton
 import triton.language as tl
-from lattice.kernels.interface import LARGE_LOGIT, Normalised, Sweep
+from lattice.kernels.interface.sweeps import LARGE_LOGIT, Normalised, Sweep
 from lattice.kernels.triton.jit import INFINITY, kernel, launch
 from lattice.kernels.triton.logit_tiles import (
     load_tiles,
@@ -18,7 +18,7 @@ _LARGE_LOGIT = tl.constexpr(LARGE_LOGIT)
 
 
 def normalise(sweep: Sweep, width: int, reserve: bool) -> Normalised:
-    """See `FusingBackend.normalise`. The sweep keeps all columns."""
+    """See `Sweeps.normalise`. The sweep keeps all columns."""
     logits, (size, steps, classes) = sweep.scores, sweep.scores.shape
     scores = logits.new_empty(logits.shape, dtype=torch.promote_types(logits.dtype, torch.float32))
     shifts = logits.new_empty(size, steps, dtype=torch.float64)
@@ -38,7 +38,7 @@ def normalise(sweep: Sweep, width: int, reserve: bool) -> Normalised:
         normalisers=normalisers,
         **tiling._asdict(),
     )
-    return Normalised(sweep._replace(scores=scores), shifts.sum(1), normalisers)
+    return (sweep._replace(scores=scores), shifts.sum(1), normalisers)
 
 
 @kernel

@@ -11,7 +11,8 @@ import torch
 
 import triton
 import triton.language as tl
-from lattice.kernels.interface import TOP_LOGIT, Pick
+from lattice._tensors import constant
+from lattice.kernels.interface.sweeps import TOP_LOGIT, Pick
 from lattice.kernels.triton.jit import INFINITY, helper, kernel, launch
 from lattice.kernels.triton.logit_tiles import (
     exponential,
@@ -27,7 +28,6 @@ _TOP_LOGIT = tl.constexpr(TOP_LOGIT)
 
 
 def pick(logits: torch.Tensor, pick: Pick) -> tuple[torch.Tensor, torch.Tensor]:
-    """See `Backend.pick`."""
     picked = logits.new_empty(pick.picked_shape(logits), dtype=torch.float64)
     if logits.shape[1] == 0:  # No program runs, but a skew still leaves steps.
         picked.fill_(-math.inf)
@@ -41,9 +41,8 @@ def unpick(
     pick: Pick,
     normalisers: torch.Tensor,
     gradient: torch.Tensor,
-    limit: torch.Tensor,
+    limit: torch.Tensor | None,
 ) -> torch.Tensor:
-    """See `Backend.unpick`."""
     by_logits = logits.new_empty(logits.shape)
     _launch(
         unpick_nodes,
@@ -51,8 +50,8 @@ def unpick(
         pick,
         by_picks=gradient.contiguous(),
         normalisers=normalisers,
-        limits=limit,
-        limit_stride=limit.stride(0),
+        limits=constant((math.inf,), torch.float64, logits.device) if limit is None else limit,
+        limit_stride=0 if limit is None else limit.stride(0),
         gradient=by_logits,
     )
     return by_logits

@@ -3,21 +3,18 @@
 import torch
 
 import triton.language as tl
+from lattice.kernels.interface.jobs import Reduction
 from lattice.kernels.triton.jit import INFINITY, kernel, launch
 
 _BLOCK = tl.constexpr(128)
 
 
 def reduce(
-    totals: torch.Tensor,
-    per: torch.Tensor | None,
-    *,
-    is_mean: bool,
-    zero_infinity: bool,
-    loss: torch.Tensor,
-    factors: torch.Tensor,
-) -> None:
-    """Fill in `loss`, which is summed if it is a scalar, and its derivative by each total."""
+    totals: torch.Tensor, offsets: torch.Tensor | None, reduction: Reduction
+) -> tuple[torch.Tensor, torch.Tensor]:
+    kind, zero_infinity, per, dtype = reduction
+    loss = totals.new_empty(totals.shape if kind == "none" else (), dtype=dtype)
+    factors = totals.new_empty(totals.shape)
     launch(
         reduce_totals,
         programs=1,
@@ -25,15 +22,18 @@ def reduce(
         totals=totals,
         totals_stride=totals.stride(0),
         size=len(totals),
+        offsets=totals if offsets is None else offsets.contiguous(),
+        has_offsets=int(offsets is not None),
         per=totals.new_empty(0, dtype=torch.int64) if per is None else per,
         per_stride=0 if per is None else per.stride(0),
         has_per=int(per is not None),
-        count=len(totals) if is_mean else 1,
+        count=len(totals) if kind == "mean" else 1,
         zero_infinity=int(zero_infinity),
         is_summed=int(loss.dim() == 0),
         loss=loss,
         factors=factors,
     )
+    return loss, factors
 
 
 @kernel
@@ -41,6 +41,8 @@ def reduce_totals(
     totals: tl.tensor,  # [B]
     totals_stride: tl.int64,
     size: tl.int64,
+    offsets: tl.tensor,  # [B]
+    has_offsets: tl.int64,
     per: tl.tensor,  # [B]: each total is divided by this, or at least by 1
     per_stride: tl.int64,
     has_per: tl.int64,
@@ -54,6 +56,7 @@ def reduce_totals(
     while begin < size:
         at = begin + tl.arange(0, _BLOCK)
         total = tl.load(totals + at * totals_stride, at < size, 0).to(tl.float64)
+        total += tl.load(offsets + at, at < size * has_offsets, 0)
         own = tl.load(per + at * per_stride, at < size * has_per, 1)
         divisor = tl.maximum(own, 1).to(tl.float64) * count.to(tl.float64)
         is_zeroed = (total == -INFINITY) & (at < size * zero_infinity)

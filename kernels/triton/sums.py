@@ -7,9 +7,11 @@ node is *lost*, and the kernels go through its classes themselves, so the host n
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 import triton
 import triton.language as tl
+from lattice.kernels.interface.jobs import LEAST_MASS, Sums, Transcripts, empty_sums
 from lattice.kernels.triton.jit import INFINITY, double, helper, kernel, launch
 
 _THREADS = 128
@@ -43,21 +45,24 @@ def _side(side: Side) -> dict[str, Any]:
     )
 
 
-def pick(
-    left: Side,
-    right: Side,
-    columns: torch.Tensor,  # [B, U, 2]
-    least_mass: float,
-    picks: torch.Tensor,  # [B, T, U, 2]
-    normalisers: torch.Tensor,  # [B, T, U, 3]: see `pick_sums`
-) -> None:
-    """Fill in `picks`, `normalisers` and both sides' exponentials. Padding is `-inf`."""
-    (size, frames, classes), positions = left.values.shape, right.values.shape[1]
+def _sides(left: Tensor, right: Tensor, batch: Transcripts, sums: Sums) -> tuple[Side, Side]:
+    return (
+        Side(left, batch.lengths, extra=0, exponentials=sums.left_exp.contiguous()),
+        Side(right, batch.target_lengths, extra=1, exponentials=sums.right_exp.contiguous()),
+    )
+
+
+def pick_sums(first: Tensor, second: Tensor, columns: Tensor, batch: Transcripts) -> Sums:
+    """See `Jobs.pick_sums`, and `pick_nodes` for the normalisers. Padding is `-inf`."""
+    (size, frames, classes) = first.shape
+    positions = second.shape[1]
+    sums = empty_sums(first, second)
+    left, right = _sides(first, second, batch, sums)
     tops = [side.exponentials.new_empty(side.values.shape[:2]) for side in (left, right)]
     for side, own in zip((left, right), tops, strict=True):
         launch(exponentiate_rows, programs=own.numel(), threads=_THREADS, **_side(side), tops=own)
     launch(
-        pick_sums,
+        pick_nodes,
         programs=size * triton.cdiv(frames * positions, _NODES.value),
         threads=_THREADS,
         **_rows("left", left.values),
@@ -69,10 +74,11 @@ def pick(
         frames=frames,
         positions=positions,
         classes=classes,
-        picks=picks,
-        normalisers=normalisers,
-        LEAST_MASS=least_mass,
+        picks=sums.picks,
+        normalisers=sums.normalisers,
+        LEAST_MASS=LEAST_MASS,
     )
+    return sums
 
 
 @kernel
@@ -116,7 +122,7 @@ def _load(places: tl.tensor, mask: tl.tensor) -> Any:
 
 
 @kernel
-def pick_sums(
+def pick_nodes(
     left: tl.tensor,  # [B, T, V]
     left_batch_stride: tl.int64,
     left_row_stride: tl.int64,
@@ -182,14 +188,10 @@ def pick_sums(
         tl.store(picks + 2 * node + k, value, is_node)
 
 
-def unpick(
-    left: Side,
-    right: Side,
-    columns: torch.Tensor,
-    normalisers: torch.Tensor,
-    by_picks: torch.Tensor,
-) -> list[torch.Tensor]:
-    """Return the gradients by both sides. `by_picks` must be 0 wherever the picks are `-inf`."""
+def unpick_sums(
+    first: Tensor, second: Tensor, columns: Tensor, batch: Transcripts, sums: Sums
+) -> tuple[Tensor, Tensor]:
+    (left, right), (by_picks, normalisers, *_) = _sides(first, second, batch, sums), sums
     by_node = by_picks.sum(3)
     weights = by_node * normalisers[..., 0]
     size, _, positions = by_node.shape
@@ -231,7 +233,7 @@ def unpick(
             gradient=gradient,
         )
         gradients.append(gradient.to(own.values.dtype))
-    return gradients
+    return gradients[0], gradients[1]
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""From a batch's transcripts to its graphs. `lattice.engine.launches` says what each job gives.
+"""From a batch's transcripts to its graphs. `Jobs` says what each function returns.
 
 A program takes one sequence. Results are contiguous, and what all graphs share is written by the
 first program.
@@ -7,12 +7,13 @@ first program.
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import triton.language as tl
-from lattice.graphs.expand.periodic import LAST, PeriodTables
-from lattice.graphs.layouts.band import BandTensors
-from lattice.kernels.interface import NO_COLUMN
-from lattice.kernels.triton.jit import INFINITY, helper, kernel, launch
+from lattice.graphs.expand.periodic import LAST, Period
+from lattice.kernels.interface.jobs import Transcripts
+from lattice.kernels.interface.sweeps import NO_COLUMN
+from lattice.kernels.triton.jit import INFINITY, kernel, launch
 
 _BLOCK = tl.constexpr(128)
 _LAST, _NO_COLUMN = tl.constexpr(LAST), tl.constexpr(NO_COLUMN)
@@ -22,9 +23,10 @@ def _strided(**vectors: torch.Tensor) -> dict[str, Any]:
     return {**vectors, **{f"{name}_stride": each.stride(-1) for name, each in vectors.items()}}
 
 
-def pad(given: Any, result: Any) -> None:
-    """Copy `Transcripts` of any types. Concatenated targets are cut into rows."""
-    targets, is_padded = given.targets, given.targets.dim() == 2
+def pad(given: Transcripts, width: int) -> Transcripts:
+    targets, is_padded, size = given.targets, given.targets.dim() == 2, len(given.lengths)
+    shapes = size, (size, width), size
+    result = Transcripts(*(targets.new_empty(each, dtype=torch.int64) for each in shapes))
     launch(
         pad_transcripts,
         programs=len(given.lengths),
@@ -36,8 +38,9 @@ def pad(given: Any, result: Any) -> None:
         new_lengths=result.lengths,
         new_targets=result.targets,
         new_target_lengths=result.target_lengths,
-        width=result.targets.shape[1],
+        width=width,
     )
+    return result
 
 
 @kernel
@@ -74,60 +77,77 @@ def pad_transcripts(
         begin += _BLOCK
 
 
-def expand(
-    targets: torch.Tensor, target_lengths: torch.Tensor, tables: PeriodTables, result: BandTensors
-) -> None:
-    """Fill in the graphs of a topology whose weights are numbers."""
+def expand(period: Period, units: Tensor | None, counts: Tensor, width: int, _: bool) -> Any:
+    tables, size = period.tables(counts.device), len(counts)
+    graphs = period.empty(size, width, counts.device)
+    num_states, start, final, band = graphs.tensors
     launch(
         expand_periodic,
-        programs=len(targets),
+        programs=size,
         threads=_BLOCK.value,
-        **_strided(targets=targets, target_lengths=target_lengths),
-        row_stride=targets.stride(0),
+        **_strided(counts=counts, units=counts if units is None else units),
+        row_stride=0 if units is None else units.stride(0),
+        has_units=int(units is not None),
         **{f"table_{name}": each for name, each in tables._asdict().items()},
-        period=tables.final.shape[1],
-        slots=result.weight.shape[2],
-        states=result.weight.shape[1],
-        **result._asdict(),
+        period=period.states,
+        skipped=period.skipped,
+        slots=len(period.offsets),
+        labels=band.label.shape[2],
+        states=start.shape[1],
+        num_states=num_states,
+        start=start,
+        final=final,
+        label=band.label,
+        weight=band.weight,
     )
+    return graphs
 
 
 @kernel
 def expand_periodic(
-    targets: tl.tensor,  # [B, U]
-    targets_stride: tl.int64,
+    counts: tl.tensor,  # [B]
+    counts_stride: tl.int64,
+    units: tl.tensor,  # [B, U]
+    units_stride: tl.int64,
     row_stride: tl.int64,
-    target_lengths: tl.tensor,  # [B]
-    target_lengths_stride: tl.int64,
-    table_weight: tl.tensor,  # This and the next three are `PeriodTables`.
+    has_units: tl.int64,
+    table_weight: tl.tensor,  # This and the next two are `PeriodTables`.
     table_final: tl.tensor,
-    table_scale: tl.tensor,
-    table_shift: tl.tensor,
+    table_label: tl.tensor,
     period: tl.int64,
+    skipped: tl.int64,
     slots: tl.int64,
+    labels: tl.int64,
     states: tl.int64,
-    num_states: tl.tensor,  # This and the rest are `BandTensors`.
+    num_states: tl.tensor,  # This and the rest are the results.
     start: tl.tensor,
     final: tl.tensor,
     label: tl.tensor,
     weight: tl.tensor,
 ) -> None:
     sequence = tl.program_id(0).to(tl.int64)
-    count, row = tl.load(target_lengths + sequence * target_lengths_stride), sequence * row_stride
-    tl.store(num_states + sequence, count * period + 1)
+    count, row = tl.load(counts + sequence * counts_stride), units + sequence * row_stride
+    tl.store(num_states + sequence, (count + 1) * period - skipped)
     begin = sequence * 0
     while begin < states:
         state = begin + tl.arange(0, _BLOCK)
         is_state = state < states
-        place, within = (state + period - 1) // period, (state + period - 1) % period
-        unit = tl.load(targets + row + (place - 1) * targets_stride, is_state & (place > 0), 0)
-        before = tl.load(targets + row + (place - 2) * targets_stride, is_state & (place > 1), 0)
+        place, within = (state + skipped) // period, (state + skipped) % period
+        listed = tl.where(is_state, place * has_units, 0)
+        unit = tl.where(listed > 0, tl.load(row + (place - 1) * units_stride, listed > 0, 0), place)
+        before = tl.load(row + (place - 2) * units_stride, listed > 1, 0)
         context = 2 * tl.minimum(place, 2) + (unit == before) + tl.where(place == count, _LAST, 0)
         entry, own = context * period + within, sequence * states + state
-        tl.store(start + state, _only(state == 0), state < tl.where(sequence == 0, states, 0))
+        is_start = tl.where(state + skipped + 1 == period, 0, -INFINITY).to(tl.float64)
+        tl.store(start + state, is_start, state < tl.where(sequence == 0, states, 0))
         tl.store(final + own, tl.load(table_final + entry), is_state)
-        column = unit * tl.load(table_scale + within) + tl.load(table_shift + within)
-        tl.store(label + own, column, is_state)
+        slot = sequence * 0
+        while slot < labels:
+            terms = table_label + within * labels + slot
+            column = unit * tl.load(terms) + tl.load(terms + 2 * period * labels)
+            column += (states + skipped) // period * tl.load(terms + period * labels)
+            tl.store(label + own * labels + slot, column, is_state)
+            slot += 1
         slot = sequence * 0
         while slot < slots:
             value = tl.load(table_weight + entry * slots + slot)
@@ -136,31 +156,29 @@ def expand_periodic(
         begin += _BLOCK
 
 
-@helper
-def _only(is_chosen: tl.tensor) -> Any:
-    """Return the weights that allow only the chosen states."""
-    return tl.where(is_chosen, 0, -INFINITY).to(tl.float64)
-
-
-def lay_out(batch: Any, last_states: torch.Tensor, blank: int, skew: bool, result: Any) -> None:
-    """Fill in the `Grids` of `Transcripts`."""
+def node_columns(
+    batch: Transcripts, blank: int, positions: int, skew: bool
+) -> tuple[Tensor, Tensor]:
+    targets, size = batch.targets, len(batch.lengths)
+    columns, steps = targets.new_empty(size, positions, 2), targets.new_empty(size)
     launch(
-        lay_out_grids,
-        programs=len(last_states),
+        fill_columns,
+        programs=size,
         threads=_BLOCK.value,
-        **_strided(**batch._asdict(), last_states=last_states),
-        row_stride=batch.targets.stride(0),
-        width=batch.targets.shape[1],
+        **_strided(**batch._asdict()),
+        row_stride=targets.stride(0),
+        width=targets.shape[1],
         blank=blank,
         skew=int(skew),
-        positions=result.columns.shape[1],
-        states=result.start.shape[1],
-        **result._asdict(),
+        positions=positions,
+        columns=columns,
+        steps=steps,
     )
+    return columns, steps
 
 
 @kernel
-def lay_out_grids(
+def fill_columns(
     targets: tl.tensor,  # [B, width]
     targets_stride: tl.int64,
     row_stride: tl.int64,
@@ -169,37 +187,21 @@ def lay_out_grids(
     lengths_stride: tl.int64,
     target_lengths: tl.tensor,  # [B]
     target_lengths_stride: tl.int64,
-    last_states: tl.tensor,  # [B]
-    last_states_stride: tl.int64,
     blank: tl.int64,
     skew: tl.int64,
     positions: tl.int64,
-    states: tl.int64,
-    columns: tl.tensor,  # This and the rest are `Grids`.
-    steps: tl.tensor,
-    num_states: tl.tensor,
-    start: tl.tensor,
-    final: tl.tensor,
-    label: tl.tensor,
-    weight: tl.tensor,
+    columns: tl.tensor,  # [B, positions, 2]
+    steps: tl.tensor,  # [B]
 ) -> None:
     sequence = tl.program_id(0).to(tl.int64)
     count = tl.load(target_lengths + sequence * target_lengths_stride)
     tl.store(steps + sequence, tl.load(lengths + sequence * lengths_stride) + count * skew)
-    last = tl.load(last_states + sequence * last_states_stride)
-    tl.store(num_states + sequence, last + 1)
     begin = sequence * 0
-    while begin < tl.maximum(positions, states):
+    while begin < positions:
         at = begin + tl.arange(0, _BLOCK)
         place = targets + sequence * row_stride + at * targets_stride
         target = tl.maximum(tl.load(place, at < width, _NO_COLUMN), _NO_COLUMN)
         pair = columns + 2 * (sequence * positions + at)
         tl.store(pair, blank, at < positions)
         tl.store(pair + 1, target, at < positions)
-        tl.store(final + sequence * states + at, _only(at == last), at < states)
-        is_shared = at < tl.where(sequence == 0, states, 0)
-        tl.store(start + at, _only(at == 0), is_shared)
-        for slot in tl.static_range(2):
-            tl.store(label + 2 * at + slot, at + slot * (states - 1), is_shared)
-            tl.store(weight + 2 * at + slot, 0, is_shared)
         begin += _BLOCK

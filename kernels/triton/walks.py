@@ -10,7 +10,7 @@ import torch
 
 import triton
 import triton.language as tl
-from lattice.kernels.interface import MIXING, Trail, Walkers, Walks
+from lattice.kernels.interface.sweeps import MIXING, Trail, Walkers, Walks
 from lattice.kernels.reference import walks as plain
 from lattice.kernels.triton.jit import INFINITY, double, helper, kernel, launch, size_class
 
@@ -23,7 +23,6 @@ _FIRST_MIX, _SECOND_MIX = map(tl.constexpr, MIXING)
 
 
 def draw_back(trail: Trail, walkers: Walkers, seeds: torch.Tensor) -> Walks:
-    """See `Backend.draw_back`."""
     (size, count), moving = walkers.state.shape, _copy(walkers)
     arcs = walkers.state.new_full((size, count, trail.scores.shape[1]), -1)
     launch(
@@ -37,15 +36,14 @@ def draw_back(trail: Trail, walkers: Walkers, seeds: torch.Tensor) -> Walks:
     return plain.read_out(trail, moving, arcs, None)
 
 
-def rank_back(trail: Trail, walkers: Walkers) -> Walks:
-    """See `Backend.rank_back`."""
+def best_back(trail: Trail, walkers: Walkers) -> Walks:
     (size, count), steps = walkers.state.shape, trail.scores.shape[1]
     if count > _RANKED_TOGETHER[-1]:
-        return plain.rank_back(trail, walkers)
+        return plain.best_back(trail, walkers)
     moving, block = _copy(walkers), size_class(count, _RANKED_TOGETHER)
     arcs, origin = walkers.state.new_full((size, count, steps), -1), torch.zeros_like(moving.state)
     launch(
-        rank,
+        keep_best,
         programs=size,
         threads=block,
         **_arguments(trail, moving),
@@ -110,10 +108,8 @@ def draw(
     seeds: tl.tensor,  # [B, K]
 ) -> None:
     program, tiles = tl.program_id(0).to(tl.int64), (count + _DRAWN_TOGETHER - 1) // _DRAWN_TOGETHER
-    sequence, walker = (
-        program // tiles,
-        program % tiles * _DRAWN_TOGETHER + tl.arange(0, _DRAWN_TOGETHER),
-    )
+    sequence = program // tiles
+    walker = program % tiles * _DRAWN_TOGETHER + tl.arange(0, _DRAWN_TOGETHER)
     is_walker, own, graph = walker < count, sequence * count + walker, sequence % graphs
     first_arc += graph * (states + 1)
     listed = src + graph * most_arcs, label + graph * most_arcs, weight + graph * most_arcs
@@ -149,7 +145,7 @@ def draw(
 
 
 @kernel
-def rank(
+def keep_best(
     scores: tl.tensor,  # These are `draw`'s, up to `arcs`.
     batch_stride: tl.int64,
     step_stride: tl.int64,

@@ -1,19 +1,21 @@
 """Which frames each token of a transcript takes, in a CTC model."""
 
 import itertools
+import math
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from lattice._checks import Integers, class_index, floating, integers, scores_tensor
-from lattice.engine.backends import to_working_device
-from lattice.engine.best_path import scores_along
-from lattice.engine.validation import check_operator, on_host, unaligned
+from lattice._checks import Integers, class_index, flag, floating, integers, scores_tensor
+from lattice._tensors import repeated
+from lattice.engine.call import make_query, to_working_device
+from lattice.engine.queries.best_path import viterbi
+from lattice.engine.transcripts import Names, Room, Transcripts, read_transcripts
+from lattice.engine.validation import arrays_on_host, check_operator, unaligned
 from lattice.errors import InputError
-from lattice.graphs import topologies
-from lattice.losses.common.transcripts import Names, Transcripts, read_transcripts
-from lattice.queries import best_path
+from lattice.graphs.topologies import ctc_period
+from lattice.semirings import TROPICAL
 
 _NAMES = Names("log_probs", "input_lengths")
 
@@ -51,27 +53,39 @@ def forced_align(
     blank = class_index(blank, "blank", classes, "log_probs")
     dtype = targets.dtype if isinstance(targets, torch.Tensor) else torch.int64
     targets = integers(targets, "targets")
+    # Unless a sequence is cut short or left without a path, there is no padding.
+    has_padding = input_lengths is not None or not flag(validate, "validate")
+    width = targets.shape[-1] if targets.dim() else 0
     if input_lengths is None:
-        input_lengths = torch.full((size,), steps, device="cpu")
+        input_lengths = repeated(steps, size)
     if target_lengths is None:
-        target_lengths = torch.full(
-            (size,), targets.shape[-1] if targets.dim() else 0, device="cpu"
-        )
-    batch = read_transcripts(
-        scores, input_lengths, targets, target_lengths, blank, _NAMES, validate
+        target_lengths = repeated(width, size)
+    room = Room(steps, 0, classes, classes, [blank], _NAMES)
+    batch, _ = read_transcripts(scores, input_lengths, targets, target_lengths, room, validate)
+    graphs = ctc_period(blank).expand(batch.targets, batch.target_lengths, batch.targets.shape[1])
+    constant = scores.detach() if scores.requires_grad else scores
+    path = viterbi(
+        make_query(constant, graphs, batch.lengths, TROPICAL, scores.dtype == torch.float64)
     )
-    graphs = topologies.ctc(blank).expand(batch.targets, batch.target_lengths, validate=False)
-    path = best_path(scores.detach(), graphs, batch.lengths, validate=False, dtype=torch.float64)
-    labels = _check_alignment(path.labels, path.score, batch) if validate else path.labels
-    dtype = torch.int32 if dtype == torch.int32 else torch.int64
-    frames = labels.masked_fill(labels < 0, blank).to(log_probs.device, dtype)
-    return frames, scores_along(scores, labels).to(log_probs.device)
+    frames = labels = _check_alignment(path.labels, path.total, batch) if validate else path.labels
+    if has_padding:
+        is_padding = labels < 0
+        frames = labels.masked_fill(is_padding, blank)
+    along = scores.gather(2, frames.unsqueeze(2)).squeeze(2)
+    along = along.masked_fill(is_padding, 0.0) if has_padding else along
+    frames = frames.int() if dtype == torch.int32 else frames
+    return (
+        (frames, along)
+        if scores is log_probs
+        else (frames.to(log_probs.device), along.to(log_probs.device))
+    )
 
 
 @check_operator
 def _check_alignment(labels: torch.Tensor, total: torch.Tensor, batch: Transcripts) -> torch.Tensor:
-    totals, frames, tokens, counts = on_host(total, *batch)
-    for at in np.flatnonzero(~np.isfinite(totals))[:1]:
+    if not math.isfinite(sum(totals := total.tolist())):
+        at = int(total.isfinite().int().argmin())
+        frames, tokens, counts = arrays_on_host(*batch)
         repeats = int((np.diff(tokens[at, : counts[at]]) == 0).sum())
         if counts[at] + repeats > frames[at]:
             raise InputError(
@@ -79,7 +93,7 @@ def _check_alignment(labels: torch.Tensor, total: torch.Tensor, batch: Transcrip
                 f"need {counts[at] + repeats} frames, but sequence {at} has {frames[at]}"
             )
         raise unaligned(at, totals[at], "log_probs")
-    return labels.clone()
+    return labels
 
 
 @dataclass
@@ -114,7 +128,7 @@ def merge_tokens(tokens: torch.Tensor, scores: torch.Tensor, blank: int = 0) -> 
             f"tokens must be one row, shaped like scores, {list(values.shape)}, "
             f"but has shape {list(row.shape)}"
         )
-    classes, frames = on_host(row, values)
+    classes, frames = arrays_on_host(row, values)
     edges = np.flatnonzero(np.diff(classes, prepend=-1, append=-1)).tolist()
     return [
         TokenSpan(int(classes[start]), start, end, float(frames[start:end].mean()))

@@ -2,15 +2,16 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lattice._checks import flag, floating
 from lattice._tensors import zeros_like
-from lattice.engine.validation import check_operator, on_host
+from lattice.engine.call import make_query, to_working_device
+from lattice.engine.queries.best_path import viterbi
+from lattice.engine.validation import arrays_on_host, check_operator
 from lattice.errors import InputError
-from lattice.graphs.topology import Topology, expand_unchecked
-from lattice.queries import best_path
-
-Tensor = torch.Tensor
+from lattice.graphs.topology import Topology, period_in
+from lattice.semirings import TROPICAL
 
 _STAY_OR_ADVANCE = Topology(labels=[0], arcs=[(0, 0)])
 
@@ -45,11 +46,12 @@ def maximum_path(value: Tensor, mask: Tensor, *, validate: bool = True) -> Tenso
     is_token, is_frame = mask[:, :, 0].bool(), mask[:, 0].bool()
     tokens, frames = is_token.sum(1), is_frame.sum(1)
     units = torch.arange(width, device=value.device).expand(size, -1)
-    graphs = expand_unchecked(_STAY_OR_ADVANCE, units, tokens)
-    path = best_path(value.transpose(1, 2), graphs, frames, validate=False, dtype=torch.float64)
-    token = path.labels
+    graphs = period_in(_STAY_OR_ADVANCE).expand(units, tokens, units.shape[1])
+    scores = to_working_device(value).transpose(1, 2)
+    path = viterbi(make_query(scores, graphs, frames, TROPICAL, value.dtype == torch.float64))
+    token = path.labels.to(value.device)
     if flag(validate, "validate"):
-        token = _check_monotonic(token, path.score, mask, is_token, is_frame)
+        token = _check_monotonic(token, path.total, mask, is_token, is_frame)
     is_real = (token >= 0).to(value.dtype)
     sequence, frame = (torch.arange(count, device=value.device) for count in (size, steps))
     return zeros_like(value).index_put_((sequence[:, None], token.clamp(min=0), frame), is_real)
@@ -68,7 +70,7 @@ def _check_monotonic(
     last_row = mask[sequence, is_token.sum(1) - 1].bool()
     last_column = mask[sequence, :, is_frame.sum(1) - 1].bool()
     on_path = mask.gather(1, token.clamp(min=0)[:, None])[:, 0].bool()
-    totals, column, row, *others = on_host(
+    totals, column, row, *others = arrays_on_host(
         total, is_token, is_frame, last_column, last_row, on_path
     )
     heights, widths = column.sum(1), row.sum(1)

@@ -2,18 +2,19 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from lattice._checks import Integers, class_index, flag, one_of
-from lattice.engine.backends import result_for
-from lattice.engine.validation import check_operator, on_host, unaligned
+from lattice._checks import Integers, class_index, flag
+from lattice.engine.call import result_for
+from lattice.engine.jobs import node_columns
+from lattice.engine.queries.best_path import viterbi
+from lattice.engine.transcripts import Room, read_transcripts
+from lattice.engine.validation import arrays_on_host, check_operator, unaligned
 from lattice.errors import InputError
-from lattice.losses.common.transcripts import read_transcripts
-from lattice.losses.transducer.checks import NAMES
-from lattice.losses.transducer.grid import VARIANTS, Grid
-from lattice.losses.transducer.rnnt import read_grid, read_hat
-from lattice.queries import best_path
-
-Tensor = torch.Tensor
+from lattice.losses.transducer.checks import NAMES, read_grid, read_variant
+from lattice.losses.transducer.grid import Grid
+from lattice.losses.transducer.rnnt import read_hat
+from lattice.semirings import TROPICAL
 
 
 def rnnt_align(
@@ -42,14 +43,15 @@ def rnnt_align(
     scores = read_grid(logits, "logits")
     size, length, positions, classes = scores.shape
     # States stay positions whatever the shape, because their order decides ties.
-    grid = Grid(length, positions, one_of(variant, "variant", VARIANTS))
+    grid = Grid(length, positions, read_variant(variant))
     blank = class_index(blank, "blank", classes, "logits", from_end=True)
-    batch = read_transcripts(scores, logit_lengths, targets, target_lengths, blank, NAMES, validate)
-    layout = grid.lay_out(batch, blank)
+    room = Room(length, positions, classes, classes, [blank], NAMES)
+    batch, _ = read_transcripts(scores, logit_lengths, targets, target_lengths, room, validate)
+    columns, steps = node_columns(batch, blank, positions, grid.skew)
     normalise = flag(fused_log_softmax, "fused_log_softmax")
     hat_blank = blank if read_hat(hat, normalise) else None
-    picked = grid.pick(scores, layout.columns, batch, normalise, hat_blank=hat_blank)
-    path = best_path(*grid.query(picked.log_probs, batch, layout), validate=False)
+    arcs, _ = grid.pick(scores, columns, batch, normalise, hat_blank=hat_blank)
+    path = viterbi(grid.query(arcs, batch, steps, True, TROPICAL))
 
     # Blanks and padding are scattered to a spare token, past the end.
     width = batch.targets.shape[1]
@@ -59,15 +61,15 @@ def rnnt_align(
     frames = frames.scatter(1, token, step - token if grid.skew else step)[:, :width].contiguous()
     if validate:
         lengths = batch.lengths, batch.target_lengths
-        frames = _check_rnnt_paths(frames, path.score.detach(), *lengths, grid.skew)
-    return frames.to(logits.device), result_for(logits, path.score)
+        frames = _check_rnnt_paths(frames, path.total.detach(), *lengths, grid.skew)
+    return frames.to(logits.device), result_for(logits, path.total)
 
 
 @check_operator
 def _check_rnnt_paths(
     frames: Tensor, total: Tensor, lengths: Tensor, target_lengths: Tensor, skew: bool
 ) -> Tensor:
-    totals, sizes, counts = on_host(total, lengths, target_lengths)
+    totals, sizes, counts = arrays_on_host(total, lengths, target_lengths)
     for at in np.flatnonzero(~np.isfinite(totals))[:1]:
         needed = min(counts[at], 1) if skew else counts[at]
         if needed > sizes[at]:
@@ -76,4 +78,4 @@ def _check_rnnt_paths(
                 f"but sequence {at} has {sizes[at]}"
             )
         raise unaligned(at, totals[at], "logits")
-    return frames.clone()
+    return frames

@@ -11,7 +11,7 @@ from lattice._tensors import widened
 from lattice.align.ctc import TokenSpan
 from lattice.align.pieces import frames_by_pieces
 from lattice.align.segment_graph import Recording
-from lattice.engine.backends import to_working_device
+from lattice.engine.call import to_working_device
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import IntArray
 from lattice.graphs.core.building import untraced

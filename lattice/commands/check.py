@@ -94,6 +94,8 @@ def _measure(case: _Case, backend: str, device: str) -> tuple[str, bool]:
 
 def _version(package: str) -> str:
     try:
+        if package == "torch":  # Its own version also names its build.
+            return f"torch {torch.__version__}"
         return f"{package} {importlib.metadata.version(package)}"
     except importlib.metadata.PackageNotFoundError:
         return f"{package} not installed"

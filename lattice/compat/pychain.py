@@ -147,12 +147,6 @@ class ChainLoss(torch.nn.Module):
         self, x: torch.Tensor, x_lengths: Integers, num_graphs: ChainGraphBatch
     ) -> torch.Tensor:
         numerators, num_semiring = _read_batch(num_graphs, "num_graphs", _DEFAULT_LEAK)
-        return mmi_loss(
-            x,
-            x_lengths,
-            numerators,
-            self.den_graph._graph,
-            num_semiring=num_semiring,
-            den_semiring=Leaky(0.0 if self.den_graph.log_domain else self.leaky_coefficient),
-            reduction="mean" if self.avg else "sum",
-        )
+        den_semiring = Leaky(0.0 if self.den_graph.log_domain else self.leaky_coefficient)
+        graphs, reduction = (numerators, self.den_graph._graph), "mean" if self.avg else "sum"
+        return mmi_loss(x, x_lengths, graphs, (num_semiring, den_semiring), reduction)

@@ -1,22 +1,26 @@
 """pytorch-crf's module. `from lattice.compat.torchcrf import CRF` replaces its import."""
 
 import math
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
-from torch import nn
-from torch.nn.functional import pad
+from torch import Tensor, nn
 
 from lattice._checks import companion, flag, floating, integers, one_of, whole
 from lattice._tensors import moved, rows_at, widened
-from lattice.engine.validation import check_operator, on_host
+from lattice._torch import is_eager
+from lattice.engine.call import Query, make_query, result_for, to_working_device
+from lattice.engine.operators.operator import operator
+from lattice.engine.operators.vmap import one_by_one
+from lattice.engine.queries.best_path import viterbi
+from lattice.engine.queries.totals import totals
+from lattice.engine.validation import on_host
 from lattice.errors import InputError
-from lattice.graphs.markov import markov_chain
-from lattice.queries import best_path, total_score
+from lattice.graphs.markov import chain_unchecked, places_on_chain
+from lattice.semirings import LOG, TROPICAL, Semiring
 
 __all__ = ["CRF"]
-
-Tensor = torch.Tensor
 
 
 class CRF(nn.Module):
@@ -64,42 +68,49 @@ class CRF(nn.Module):
         """
         one_of(reduction, "reduction", ("none", "sum", "mean", "token_mean"))
         scores = self._scores(emissions)
-        tags = integers(tags, "tags", meta=scores.is_meta)
-        tags = moved(self._by_sequence(tags, "tags", emissions), scores.device)
-        lengths = self._lengths(emissions, mask, tags)
-        transitions, start, end = self._weights()
-        chain = markov_chain(transitions, start, end)
-        total = total_score(scores, chain, lengths, validate=False, dtype=torch.float64)
+        tags = self._by_sequence(integers(tags, "tags", meta=scores.is_meta), "tags", emissions)
+        query, places = self._query(scores, emissions, mask, tags, LOG)
+        # In float64, the gradients of the tags' score and of the total cancel without rounding.
+        terms = torch.cat([cast(Tensor, query.weights).view(-1), query.scores.flatten()])
+        own, total = rows_at(terms, places.view(-1)).view(places.shape).sum(1), totals(query)[0]
+        likelihood = own - total
+        if not (own.is_cpu and is_eager(own) and math.isfinite(sum(own.tolist()))):
+            likelihood = torch.where((own == -math.inf) & ~total.isnan(), -math.inf, likelihood)
 
-        is_real = torch.arange(tags.shape[1], device=tags.device) < lengths[:, None]
-        tags = tags * is_real
-        before = pad(tags[:, :-1], (1, 0), value=self.num_tags)  # That row of `moves` is the start.
-        moves = torch.cat([transitions, start[None]]).flatten()
-        steps = rows_at(moves, (before * self.num_tags + tags).flatten()).view(tags.shape)
-        steps = steps + scores.gather(2, tags[:, :, None]).squeeze(2)
-        last = tags.gather(1, lengths[:, None] - 1).squeeze(1)
-        own = torch.where(is_real, steps, 0.0).sum(1) + rows_at(end, last)
-        likelihood = torch.where((own == -math.inf) & ~total.isnan(), -math.inf, own - total)
-
-        if reduction == "mean":
-            likelihood = likelihood / tags.shape[0]
-        if reduction == "token_mean":
-            likelihood = likelihood / lengths.sum()
         likelihood = likelihood if reduction == "none" else likelihood.sum()
-        return likelihood.to(torch.promote_types(scores.dtype, self.transitions.dtype))
+        if reduction in ("mean", "token_mean"):
+            count = (
+                max(tags.shape[0], 1)
+                if reduction == "mean"
+                else query.call.lengths.sum().clamp(min=1)
+            )
+            likelihood = likelihood / count
+        return result_for(
+            scores, likelihood, torch.promote_types(scores.dtype, self.transitions.dtype)
+        )
 
     def decode(self, emissions: Tensor, mask: Tensor | None = None) -> list[list[int]]:
         """Return each sequence's likeliest tags. They are -1 if no tags are possible, or on NaN."""
-        scores, lengths = self._scores(emissions), self._lengths(emissions, mask, None)
         with torch.no_grad():
-            path = best_path(scores, markov_chain(*self._weights()), lengths, validate=False)
-        rows = zip(path.labels.tolist(), lengths.tolist(), strict=True)
+            query, _ = self._query(self._scores(emissions), emissions, mask, None, TROPICAL)
+            rows = zip(viterbi(query).labels.tolist(), query.call.lengths.tolist(), strict=True)
         return [tags[:length] for tags, length in rows]
 
-    def _weights(self) -> tuple[Tensor, Tensor, Tensor]:
-        """In float64, the gradients of the tags' score and of the total cancel without rounding."""
-        start, end = self.start_transitions.double(), self.end_transitions.double()
-        return self.transitions.double(), start, end
+    def _query(
+        self,
+        scores: Tensor,
+        emissions: Tensor,
+        mask: Tensor | None,
+        tags: Tensor | None,
+        semiring: Semiring,
+    ) -> tuple[Query, Tensor]:
+        """Return the query about the chain, and the `places` of [B, T] `tags`."""
+        x = to_working_device(scores)
+        if mask is not None:
+            mask = self._by_sequence(mask, "mask", emissions)
+        lengths, places = _read_tagging(x.detach(), mask, tags, self.batch_first)
+        chain = chain_unchecked(self.transitions, self.start_transitions, self.end_transitions)
+        return make_query(x, chain, lengths, semiring, x.dtype == torch.float64), places
 
     def _scores(self, emissions: Tensor) -> Tensor:
         """Return [B, T, num_tags]."""
@@ -125,35 +136,44 @@ class CRF(nn.Module):
             )
         return given if self.batch_first else given.T
 
-    def _lengths(self, emissions: Tensor, mask: Tensor | None, tags: Tensor | None) -> Tensor:
-        """Return [B], after checking the values of `mask` and of [B, T] `tags`."""
-        if mask is None:
-            mask = emissions.new_ones(emissions.shape[:2], dtype=torch.bool)
-        mask = moved(self._by_sequence(mask, "mask", emissions).bool(), emissions.device)
-        return _check_tagging(mask.sum(1), mask, tags, self.num_tags, self.batch_first)
+
+class _Tagging(NamedTuple):
+    lengths: Tensor  # [B]
+    places: (
+        Tensor  # [B, 2 T + 1]: of the tags' terms, among the chain's weights and then the scores
+    )
 
 
-@check_operator
-def _check_tagging(
-    lengths: Tensor, mask: Tensor, tags: Tensor | None, num_tags: int, batch_first: bool
-) -> Tensor:
-    counts, is_on, *given = on_host(lengths, mask, *([] if tags is None else [tags]))
+def _empty_tagging(scores: Tensor, *_: object) -> _Tagging:
+    size, steps = scores.shape[:2]
+    lengths = scores.new_empty(size, dtype=torch.int64)
+    return _Tagging(lengths, lengths.new_empty(size, 2 * steps + 1))
 
-    def first(is_wrong: np.ndarray) -> tuple[tuple[int, int], str]:
-        sequence, step = np.argwhere(is_wrong)[0]
-        return (sequence, step), f"{sequence}, {step}" if batch_first else f"{step}, {sequence}"
 
-    is_hole = ~is_on & (np.arange(is_on.shape[1]) < np.maximum(counts, 1)[:, None])
-    if is_hole.any():
+@operator(_empty_tagging, vmap=one_by_one)
+def _read_tagging(
+    scores: Tensor, mask: Tensor | None, tags: Tensor | None, batch_first: bool
+) -> _Tagging:
+    """Check the values of [B, T] `mask` and `tags`."""
+    (size, steps, count), (mask, tags) = scores.shape, on_host(mask, tags)
+    is_on = np.ones((size, steps), bool) if mask is None else mask.bool().numpy()
+    lengths, given = is_on.sum(1), is_on * (0 if tags is None else tags.numpy())
+
+    def first(is_wrong: np.ndarray) -> str:
+        return ", ".join(map(str, np.argwhere(is_wrong)[0][:: 1 if batch_first else -1]))
+
+    if (
+        mask is not None
+        and (is_hole := ~is_on & (np.arange(steps) < lengths.clip(1)[:, None])).any()
+    ):
         raise InputError(
-            f"mask[{first(is_hole)[1]}] is 0, but a sequence's mask must be one or more ones and "
+            f"mask[{first(is_hole)}] is 0, but a sequence's mask must be one or more ones and "
             "then zeros: move the steps that count to its front"
         )
-    for values in given:
-        if (is_unknown := is_on & ((values < 0) | (values >= num_tags))).any():
-            place, index = first(is_unknown)
-            raise InputError(
-                f"tags[{index}] is {values[place]}, but there are {num_tags} tags "
-                f"(0 to {num_tags - 1}), and the mask does not leave that step out"
-            )
-    return lengths
+    if (is_unknown := given.view(np.uint64) >= count).any():  # Or negative.
+        raise InputError(
+            f"tags[{first(is_unknown)}] is {given[is_unknown][0]}, but there are {count} tags "
+            f"(0 to {count - 1}), and the mask does not leave that step out"
+        )
+    found = lengths, places_on_chain(given, lengths, count)
+    return _Tagging(*[moved(torch.from_numpy(each), scores.device) for each in found])

@@ -11,14 +11,17 @@ from lattice._checks import (
     integers,
     length_vector,
     number,
+    read_reduction,
     scores_tensor,
 )
-from lattice.engine.backends import result_for, to_working_device
-from lattice.engine.validation import on_host, require_lengths
+from lattice.engine.call import result_for, result_type, to_working_device
+from lattice.engine.transcripts import Names, Room, Transcripts, read_transcripts
+from lattice.engine.validation import arrays_on_host, require_lengths
 from lattice.errors import InputError
-from lattice.losses.common.reduction import read_reduction, reduce
-from lattice.losses.common.transcripts import Names, Transcripts, read_transcripts
-from lattice.losses.transducer.rnnt import read_grid, transducer_totals
+from lattice.kernels.interface.jobs import Reduction
+from lattice.losses.transducer.checks import read_grid
+from lattice.losses.transducer.grid import make_grid
+from lattice.losses.transducer.rnnt import grid_loss
 
 __all__ = ["rnnt_loss"]
 
@@ -75,31 +78,26 @@ def rnnt_loss(
         # The labels' values were used up in gathering. Now the blank is 0 and every label is 1.
         blank, labels = 0, torch.ones_like(integers(labels, "labels", floats=True))
     blank = class_index(blank, "blank", scores.shape[3], "log_probs")
-    batch = read_transcripts(
-        scores,
-        frames_lengths,
-        labels,
-        labels_lengths,
-        blank,
-        _NAMES,
-        validate,
-        concatenated=compact,
+    _, frames, positions, classes = scores.shape
+    room = Room(frames, positions, classes, classes, [blank], _NAMES)
+    batch, _ = read_transcripts(
+        scores, frames_lengths, labels, labels_lengths, room, validate, compact
     )
     if compact:
         scores = _gather(rows, scores.shape[1], scores.shape[2], batch, blank)
         blank, batch = 0, batch._replace(targets=torch.ones_like(batch.targets))
     fastemit = number(fastemit_lambda, "fastemit_lambda", least=0)
-    totals = transducer_totals(scores, batch, blank, normalise=False, fastemit=fastemit)
-    if flag(average_frames, "average_frames"):
-        totals = totals / batch.lengths.clamp(min=1)
-    return result_for(log_probs, reduce(totals, reduction))
+    per = batch.lengths if flag(average_frames, "average_frames") else None
+    how = Reduction(reduction, False, per, result_type(scores))
+    grid = make_grid(frames, positions, "regular", 0.0, fastemit)
+    return result_for(log_probs, grid_loss(scores, batch, grid, blank, how, normalise=False))
 
 
 def _grid_for(rows: torch.Tensor, lengths: Integers, target_lengths: Integers) -> torch.Tensor:
     """Return a tensor without storage that has the padded shape of the compact `rows`."""
     lengths = integers(lengths, "frames_lengths").reshape(-1)
     target_lengths = length_vector(target_lengths, "labels_lengths", len(lengths))
-    frames, labels = on_host(lengths, target_lengths)
+    frames, labels = arrays_on_host(lengths, target_lengths)
     because = f"log_probs has {len(rows)} rows"
     require_lengths(frames, "frames_lengths", len(rows), because)
     require_lengths(labels, "labels_lengths", 2**31, because)

@@ -6,5 +6,14 @@ from lattice.decode.hypothesis import Hypothesis
 from lattice.decode.language_model import LanguageModel
 from lattice.decode.mwer import mwer_loss
 from lattice.decode.stream import Stream
+from lattice.decode.wer import word_errors
 
-__all__ = ["Decoder", "Hypothesis", "LanguageModel", "Stream", "ctc_decoder", "mwer_loss"]
+__all__ = [
+    "Decoder",
+    "Hypothesis",
+    "LanguageModel",
+    "Stream",
+    "ctc_decoder",
+    "mwer_loss",
+    "word_errors",
+]

@@ -21,7 +21,7 @@ from lattice.errors import InputError, warn
 from lattice.graphs.io.textfiles import FilePath
 from lattice.graphs.language.lexicon import Lexicon
 from lattice.graphs.language.lexicon_file import read_lexicon
-from lattice.kernels.cpu.search.records import NONE, Spelling
+from lattice.kernels.interface.search import NONE, Spelling
 
 _WORD_SCORE = 1.5
 
@@ -63,7 +63,9 @@ def ctc_decoder(
     >>> decoder(scores)[0][0].text, decoder(scores, hotwords=["ab"])[0][0].text
     ('a', 'ab')
     """
-    return _CTCDecoder(
+    decoder = Decoder.__new__(Decoder)
+    set_up_for_ctc(
+        decoder,
         tokens=tokens,
         lm=lm,
         lexicon=lexicon,
@@ -76,58 +78,56 @@ def ctc_decoder(
         max_active=max_active,
         hotword_weight=hotword_weight,
     )
+    return decoder
 
 
-class _CTCDecoder(Decoder):
+def set_up_for_ctc(decoder: Decoder, **given: Any) -> None:
     """Its graph writes tokens, and a tree of spellings makes words of them as they come."""
+    decoder._set_limits(given["beam"], given["max_active"], given["hotword_weight"])
+    unknown_score = number(given["unknown_score"], "unknown_score", finite=False)
+    if unknown_score == np.inf:
+        raise InputError("unknown_score is inf, but must be a finite number or -inf")
+    weights = read_weights(given["lm_weight"], given["word_score"])
+    tokens, blank = read_tokens(given["tokens"], given["blank"])
+    if not isinstance(delimiter := given["word_delimiter"], str | None):
+        raise InputError(f"word_delimiter is {delimiter!r}, but must be a token or None")
+    lexicon, lm = _read_lexicon(given["lexicon"]), as_language_model(given["lm"])
 
-    __slots__ = ()
-
-    def __init__(self, **given: Any) -> None:
-        self._set_limits(given["beam"], given["max_active"], given["hotword_weight"])
-        unknown_score = number(given["unknown_score"], "unknown_score", finite=False)
-        if unknown_score == np.inf:
-            raise InputError("unknown_score is inf, but must be a finite number or -inf")
-        weights = read_weights(given["lm_weight"], given["word_score"])
-        tokens, blank = read_tokens(given["tokens"], given["blank"])
-        if not isinstance(delimiter := given["word_delimiter"], str | None):
-            raise InputError(f"word_delimiter is {delimiter!r}, but must be a token or None")
-        lexicon, lm = _read_lexicon(given["lexicon"]), as_language_model(given["lm"])
-
-        if isinstance(lexicon, Lexicon):
-            found = by_lexicon(tokens, blank, delimiter, lexicon)
-        else:
-            pieces = Pieces.of(tokens, blank, delimiter)
-            warn_if_tokens(words_of(lm), tokens, delimiter)
-            found = by_letters(pieces, lexicon or words_of(lm), "lexicon" if lexicon else "lm")
-        if lm is not None and lexicon is not None:
-            check_words(found.words, lm, "lexicon")
-        is_unspaced = not found.is_marked and (delimiter is None or lexicon is not None)
-        if not found.is_marked and not is_unspaced:
-            warn(
-                f"word_delimiter is {delimiter!r}, which is not among the tokens, so all text is "
-                "one word: name the token between words, or pass None if there is none"
-            )
-        weights = weights._replace(unknown_is_rare=True)
-        penalty = -np.inf if lexicon else 0.0 if lm is None else unknown_score
-        # Which tokens may begin a word though nothing marks it, and what that makes of a text.
-        if is_unspaced:
-            is_free, word = [True] * len(tokens), r"\S"
-        elif found.words or delimiter is None:
-            is_free = list(map(is_unspaced_script, found.pieces.texts))
-            word = rf"[{UNSPACED}]|[^\s{UNSPACED}]+"
-        else:
-            is_free, word = [False] * len(tokens), r"\S+"
-        scorer = WordScorer(lm, weights)
-        vocabulary = _vocabulary(found, scorer, blank, penalty, re.compile(word).findall)
-        silence = [at for at, text in enumerate(found.pieces.texts) if not text]
-        graph = collapsing(_outputs(found, is_free), blank, silence)
-        self._set_words(graph, vocabulary, weights)
-        self._arguments |= {"tokens": tokens, "lm": lm, "lexicon": lexicon, "blank": blank}
-        self._arguments |= {"word_delimiter": delimiter, "unknown_score": unknown_score}
+    if isinstance(lexicon, Lexicon):
+        found = by_lexicon(tokens, blank, delimiter, lexicon)
+    else:
+        pieces = Pieces.of(tokens, blank, delimiter)
+        warn_if_tokens(words_of(lm), tokens, delimiter)
+        found = by_letters(pieces, lexicon or words_of(lm), "lexicon" if lexicon else "lm")
+    if lm is not None and lexicon is not None:
+        check_words(found.words, lm, "lexicon")
+    is_unspaced = not found.is_marked and (delimiter is None or lexicon is not None)
+    if not found.is_marked and not is_unspaced:
+        warn(
+            f"word_delimiter is {delimiter!r}, which is not among the tokens, so all text is "
+            "one word: name the token between words, or pass None if there is none"
+        )
+    weights = weights._replace(unknown_is_rare=True)
+    penalty = -np.inf if lexicon else 0.0 if lm is None else unknown_score
+    # Which tokens may begin a word though nothing marks it, and what that makes of a text.
+    if is_unspaced:
+        is_free, word = [True] * len(tokens), r"\S"
+    elif found.words or delimiter is None:
+        is_free = list(map(is_unspaced_script, found.pieces.texts))
+        word = rf"[{UNSPACED}]|[^\s{UNSPACED}]+"
+    else:
+        is_free, word = [False] * len(tokens), r"\S+"
+    scorer = WordScorer(lm, weights)
+    vocabulary = _vocabulary(found, scorer, blank, penalty, re.compile(word).findall)
+    silence = [at for at, text in enumerate(found.pieces.texts) if not text]
+    graph = collapsing(_outputs(found, is_free), blank, silence)
+    decoder._set_words(graph, vocabulary, weights)
+    decoder._arguments |= {"tokens": tokens, "lm": lm, "lexicon": lexicon, "blank": blank}
+    decoder._arguments |= {"word_delimiter": delimiter, "unknown_score": unknown_score}
 
 
-torch.serialization.add_safe_globals([_CTCDecoder])
+_CTCDecoder = Decoder  # The name that format 1 has for what `ctc_decoder` returns.
+torch.serialization.add_safe_globals([(Decoder, f"{__name__}._CTCDecoder")])
 
 
 def _read_lexicon(lexicon: object) -> Lexicon | list[str] | None:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from lattice._checks import Integers, length_vector, number, whole
+from lattice._checks import Integers, length_vector, number, require_known_format, whole
 from lattice.decode.decoding import Decoding, Setup, in_blocks
 from lattice.decode.hotwords import (
     NO_HOTWORDS,
@@ -22,23 +22,23 @@ from lattice.decode.hypothesis import Hypothesis
 from lattice.decode.language_model import LanguageModel, as_language_model
 from lattice.decode.scoring import Weights, WordScorer, check_words
 from lattice.decode.search_graph import arrange
-from lattice.decode.stored import FORMAT_VERSION, require_known_version
 from lattice.decode.stream import Stream, open_stream
 from lattice.decode.tree import BARE
 from lattice.decode.vocabulary import Vocabulary
+from lattice.engine.backends import searcher
 from lattice.engine.validation import require_lengths
 from lattice.errors import InputError, warn
 from lattice.graphs.core.arcs import EPSILON, LARGEST_INDEX, Arcs
 from lattice.graphs.graph import Graph, require_graph
 from lattice.graphs.io.textfiles import FilePath
-from lattice.kernels.cpu import threads
-from lattice.kernels.cpu.arrays import Array
-from lattice.kernels.cpu.search.records import NONE, Problem, SearchGraph, Spelling
+from lattice.kernels.interface.search import NONE, Array, Problem, SearchGraph, Spelling
 from lattice.limits import limit_on, size_limits
+
+FORMAT_VERSION = 1
+"""Of a pickled decoder. Every earlier version must stay readable."""
 
 Result = TypeVar("Result")
 
-_OPERATIONS_FOR_EACH_STEP = 1000
 _WHOLE_WORDS = Spelling(
     np.zeros(0, bool), np.zeros(1, np.int32), np.zeros(0, np.int32), BARE, -np.inf, 0.0
 )
@@ -200,10 +200,7 @@ class Decoder:
         todo = iter(sorted(range(size), key=lambda at: -counts[at]))
         results: dict[int, Result] = {}
 
-        def work(counter: Array) -> None:
-            def is_stopped() -> bool:
-                return bool(counter[0] >= threads.STOPPED)
-
+        def work(is_stopped: Callable[[], bool]) -> None:
             with size_limits(candidates=room):  # Each thread has limits of its own.
                 for at in todo:
                     decoding = Decoding(setups[at % len(setups)], nbest, counts[at])
@@ -213,7 +210,7 @@ class Decoder:
                         return
                     results[at] = finish(decoding)
 
-        threads.run_items(work, size, sum(counts) * _OPERATIONS_FOR_EACH_STEP)
+        searcher().in_parallel(work, size, sum(counts))
         return [results[at] for at in range(size)]
 
     def __repr__(self) -> str:
@@ -225,11 +222,11 @@ class Decoder:
         return {"version": FORMAT_VERSION, "arguments": self._arguments}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        require_known_version(state, "decoder")
-        type(self).__init__(self, **state["arguments"])
+        require_known_format(state, "decoder", FORMAT_VERSION)
+        from lattice.decode.ctc import set_up_for_ctc
 
-
-torch.serialization.add_safe_globals([Decoder])
+        set_up = set_up_for_ctc if "tokens" in state["arguments"] else type(self).__init__
+        set_up(self, **state["arguments"])
 
 
 def _read_beam(beam: float) -> float:

@@ -14,11 +14,10 @@ from lattice.decode.nbest import best_ways
 from lattice.decode.reading import Event, read
 from lattice.decode.vocabulary import Vocabulary
 from lattice.decode.word_lattice import WordLattice, empty_lattice, word_lattice
+from lattice.engine.backends import searcher
 from lattice.errors import InputError, warn
 from lattice.graphs.core.arcs import FloatArray
-from lattice.kernels.cpu.arrays import Array
-from lattice.kernels.cpu.search.launch import Search
-from lattice.kernels.cpu.search.records import Problem
+from lattice.kernels.interface.search import Array, Problem
 from lattice.limits import require_within
 
 _SCORES_AT_ONCE = 1 << 17
@@ -71,7 +70,9 @@ class Decoding:
         self._vocabulary, self._beam = setup.vocabulary, setup.problem.beam
         rivals = _RIVALS + _RIVALS_FOR_EACH * (steps if nbest is None else max(nbest, STREAM_NBEST))
         is_exact = self._beam == math.inf and nbest != 1
-        self.search = Search(setup.problem, math.inf if is_exact else rivals, _require_room)
+        self.search = searcher().start(
+            setup.problem, math.inf if is_exact else rivals, _require_room
+        )
         self.is_finished = self._is_final = False
 
     def advance(self, block: FloatArray, is_stopped: Callable[[], bool] = bool) -> None:

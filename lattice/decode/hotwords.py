@@ -12,7 +12,7 @@ from lattice.decode.scoring import INDIFFERENT, automaton
 from lattice.decode.tree import BARE, build_tree
 from lattice.decode.vocabulary import Vocabulary
 from lattice.errors import InputError, warn
-from lattice.kernels.cpu.search.records import Automaton, Hotwords
+from lattice.kernels.interface.search import Automaton, Hotwords
 
 GivenHotwords = Iterable[str | tuple[str, float]] | Mapping[str, float] | str | None
 BatchHotwords = GivenHotwords | Sequence[GivenHotwords]

@@ -4,9 +4,10 @@ import functools
 import itertools
 from typing import Any, NamedTuple
 
-import torch
+from lattice._checks import require_known_format
 
-from lattice.decode.stored import FORMAT_VERSION, require_known_version
+FORMAT_VERSION = 1
+"""Of a pickled hypothesis. Every earlier version must stay readable."""
 
 
 class Passage(NamedTuple):
@@ -84,14 +85,11 @@ class Hypothesis:
         return {"version": FORMAT_VERSION, "blank": self._blank, **fields}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        require_known_version(state, "hypothesis")
+        require_known_format(state, "hypothesis", FORMAT_VERSION)
         lists = {name: state[name] for name in Passage._fields[1:]}
         passage = Passage(text=" ".join(state["words"]), **lists)
         vars(self).update(vars(hypothesis((passage,), state["score"], state["is_final"], None)))
         self._blank = state["blank"]
-
-
-torch.serialization.add_safe_globals([Hypothesis])
 
 
 def hypothesis(

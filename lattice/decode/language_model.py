@@ -7,17 +7,19 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
-from lattice.decode.stored import FORMAT_VERSION, require_known_version
+from lattice._checks import require_known_format
+from lattice.engine.backends import searcher
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import FloatArray, IntArray
 from lattice.graphs.io.textfiles import FilePath
 from lattice.graphs.language.arpa_text import BEGIN, END, Arpa, Listed, parse
 from lattice.graphs.language.back_off import build
 from lattice.graphs.language.text import canonical
-from lattice.kernels.cpu.search.records import Automaton
-from lattice.kernels.cpu.search.words import total_weight
+from lattice.kernels.interface.search import Automaton
+
+FORMAT_VERSION = 1
+"""Of a pickled language model. Every earlier version must stay readable."""
 
 _UNKNOWN = "<unk>", "<UNK>"
 _UNLISTED_UNKNOWN = -100 * math.log(10)
@@ -36,7 +38,7 @@ class LanguageModel:
     Args:
         encoding: as in `read_text`.
 
-    >>> import pathlib, tempfile
+    >>> import math, pathlib, tempfile
     >>> lines = ["\\data\\", "ngram 1=2", "\\1-grams:", "-1 yes", "-1 </s>", "\\end\\"]
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     path = pathlib.Path(folder, "yes.arpa")
@@ -77,7 +79,7 @@ class LanguageModel:
                 raise InputError(f"the word {word!r} must be a string")
         numbers = self._find([*listed, END])
         numbers[numbers < 0] = self._unknown
-        return self._start_weight + total_weight(self._automaton, self._start, numbers)
+        return self._start_weight + searcher().total_weight(self._automaton, self._start, numbers)
 
     def __contains__(self, word: object) -> bool:
         return isinstance(word, str) and bool(self._find([word])[0] >= 0)
@@ -132,14 +134,11 @@ class LanguageModel:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        require_known_version(state, "language model")
+        require_known_format(state, "language model", FORMAT_VERSION)
         stored = (state[name] for name in Automaton._fields)
         self._automaton = Automaton(*map(np.frombuffer, stored, _STORED_AS))
         self._start, self._start_weight = state["start"], state["start_weight"]
         self._order, self._words = state["order"], state["words"]
-
-
-torch.serialization.add_safe_globals([LanguageModel])
 
 
 def as_language_model(lm: object) -> LanguageModel | None:

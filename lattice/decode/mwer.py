@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-import numpy as np
 import torch
 
-from lattice._checks import Integers, length_vector, scores_tensor
+from lattice._checks import Integers, length_vector, read_reduction, scores_tensor
 from lattice._tensors import columns_at, rows_at, tensor_on, widened
 from lattice.decode.hypothesis import Hypothesis
 from lattice.decode.tokens import is_unspaced_script
+from lattice.decode.wer import read_words, word_errors
 from lattice.engine.validation import require_lengths
 from lattice.errors import InputError, warn
 from lattice.graphs import topologies
-from lattice.losses.common.reduction import read_reduction, reduce
+from lattice.kernels.interface.jobs import Reduction
 from lattice.queries import total_score
 
 
@@ -50,7 +49,7 @@ def mwer_loss(
     require_lengths(lengths.numpy(), "lengths", steps, f"log_probs has {steps} steps")
     _require_batch(hypotheses, "hypotheses", size)
     _require_batch(references, "references", size)
-    truths = [_words(each, f"references[{at}]") for at, each in enumerate(references)]
+    truths = [read_words(each, f"references[{at}]") for at, each in enumerate(references)]
     columns = [_columns(own, f"hypotheses[{at}]", classes) for at, own in enumerate(hypotheses)]
     _warn_if_unlike([own[0].words if own else [] for own in hypotheses], truths)
 
@@ -79,17 +78,8 @@ def mwer_loss(
     is_lost = (totals == -math.inf).all(1, keepdim=True)
     expected = (totals.masked_fill(is_lost, 0.0).softmax(1) * errors.to(totals.device)).sum(1)
     missed = expected.new_tensor([len(truth) for truth in truths])
-    return reduce(-torch.where(is_lost[:, 0], missed, expected), reduction).to(used.dtype)
-
-
-def word_errors(words: Sequence[str], truth: Sequence[str]) -> int:
-    """Return the fewest substitutions, insertions and deletions that turn `words` into `truth`."""
-    ramp, wanted = np.arange(len(truth) + 1), np.array(truth, object)
-    row = ramp
-    for word in words:
-        row = np.append(row[0] + 1, np.minimum(row[1:] + 1, row[:-1] + (wanted != word)))
-        row = np.minimum.accumulate(row - ramp) + ramp
-    return int(row[-1])
+    gains = -torch.where(is_lost[:, 0], missed, expected)
+    return Reduction(reduction, False, None, used.dtype).loss(gains)
 
 
 def _warn_if_unlike(best: list[list[str]], truths: list[list[str]]) -> None:
@@ -107,14 +97,6 @@ def _require_batch(value: object, name: str, size: int) -> None:
     if not isinstance(value, (list, tuple)) or len(value) != size:
         found = f"has {len(value)}" if isinstance(value, (list, tuple)) else f"is {value!r:.40}"
         raise InputError(f"{name} must be a list of {size}, one for each sequence, but {found}")
-
-
-def _words(reference: object, name: str) -> list[str]:
-    words = reference.split() if isinstance(reference, str) else reference
-    listed: list[Any] = list(words) if isinstance(words, Iterable) else [words]
-    if not all(isinstance(word, str) for word in listed):
-        raise InputError(f"{name} is {reference!r:.40}, but must be a string or a list of words")
-    return listed
 
 
 def _columns(hypotheses: object, name: str, classes: int) -> dict[int, int]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from lattice.decode.reading import Event
 from lattice.decode.vocabulary import Vocabulary
-from lattice.kernels.cpu.search.records import MEETING, NONE, UNLISTED
+from lattice.kernels.interface.search import MEETING, NONE, UNLISTED
 
 _Rivals = tuple[int, "_Rivals"] | None
 """The meetings at which a way was the rival: the earliest, and the others."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from lattice.decode.hypothesis import Passage
 from lattice.decode.tokens import as_text
 from lattice.decode.vocabulary import Vocabulary
-from lattice.kernels.cpu.search.records import MEETING, NONE
+from lattice.kernels.interface.search import MEETING, NONE
 
 _MARGIN_SCALE = 3.0
 """Models are too sure of themselves, so a lead of this much counts as odds of e to 1."""

@@ -10,7 +10,7 @@ from lattice.decode.language_model import LanguageModel
 from lattice.errors import InputError, warn
 from lattice.graphs.core.arcs import FloatArray
 from lattice.graphs.language.arpa_text import END
-from lattice.kernels.cpu.search.records import Automaton, Scoring
+from lattice.kernels.interface.search import Automaton, Scoring
 
 _NEVER = -98 * math.log(10)
 """Toolkits write a log10 probability of -99 for a word that cannot occur."""

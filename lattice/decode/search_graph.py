@@ -4,9 +4,9 @@ import numpy as np
 
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import EPSILON, Arcs, IntArray, links, ranges
-from lattice.graphs.core.elimination import factor
-from lattice.graphs.core.routes import BestWeight
-from lattice.kernels.cpu.search.records import ARC, NONE, STATE, SearchGraph
+from lattice.graphs.epsilon.elimination import factor
+from lattice.graphs.epsilon.routes import BestWeight
+from lattice.kernels.interface.search import ARC, NONE, STATE, SearchGraph
 from lattice.semirings import Tropical
 
 _WRITING_ROUNDS = 16
@@ -40,7 +40,7 @@ def arrange(
     states["best_weight"], states["final"] = best, np.append(arcs.final, -np.inf)
     if (is_epsilon := arcs.label == EPSILON).any():
         order = _order_epsilons(arcs.select(is_epsilon), outputs[is_epsilon] != NONE, word_score)
-        states["rank"][:size], states["rounds"][:size] = order
+        states["level"][:size], states["rounds"][:size] = order
 
     is_silence = np.zeros(width, bool)
     is_silence[[label for label in silence if label < width]] = True
@@ -66,7 +66,7 @@ def collapsing(outputs: list[list[int]], blank: int, silence: list[int]) -> Sear
 def _order_epsilons(
     epsilons: Arcs, writes: "np.typing.NDArray[np.bool_]", word_score: float | None
 ) -> tuple[IntArray, IntArray]:
-    """Return each state's rank and rounds."""
+    """Return each state's level and rounds."""
     from scipy.sparse.csgraph import connected_components
 
     size = len(epsilons.start)

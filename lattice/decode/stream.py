@@ -10,7 +10,7 @@ from lattice.decode.decoding import STREAM_NBEST, Decoding, Setup, in_blocks
 from lattice.decode.hypothesis import Hypothesis, Passage, hypothesis
 from lattice.decode.reading import Event, read
 from lattice.errors import InputError
-from lattice.kernels.cpu.search.records import NONE
+from lattice.kernels.interface.search import NONE
 
 _PASSAGE = 8
 """Words. When the best way has twice as many new ones, the earlier are not read again."""

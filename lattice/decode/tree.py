@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lattice.kernels.cpu.search.records import NODE, OUTSIDE, Tree
+from lattice.kernels.interface.search import NODE, OUTSIDE, Tree
 
 
 def code_points(text: str) -> NDArray[np.int32]:

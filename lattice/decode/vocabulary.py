@@ -8,7 +8,7 @@ from lattice.decode.scoring import WordScorer
 from lattice.graphs.core.arcs import FloatArray
 from lattice.graphs.language.text import canonical
 from lattice.graphs.symbols import SymbolTable
-from lattice.kernels.cpu.search.records import Scoring, Spelling
+from lattice.kernels.interface.search import Scoring, Spelling
 
 
 @dataclass(frozen=True)

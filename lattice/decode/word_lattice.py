@@ -20,7 +20,7 @@ from lattice.decode.tokens import as_text
 from lattice.decode.vocabulary import Vocabulary
 from lattice.graphs.graph import Graph
 from lattice.graphs.symbols import SymbolTable
-from lattice.kernels.cpu.search.records import MEETING, NONE, UNLISTED
+from lattice.kernels.interface.search import MEETING, NONE, UNLISTED
 
 _Subset = tuple[tuple[int, float], ...]
 """Events at which a word ends, or NONE for the start, in rising order and with their deficits."""

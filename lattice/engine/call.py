@@ -1,94 +1,105 @@
-"""A query's checked arguments, in the form that the sweep operators take."""
+"""A query's checked arguments, in the form that the operators take."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from lattice._tensors import moved, widened
-from lattice._torch import has_saved_tensor_hooks, requires_grad
-from lattice.engine.backends import backend_for
-from lattice.engine.packing import Graphs, OperatorGraphs, for_operator
-from lattice.engine.validation import checked_lengths
-from lattice.graphs.core.building import require_values
-from lattice.graphs.graph import Graph
-from lattice.graphs.layouts.compiled import CompiledBatch
-from lattice.graphs.layouts.weight_table import learned_band_values, learned_values
+from lattice._tensors import moved
+from lattice._torch import has_saved_tensor_hooks, is_transformed, requires_grad
+from lattice.engine.backends import NARROWING, choice, use_backend
+from lattice.engine.checkpoints import CPU_BUDGET, GPU_BUDGET, chosen_budget
+from lattice.engine.operators.packing import AnyBatch
+from lattice.graphs.structure.base import Batch
 from lattice.semirings import Semiring
-
-Tensor = torch.Tensor
 
 
 class Call(NamedTuple):
-    """A sweep operator's arguments that have no gradient."""
+    """An operator's arguments that have no gradient."""
 
     lengths: Tensor  # [B] int64
-    graphs: OperatorGraphs
+    graphs: AnyBatch
     semiring: Semiring
     precise: bool  # whether results need float64's precision
-    backend: str
     normalise: bool  # whether the scores are logits, whose log-softmax is meant
+    backend: str
+    budget: int  # the bytes that alpha may take
 
 
 class Query(NamedTuple):
-    """A `Call`, the two tensors that have gradients, and the sizes that results depend on."""
+    """The two tensors that may have gradients, and the rest."""
 
     scores: Tensor  # [B, T, C] on the back end's device; of a half type only if they are logits
-    learned: Tensor | None  # [G, L] float64: see `WeightTable`
+    weights: Tensor | None  # [G, L] float64: those of the graphs
     call: Call
-    most_states: int
-    most_arcs: int
-    most_labels: int | None  # a bound on any one graph's distinct labels, if one is known
-
-    def narrow_width(self) -> int | None:
-        """Return how many columns of posteriors are enough, if that is fewer than all.
-
-        An activation checkpoint runs the call again, perhaps outside its `use_backend`, and needs
-        the same shapes. So there all columns are kept, as on the other back ends.
-        """
-        if self.most_labels is None or self.call.backend != "cpu" or has_saved_tensor_hooks():
-            return None
-        return self.most_labels if self.most_labels < self.scores.shape[2] else None
 
 
 def make_query(
     scores: Tensor,
-    graphs: Graphs,
+    graphs: tuple[Batch, Tensor | None],
     lengths: Tensor,
     semiring: Semiring,
     precise: bool,
-    validate: bool,
     normalise: bool = False,
 ) -> Query:
-    """`scores` are on the back end's device, and `graphs` come from `read_graphs`."""
-    batch, learned, most_labels = for_operator(graphs, semiring), None, None
-    if not isinstance(batch, CompiledBatch):
-        listed = [graphs] if isinstance(graphs, Graph) else list(graphs)
-        learned = learned_values(listed)
-        most_states = max([0] + [graph.num_states for graph in listed])
-        most_arcs = max([0] + [graph.num_arcs for graph in listed])
-    elif batch.graphs is None:
-        learned = learned_band_values(batch.tensors)
-        most_states, most_arcs = batch.most_states, batch.most_arcs
-        most_labels = batch.most_labels()
-        if learned is not None:  # The gradient flows through `learned` alone.
-            batch = CompiledBatch(batch.size, batch.tensors.map(lambda part: part.detach()))
-    else:
-        learned = None if batch.structure is None else learned_values(batch.distinct_graphs())
-        most_states, most_arcs = batch.most_states, batch.most_arcs
-        most_labels = None if torch.compiler.is_compiling() else batch.most_labels()
-    if isinstance(batch, CompiledBatch) and not scores.is_meta:
-        require_values(batch.tensors.final, "structure")
-    if validate:
-        lengths = checked_lengths(scores, batch, lengths, semiring)
-    lengths = moved(lengths, scores.device)
-    call = Call(lengths, batch, semiring, precise, backend_for(scores), normalise)
-    if learned is not None and not scores.is_meta:
-        require_values(learned, "learned weight")
-    learned = None if learned is None else moved(learned, scores.device)
-    scores = scores if normalise else widened(scores)
-    return Query(scores, learned, call, most_states, most_arcs, most_labels)
+    """Check nothing, and bring all to `scores`, which are on their working device."""
+    (batch, weights), is_cuda = graphs, scores.is_cuda
+    if not scores.is_cpu or not lengths.is_cpu:
+        lengths = moved(lengths, scores.device)
+    if weights is not None:
+        weights = moved(weights, scores.device)
+    backend, budget = choice.name or ("triton" if is_cuda else "cpu"), chosen_budget.bytes
+    budget = (GPU_BUDGET if is_cuda else CPU_BUDGET) if budget is None else budget
+    call = Call(lengths, batch, semiring, precise, normalise, backend, budget)
+    is_readable = normalise or scores.dtype.itemsize > 2
+    return Query(scores if is_readable else scores.float(), weights, call)
+
+
+def backend_for(scores: Tensor) -> str:
+    """Return the name of the back end that computes on `scores`."""
+    return choice.name or ("triton" if scores.is_cuda else "cpu")
+
+
+def pinned_kernels(scores: Tensor) -> Callable[[], Any]:
+    """Return a context in which later work, as of a backward pass, has the present back end."""
+    return partial(use_backend, backend_for(scores))
+
+
+def to_working_device(scores: Tensor) -> Tensor:
+    """Return `scores` on a device that their back end can compute on."""
+    stays = scores.is_cpu or scores.is_meta or (scores.is_cuda and backend_for(scores) != "cpu")
+    return scores if stays else scores.cpu()
+
+
+def result_type(scores: Tensor) -> torch.dtype:
+    """Return the type of the results that are computed from `scores`."""
+    return torch.float64 if scores.dtype == torch.float64 else torch.float32
+
+
+def result_for(scores: Tensor, result: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Return `result` on the device of `scores`, as `dtype` or else as their `result_type`."""
+    dtype, device = dtype or result_type(scores), scores.device
+    result = result if result.dtype == dtype else result.to(dtype)  # Not every device has float64.
+    return result if result.device == device else result.to(device)
+
+
+def posteriors_width(query: Query) -> int:
+    """Return how many columns of posteriors to keep for a gradient.
+
+    An activation checkpoint runs the call again, perhaps outside its `use_backend`, and needs the
+    same shapes. So there all columns are kept, whatever the back end.
+    """
+    classes, structure = query.scores.shape[2], query.call.graphs[0]
+    most: int | None = structure.most_labels  # type: ignore[union-attr]
+    if most is None or query.call.backend != NARROWING or has_saved_tensor_hooks():
+        return classes
+    return most if most < classes else classes
 
 
 def needs_gradient(tensor: Tensor | None) -> bool:
     """Return whether autograd records what is now done with `tensor`."""
-    return requires_grad(tensor) and torch.is_grad_enabled()
+    if tensor is None or not torch.is_grad_enabled():
+        return False
+    return tensor.requires_grad or (is_transformed() and requires_grad(tensor))

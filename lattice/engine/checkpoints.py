@@ -9,11 +9,10 @@ from typing import Any
 import torch
 
 from lattice._checks import number
-from lattice.engine.hub_tracer import HubTracer
-from lattice.graphs.layouts.incoming import Incoming
-from lattice.kernels.interface import Backend, Backtrace, Posteriors, Sweep
+from lattice.graphs.layouts.layout import Incoming
+from lattice.kernels.interface.sweeps import Backtrace, Posteriors, Sweep, Sweeps
 
-_CPU_BUDGET, _GPU_BUDGET = 2**29, 2**32
+CPU_BUDGET, GPU_BUDGET = 2**29, 2**32
 
 _LONG_PIECE = 128
 """Converting a piece's ends costs several steps, so it has this many if half the budget allows."""
@@ -21,10 +20,10 @@ _LONG_PIECE = 128
 
 class _Budget(threading.local):
     def __init__(self) -> None:
-        self.bytes: float | None = None
+        self.bytes: int | None = None
 
 
-_budget = _Budget()
+chosen_budget = _Budget()
 
 
 @contextlib.contextmanager
@@ -36,33 +35,17 @@ def memory_budget(bytes: float) -> Iterator[None]:  # noqa: A002
     budget. A best path can sweep three times, and store 3 * cbrt(T) rows. A backward pass keeps to
     its forward pass's budget.
 
-    >>> import lattice, torch
     >>> graph = lattice.Graph.from_arcs([(0, 0, 0)], final=0)
     >>> with lattice.memory_budget(10_000):
     ...     lattice.posteriors(torch.zeros(1, 5000, 1), graph).sum()
     tensor(5000.)
     """
-    with using_budget(number(bytes, "bytes", least=0, finite=False)):
-        yield
-
-
-def chosen_budget() -> float | None:
-    """Return this thread's budget, or None for the default."""
-    return _budget.bytes
-
-
-@contextlib.contextmanager
-def using_budget(budget: float | None) -> Iterator[None]:
-    before, _budget.bytes = chosen_budget(), budget
+    before = chosen_budget.bytes
+    chosen_budget.bytes = int(min(number(bytes, "bytes", least=0, finite=False), 2**62))
     try:
         yield
     finally:
-        _budget.bytes = before
-
-
-def _budget_for(sweep: Sweep) -> float:
-    budget = chosen_budget()
-    return (_GPU_BUDGET if sweep.scores.is_cuda else _CPU_BUDGET) if budget is None else budget
+        chosen_budget.bytes = before
 
 
 def _piece(sweep: Sweep, begin: int, span: int, **changes: Any) -> Sweep:
@@ -82,29 +65,27 @@ def _piece(sweep: Sweep, begin: int, span: int, **changes: Any) -> Sweep:
     )
 
 
-def _checkpoints(
-    backend: Backend | HubTracer, sweep: Sweep, span: int
-) -> list[tuple[int, torch.Tensor]]:
+def _checkpoints(sweeps: Sweeps, sweep: Sweep, span: int) -> list[tuple[int, torch.Tensor]]:
     """Return where each piece begins, with its alpha."""
     steps, found = sweep.scores.shape[1], [(0, sweep.start)]
     for begin in range(span, steps, span):
         piece = _piece(sweep, begin - span, span, start=found[-1][1])
-        found.append((begin, backend.advance(piece, steps - begin)))
+        found.append((begin, sweeps.advance(piece, steps - begin)))
     return found
 
 
-def posteriors_within_budget(backend: Backend, sweep: Sweep, width: int) -> Posteriors:
-    """Return what `backend.posteriors` does, with beta if arcs are counted."""
-    (size, steps, _), budget = sweep.scores.shape, _budget_for(sweep)
-    if backend.row_bytes(sweep) * (steps + 1) <= budget or steps < 4:
-        return backend.posteriors(sweep, width, budget, sweep.counts)
+def posteriors_within_budget(sweeps: Sweeps, sweep: Sweep, width: int, budget: int) -> Posteriors:
+    """Return what `sweeps.posteriors` does, with beta if arcs are counted."""
+    size, steps, _ = sweep.scores.shape
+    if sweeps.row_bytes(sweep) * (steps + 1) <= budget or steps < 4:
+        return sweeps.posteriors(sweep, width, budget, sweep.counts)
 
-    affordable = int(min(budget / (2 * backend.row_bytes(sweep)), _LONG_PIECE))
+    affordable = int(min(budget / (2 * sweeps.row_bytes(sweep)), _LONG_PIECE))
     span, lengths = max(math.isqrt(steps - 1) + 1, affordable), sweep.lengths.clamp(0, steps)
     sweep = sweep._replace(lengths=lengths)
-    starts = _checkpoints(backend, sweep, span)
+    starts = _checkpoints(sweeps, sweep, span)
     begin, start = starts.pop()
-    last = found = backend.posteriors(_piece(sweep, begin, span, start=start), width, budget, True)
+    last = found = sweeps.posteriors(_piece(sweep, begin, span, start=start), width, budget, True)
     values, counts = None if sweep.narrowed is None else sweep.narrowed.posteriors, last.counts
     if values is None:
         values = last.values.new_empty(size, steps, width)
@@ -114,7 +95,7 @@ def posteriors_within_budget(backend: Backend, sweep: Sweep, width: int) -> Post
     while starts:
         begin, start = starts.pop()
         piece = _piece(sweep, begin, span, start=start, final=found.beta)
-        found = backend.posteriors(piece, width, budget, True)
+        found = sweeps.posteriors(piece, width, budget, True)
         values[:, begin : begin + span] = found.values.nan_to_num(0)
         if counts is not None and found.counts is not None:
             counts += found.counts
@@ -122,17 +103,17 @@ def posteriors_within_budget(backend: Backend, sweep: Sweep, width: int) -> Post
     return last._replace(values=values, beta=found.beta, counts=counts, all_counts=None)
 
 
-def pieces_from_the_end(backend: Backend, sweep: Sweep) -> Iterator[tuple[int, Sweep]]:
+def pieces_from_the_end(sweeps: Sweeps, sweep: Sweep, budget: int) -> Iterator[tuple[int, Sweep]]:
     """Yield pieces whose `alphas` fit the budget, each after its first step, from the last on."""
-    (size, steps, _), budget = sweep.scores.shape, _budget_for(sweep)
+    size, steps, _ = sweep.scores.shape
     sweep = sweep._replace(lengths=sweep.lengths.clamp(0, steps))
     # A back end may hold its own rows beside the logs that it returns.
-    rows = budget / (backend.row_bytes(sweep) + 8 * size * sweep.start.shape[1])
+    rows = budget / (sweeps.row_bytes(sweep) + 8 * size * sweep.start.shape[1])
     if steps + 1 <= rows or steps < 4:
         yield 0, sweep
         return
     span = max(math.isqrt(steps - 1) + 1, int(rows) // 2)
-    starts = _checkpoints(backend, sweep, span)
+    starts = _checkpoints(sweeps, sweep, span)
     while starts:
         begin, start = starts.pop()
         piece = _piece(sweep, begin, span, start=start)
@@ -140,33 +121,30 @@ def pieces_from_the_end(backend: Backend, sweep: Sweep) -> Iterator[tuple[int, S
 
 
 def best_path_within_budget(
-    backend: Backend | HubTracer, sweep: Sweep, incoming: Incoming
+    sweeps: Sweeps, sweep: Sweep, incoming: Incoming | None, budget: int
 ) -> Backtrace:
-    """Return what `backend.best_path` does. A piece that is still too long is cut up again."""
-    sweep = sweep._replace(lengths=sweep.lengths.clamp(0, sweep.scores.shape[1]))
+    """Return what `sweeps.best_path` does. A piece that is still too long is cut up again."""
     (size, steps, _), states = sweep.scores.shape, sweep.start.shape[1]
-    budget = _budget_for(sweep)
-    if backend.row_bytes(sweep) * (steps + 1) <= budget:
-        return backend.best_path(sweep, incoming, budget)
+    if sweeps.row_bytes(sweep) * (steps + 1) <= budget:
+        return sweeps.best_path(sweep, incoming, budget)
 
     # The checkpoints of two levels and the rows of one piece are alive at once.
     share = budget / 4
     most_pieces = max(share / (8 * size * states), steps ** (1 / 3), 2)
-    most_steps = max(share / backend.row_bytes(sweep) - 1, steps ** (1 / 3), 2)
+    most_steps = max(share / sweeps.row_bytes(sweep) - 1, steps ** (1 / 3), 2)
     state = torch.arange(states, device=sweep.scores.device)
 
     def trace(part: Sweep) -> Backtrace:
         length = part.scores.shape[1]
         if length <= most_steps:
-            return backend.best_path(part, incoming, share)
+            return sweeps.best_path(part, incoming, share)
         span = -(-length // int(min(most_pieces, length // int(most_steps) + 1)))
-        starts, paths, final = _checkpoints(backend, part, span), [], part.final
+        starts, paths, final = _checkpoints(sweeps, part, span), [], part.final
         while starts:
             begin, start = starts.pop()
             paths.append(trace(_piece(part, begin, span, start=start, final=final)))
             final = (state == paths[-1].first[:, None]).double().log()
-        return Backtrace(
-            paths[0].total, torch.cat([each.arcs for each in paths[::-1]], 1), paths[-1].first
-        )
+        by_step = zip(*(each[2:] for each in reversed(paths)), strict=True)
+        return Backtrace(paths[0].total, paths[-1].first, *(torch.cat(each, 1) for each in by_step))
 
-    return trace(sweep)
+    return trace(sweep._replace(lengths=sweep.lengths.clamp(0, steps)))

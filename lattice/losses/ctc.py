@@ -2,13 +2,23 @@
 
 import torch
 
-from lattice._checks import Integers, class_index, integers, number, scores_tensor
-from lattice.engine.backends import result_for, result_type, to_working_device
-from lattice.graphs import topologies
-from lattice.losses.common.module import LossModule
-from lattice.losses.common.reduction import read_reduction, reduce
-from lattice.losses.common.transcripts import Names, read_transcripts
-from lattice.losses.topology import topology_totals
+from lattice._checks import (
+    Integers,
+    class_index,
+    flag,
+    integers,
+    number,
+    read_reduction,
+    scores_tensor,
+)
+from lattice.engine.call import make_query, result_for, result_type, to_working_device
+from lattice.engine.queries.totals import totals
+from lattice.engine.transcripts import Names, Room, Transcripts, read_transcripts
+from lattice.graphs.expand.periodic import Period
+from lattice.graphs.topologies import ctc_period
+from lattice.kernels.interface.jobs import Reduction
+from lattice.losses.base import LossModule
+from lattice.semirings import LOG
 
 _NAMES = Names("log_probs", "input_lengths")
 
@@ -51,49 +61,46 @@ def ctc_loss(
     if log_probs.dim() == 2:
         scores, targets = scores[:, None], integers(targets, "targets", floats=True)
         targets = targets if targets.dim() > 1 else targets.reshape(1, -1)
-    scores, reduction = scores.transpose(0, 1), read_reduction(reduction)
-    blank = class_index(blank, "blank", scores.shape[2], "log_probs")
-    delay_penalty = number(delay_penalty, "delay_penalty")
-    batch = read_transcripts(
-        scores, input_lengths, targets, target_lengths, blank, _NAMES, validate, concatenated=True
+    scores = scores.transpose(0, 1)
+    _, frames, classes = scores.shape
+    blank = class_index(blank, "blank", classes, "log_probs")
+    room = Room(frames, 0, classes, classes, [blank], _NAMES)
+    batch, _ = read_transcripts(
+        scores, input_lengths, targets, target_lengths, room, validate, True
     )
+    options = reduction, zero_infinity, fused_log_softmax, delay_penalty
+    loss = periodic_loss(scores, batch, ctc_period(blank), None, *options)
+    loss = loss if log_probs.dim() == 3 else loss.reshape(())
+    return loss if log_probs.is_cpu else result_for(log_probs, loss)
 
-    totals = topology_totals(scores, batch, topologies.ctc(blank), delay_penalty, fused_log_softmax)
-    loss = reduce(totals, reduction, zero_infinity, batch.target_lengths, result_type(scores))
-    return result_for(log_probs, loss if log_probs.dim() == 3 else loss.reshape(()))
+
+def periodic_loss(
+    scores: torch.Tensor,
+    batch: Transcripts,
+    period: Period,
+    table: torch.Tensor | None,
+    reduction: object,
+    zero_infinity: object,
+    fused_log_softmax: object,
+    delay_penalty: object,
+) -> torch.Tensor:
+    """Return the loss of checked tensors, for any topology's `period` and weight `table`."""
+    (lengths, targets, counts), kind, dtype = batch, read_reduction(reduction), result_type(scores)
+    penalty, offsets = number(delay_penalty, "delay_penalty"), None
+    if penalty != 0:
+        offsets = penalty * (counts * (lengths // 2)).double()
+    # A unit that begins at frame t was pending for t frames, so the penalty is an arc weight.
+    graphs = period.expand(targets, counts, targets.shape[1], table, None, -penalty)
+    normalise = flag(fused_log_softmax, "fused_log_softmax")
+    zero_infinity = flag(zero_infinity, "zero_infinity")
+    query = make_query(scores, graphs, lengths, LOG, dtype == torch.float64, normalise)
+    how = Reduction(kind, zero_infinity, counts if kind == "mean" else None, dtype)
+    return totals(query, how, offsets)[0]
 
 
-class CTCLoss(LossModule):
+class CTCLoss(LossModule, function=ctc_loss):
     """`ctc_loss` as a module, in place of `torch.nn.CTCLoss`.
 
     >>> CTCLoss(reduction="sum")(torch.zeros(2, 1, 3).log_softmax(2), [[1]], [2], [1]).exp()
     tensor(3.)
     """
-
-    def __init__(
-        self,
-        blank: int = 0,
-        reduction: str | int = "mean",
-        zero_infinity: bool = False,
-        *,
-        fused_log_softmax: bool = False,
-        delay_penalty: float = 0.0,
-        validate: bool = True,
-    ) -> None:
-        super().__init__(
-            blank=blank,
-            reduction=read_reduction(reduction),
-            zero_infinity=zero_infinity,
-            fused_log_softmax=fused_log_softmax,
-            delay_penalty=delay_penalty,
-            validate=validate,
-        )
-
-    def forward(
-        self,
-        log_probs: torch.Tensor,
-        targets: Integers,
-        input_lengths: Integers,
-        target_lengths: Integers,
-    ) -> torch.Tensor:
-        return self._call(ctc_loss, log_probs, targets, input_lengths, target_lengths)

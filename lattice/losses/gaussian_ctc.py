@@ -5,16 +5,24 @@ import math
 import torch
 from torch.nn.functional import pad
 
-from lattice._checks import Integers, class_index, companion, number, scores_tensor
+from lattice._checks import (
+    Integers,
+    class_index,
+    companion,
+    flag,
+    number,
+    read_reduction,
+    scores_tensor,
+)
 from lattice._tensors import columns_at, widened
-from lattice.engine.backends import result_for, result_type, to_working_device
+from lattice.engine.call import make_query, result_for, result_type, to_working_device
+from lattice.engine.queries.totals import totals
+from lattice.engine.transcripts import Names, Room, read_transcripts
 from lattice.errors import InputError
-from lattice.graphs import topologies
-from lattice.graphs.topology import expand_unchecked
-from lattice.losses.common.module import LossModule
-from lattice.losses.common.reduction import read_reduction, reduce
-from lattice.losses.common.transcripts import Names, read_transcripts
-from lattice.queries import total_score
+from lattice.graphs.topologies import ctc_period
+from lattice.kernels.interface.jobs import Reduction
+from lattice.losses.base import LossModule
+from lattice.semirings import LOG
 
 _NAMES = Names("log_probs", "input_lengths")
 
@@ -56,8 +64,9 @@ def gaussian_ctc_loss(
     sigma = number(sigma, "sigma")
     if sigma <= 0:
         raise InputError(f"sigma is {sigma}, but must be more than 0")
-    lengths, targets, target_lengths = read_transcripts(
-        scores, input_lengths, targets, target_lengths, blank, _NAMES, validate
+    room = Room(steps, 0, classes, classes, [blank], _NAMES)
+    (lengths, targets, target_lengths), _ = read_transcripts(
+        scores, input_lengths, targets, target_lengths, room, validate
     )
     width = targets.shape[1]
     means = companion(values, "values", "B, T, R", log_probs).to(scores.device).double()
@@ -93,48 +102,18 @@ def gaussian_ctc_loss(
     columns = labels.clamp(0, classes - 1)
     picked = columns_at(widened(scores), columns[:, 0]).double()
     picked = picked + pad(density, (1, 0))
-    graphs = expand_unchecked(topologies.ctc(0), targets, target_lengths, units=place[None] + 1)
+    graphs = ctc_period(0).expand(targets, target_lengths, width, columns=place[None] + 1)
     picked = picked.masked_fill(labels != columns, -math.inf)
-    totals = total_score(picked, graphs, lengths, validate=False, dtype=result_type(scores))
-    loss = reduce(totals, reduction, zero_infinity, target_lengths)
-    return result_for(log_probs, loss)
+    per, dtype = target_lengths if reduction == "mean" else None, result_type(scores)
+    query = make_query(picked, graphs, lengths, LOG, dtype == torch.float64)
+    how = Reduction(reduction, flag(zero_infinity, "zero_infinity"), per, dtype)
+    return result_for(log_probs, totals(query, how)[0])
 
 
-class GaussianCTCLoss(LossModule):
+class GaussianCTCLoss(LossModule, function=gaussian_ctc_loss):
     """`gaussian_ctc_loss` as a module.
 
     >>> log_probs, values = torch.zeros(1, 1, 2).log_softmax(2), torch.zeros(1, 1, 1)
     >>> GaussianCTCLoss(sigma=2.0)(log_probs, [[1]], values, values, [1], [1])
     tensor(2.3052)
     """
-
-    def __init__(
-        self,
-        sigma: float = 1.0,
-        blank: int = 0,
-        valueless_label: int | None = None,
-        reduction: str | int = "mean",
-        zero_infinity: bool = False,
-        *,
-        validate: bool = True,
-    ) -> None:
-        super().__init__(
-            sigma=sigma,
-            blank=blank,
-            valueless_label=valueless_label,
-            reduction=read_reduction(reduction),
-            zero_infinity=zero_infinity,
-            validate=validate,
-        )
-
-    def forward(
-        self,
-        log_probs: torch.Tensor,
-        targets: Integers,
-        values: torch.Tensor,
-        target_values: torch.Tensor,
-        input_lengths: Integers,
-        target_lengths: Integers,
-    ) -> torch.Tensor:
-        tensors = log_probs, targets, values, target_values, input_lengths, target_lengths
-        return self._call(gaussian_ctc_loss, *tensors)

@@ -1,19 +1,34 @@
 """Lattice-free maximum mutual information."""
 
-from typing import Any
+import math
 
 import torch
 
-from lattice._checks import Integers, length_vector, number, require_like_scores, scores_tensor
+from lattice._checks import (
+    Integers,
+    flag,
+    length_vector,
+    number,
+    read_reduction,
+    require_like_scores,
+    scores_tensor,
+)
 from lattice._tensors import moved, widened
-from lattice.engine.backends import result_for, to_working_device
-from lattice.engine.packing import Graphs, read_graphs
+from lattice._torch import is_eager
+from lattice.engine.call import make_query, result_for, to_working_device
+from lattice.engine.queries.totals import totals
+from lattice.engine.validation import checked_graphs
+from lattice.graphs.batch import Graphs
 from lattice.graphs.graph import Graph, require_graph
-from lattice.losses.common.module import LossModule
-from lattice.losses.common.reduction import read_reduction
-from lattice.losses.lfmmi_guards import LIMIT, apply_failure_policy, clamp_finite
-from lattice.queries import total_and_posteriors, total_score
-from lattice.semirings import Leaky, Log, Semiring
+from lattice.losses.base import OwnsWeights
+from lattice.losses.lfmmi_guards import (
+    LIMIT,
+    apply_failure_policy,
+    check_lfmmi,
+    clamp_finite,
+    is_within_limit,
+)
+from lattice.semirings import LOG, Leaky, Semiring
 
 
 def lfmmi_loss(
@@ -56,33 +71,17 @@ def lfmmi_loss(
     >>> lfmmi_loss(torch.zeros(1, 2, 2), [2], [zero_one], anything)  # ln 2 for each frame
     tensor(0.6932)
     """
-    require_graph(den_graph, "den_graph")
-    leak = number(leaky_coefficient, "leaky_coefficient", least=0)
-    return mmi_loss(
-        scores,
-        lengths,
-        num_graphs,
-        den_graph,
-        num_semiring=Log(),
-        den_semiring=Leaky(leak),
-        reduction=read_reduction(reduction),
-        l2=l2,
-        xent=xent,
-        out_of_range=out_of_range,
-        failure_loss=failure_loss,
-        xent_scores=xent_scores,
-        validate=validate,
-    )
+    graphs = num_graphs, _require_denominator(den_graph)
+    semirings = LOG, Leaky(number(leaky_coefficient, "leaky_coefficient", least=0))
+    options = l2, xent, out_of_range, failure_loss, xent_scores, validate
+    return mmi_loss(scores, lengths, graphs, semirings, read_reduction(reduction), *options)
 
 
 def mmi_loss(
     scores: torch.Tensor,
     lengths: Integers,
-    num_graphs: Graphs,
-    den_graph: Graph,
-    *,
-    num_semiring: Semiring,
-    den_semiring: Semiring,
+    graphs: tuple[Graphs, Graph],
+    semirings: tuple[Semiring, Semiring],
     reduction: str,
     l2: float = 0.0,
     xent: float = 0.0,
@@ -91,28 +90,32 @@ def mmi_loss(
     xent_scores: torch.Tensor | None = None,
     validate: bool = True,
 ) -> torch.Tensor:
-    """`lfmmi_loss`, with a semiring for the numerators and one for the denominator."""
+    """`lfmmi_loss`, with the graphs and the semiring of the numerators and of the denominator."""
     x = widened(to_working_device(scores_tensor(scores, "scores", "B, T, D")))
-    size, steps, _ = x.shape
+    size, steps, classes = x.shape
     lengths = moved(length_vector(lengths, "lengths", size), x.device)
-    num_graphs = read_graphs(num_graphs, "num_graphs", size, num_semiring)
+    numerators = checked_graphs(graphs[0], "num_graphs", x)
+    denominator = checked_graphs(graphs[1], "den_graph", x)
     l2, out_of_range = number(l2, "l2", least=0), number(out_of_range, "out_of_range", least=0)
     xent = number(xent, "xent", least=0)
     if xent != 0:
         require_like_scores(xent_scores, "xent_scores", "B, T, D", scores)
 
-    clamped = clamp_finite(x)
-    options: dict[str, Any] = {"lengths": lengths, "validate": False, "dtype": torch.float64}
-    den = total_score(clamped, den_graph, semiring=den_semiring, **options)
-    if xent == 0:
-        num = total_score(clamped, num_graphs, semiring=num_semiring, **options)
-    else:
-        num, posteriors = total_and_posteriors(
-            clamped, num_graphs, semiring=num_semiring, **options
-        )
-    losses, is_sound = apply_failure_policy(
-        x, lengths, (num_graphs, num), (den_graph, den), failure_loss, validate
-    )
+    failure_loss = None if failure_loss is None else number(failure_loss, "failure_loss")
+
+    has_terms, precise = l2 != 0 or out_of_range != 0 or xent != 0, x.dtype == torch.float64
+    clamped = x if not has_terms and is_within_limit(x) else clamp_finite(x)
+    den, _ = totals(make_query(clamped, denominator, lengths, semirings[1], precise))
+    query = make_query(clamped, numerators, lengths, semirings[0], precise)
+    num, posteriors = totals(query, with_posteriors=xent != 0)
+    if flag(validate, "validate"):
+        weights = None if query.weights is None else query.weights.detach()
+        given = num.detach(), den.detach(), weights, numerators[0], denominator[0]
+        lengths = check_lfmmi(lengths, *given, steps, classes, failure_loss)
+    losses = den - num
+    is_on_host = losses.is_cpu and is_eager(losses)
+    if has_terms or not (is_on_host and math.isfinite(sum(losses.tolist()))):
+        losses, is_sound = apply_failure_policy(losses, lengths, num, den, failure_loss)
 
     if l2 != 0 or out_of_range != 0:
         is_real = (torch.arange(steps, device=x.device) < lengths[:, None]) & is_sound[:, None]
@@ -127,11 +130,17 @@ def mmi_loss(
         head = torch.where(shares > 0, xent_scores.to(x.device), 0.0)
         losses = losses - xent * (shares * head).sum((1, 2), dtype=torch.float64)
     if reduction == "mean":
-        return result_for(scores, losses.sum() / lengths.sum().clamp(min=1))
+        frames = max(sum(lengths.tolist()), 1) if is_on_host else lengths.sum().clamp(min=1)
+        return result_for(scores, losses.sum() / frames)
     return result_for(scores, losses if reduction == "none" else losses.sum())
 
 
-class LFMMILoss(LossModule):
+def _require_denominator(graph: Graph) -> Graph:
+    require_graph(graph, "den_graph")
+    return graph
+
+
+class LFMMILoss(OwnsWeights, function=lfmmi_loss, den_graph=_require_denominator):
     """`lfmmi_loss` as a module. The denominator follows the scores to any device by itself.
 
     >>> anything = Graph.from_arcs([(0, 0, 0), (0, 0, 1)], final=0)
@@ -140,29 +149,7 @@ class LFMMILoss(LossModule):
     tensor(0.6932)
     """
 
-    def __init__(
-        self,
-        den_graph: Graph,
-        leaky_coefficient: float = 1e-5,
-        reduction: str | int = "mean",
-        *,
-        l2: float = 0.0,
-        xent: float = 0.0,
-        out_of_range: float = 0.0,
-        failure_loss: float | None = 10.0,
-        validate: bool = True,
-    ) -> None:
-        require_graph(den_graph, "den_graph")
-        super().__init__(
-            den_graph=den_graph,
-            leaky_coefficient=leaky_coefficient,
-            reduction=read_reduction(reduction),
-            l2=l2,
-            xent=xent,
-            out_of_range=out_of_range,
-            failure_loss=failure_loss,
-            validate=validate,
-        )
+    den_graph = property(OwnsWeights._rebuilt, OwnsWeights._own)
 
     def forward(
         self,
@@ -171,4 +158,4 @@ class LFMMILoss(LossModule):
         num_graphs: Graphs,
         xent_scores: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        return self._call(lfmmi_loss, scores, lengths, num_graphs, xent_scores=xent_scores)
+        return self._call(scores, lengths, num_graphs, xent_scores=xent_scores)

@@ -2,15 +2,14 @@
 
 import torch
 
-from lattice._checks import Integers, flag, number, scores_tensor
-from lattice.engine.backends import result_for, result_type, to_working_device
-from lattice.engine.launches import periodic_bands, saves_launches
+from lattice._checks import Integers, scores_tensor
+from lattice.engine.call import result_for, to_working_device
+from lattice.engine.transcripts import Names, Room, read_transcripts
+from lattice.engine.validation import watched
 from lattice.errors import InputError
-from lattice.graphs.topology import Topology, expand_unchecked
-from lattice.losses.common.module import LossModule
-from lattice.losses.common.reduction import read_reduction, reduce
-from lattice.losses.common.transcripts import Names, Transcripts, read_transcripts
-from lattice.queries import total_score
+from lattice.graphs.topology import Topology, period_in, unit_of, watches_of, weight_table
+from lattice.losses.base import OwnsWeights
+from lattice.losses.ctc import periodic_loss
 
 _NAMES = Names("scores", "lengths")
 
@@ -46,52 +45,27 @@ def topology_loss(
     >>> topology_loss(torch.zeros(1, 2, 2), [[0]], [2], [1], topologies.chain()).exp()
     tensor(4.)
     """
-    x, reduction = (
-        to_working_device(scores_tensor(scores, "scores", "B, T, C")),
-        read_reduction(reduction),
-    )
-    _require_topology(topology)
-    if topology.num_columns(0) > x.shape[2]:
+    x = to_working_device(scores_tensor(scores, "scores", "B, T, C"))
+    (_, frames, classes), unit = x.shape, unit_of(_require_topology(topology))
+    if topology.num_columns(0) > classes:
         raise InputError(
-            f"the topology's blank is {topology.blank}, but scores has {x.shape[2]} classes"
+            f"the topology's blank is {topology.blank}, but scores has {classes} classes"
         )
-    batch = read_transcripts(
-        x, lengths, targets, target_lengths, topology, _NAMES, flag(validate, "validate"),
-        concatenated=True,
-    )  # fmt: skip
-    delay_penalty = number(delay_penalty, "delay_penalty")
-    totals = topology_totals(x, batch, topology, delay_penalty, fused_log_softmax)
-    loss = reduce(totals, reduction, zero_infinity, batch.target_lengths, result_type(scores))
-    return result_for(scores, loss)
+    room = Room(frames, 0, classes, unit.most_units(classes), unit.reserved(), _NAMES)
+    batch, _ = read_transcripts(x, lengths, targets, target_lengths, room, validate, True)
+    options = reduction, zero_infinity, fused_log_softmax, delay_penalty
+    table = weight_table(topology, x.device)
+    table = None if table is None else watched(table, watches_of(topology))
+    return result_for(scores, periodic_loss(x, batch, period_in(topology), table, *options))
 
 
-def topology_totals(
-    scores: torch.Tensor, batch: Transcripts, topology: Topology, delay_penalty: float, fused: bool
-) -> torch.Tensor:
-    """Return [B] float64 totals, for arguments that are already checked."""
-    lengths, targets, target_lengths = batch
-    # A unit that begins at frame t was pending for t frames, so the penalty is an arc weight.
-    graphs = expand_unchecked(
-        topology,
-        targets,
-        target_lengths,
-        pending_weight=-delay_penalty,
-        kernel=periodic_bands if saves_launches(scores) else None,
-    )
-    totals = total_score(
-        scores, graphs, lengths, validate=False, dtype=torch.float64, fused_log_softmax=fused
-    )
-    if delay_penalty != 0:
-        totals = totals + delay_penalty * (target_lengths * (lengths // 2)).double()
-    return totals
-
-
-def _require_topology(topology: object) -> None:
+def _require_topology(topology: object) -> Topology:
     if not isinstance(topology, Topology):
         raise InputError(f"topology must be a Topology, but is {type(topology).__name__}")
+    return topology
 
 
-class TopologyLoss(LossModule):
+class TopologyLoss(OwnsWeights, function=topology_loss, topology=_require_topology):
     """`topology_loss` as a module. Parameters among the topology's weights become the module's.
 
     >>> from lattice.graphs import topologies
@@ -99,30 +73,5 @@ class TopologyLoss(LossModule):
     tensor(4.)
     """
 
-    fused_log_softmax = False  # Only a module that sets this option stores and prints it.
-
-    def __init__(
-        self,
-        topology: Topology,
-        reduction: str | int = "mean",
-        zero_infinity: bool = False,
-        *,
-        fused_log_softmax: bool = False,
-        delay_penalty: float = 0.0,
-        validate: bool = True,
-    ) -> None:
-        _require_topology(topology)
-        super().__init__(
-            topology=topology,
-            reduction=read_reduction(reduction),
-            zero_infinity=zero_infinity,
-            delay_penalty=delay_penalty,
-            validate=validate,
-            **({} if fused_log_softmax is False else {"fused_log_softmax": fused_log_softmax}),
-        )
-
-    def forward(
-        self, scores: torch.Tensor, targets: Integers, lengths: Integers, target_lengths: Integers
-    ) -> torch.Tensor:
-        options = {"fused_log_softmax": self.fused_log_softmax, **self._options()}
-        return topology_loss(scores, targets, lengths, target_lengths, **options)
+    topology = property(OwnsWeights._rebuilt, OwnsWeights._own)
+    _shown_if_set = ("fused_log_softmax",)

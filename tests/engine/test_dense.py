@@ -1,6 +1,5 @@
 """The dense layout and `markov_chain`, beside a loop of float64 logsumexps and all paths."""
 
-import copy
 import itertools
 import math
 import pickle
@@ -11,8 +10,8 @@ import torch
 import lattice
 from lattice import Graph, GraphBatch, InputError, Leaky, Log, Tropical, total_score
 from lattice.graphs import from_matrix, markov_chain
-from lattice.graphs.batch import compiled_of
 from tests.support.backends import assert_accurate, running_on
+from tests.support.layouts import layout_of
 from tests.support.sampling import combinations
 
 INF = math.inf
@@ -229,8 +228,8 @@ def split(graph, weight):
 def test_a_full_graph_is_dense_and_gives_the_same(backend, classes, options, shared, learned):
     sizes = (10,) if shared else (10, 8)
     dense, sparse = zip(*(dense_and_sparse(size, classes) for size in sizes), strict=True)
-    assert compiled_of(GraphBatch(dense)).layout == "dense"
-    assert compiled_of(GraphBatch(sparse)).layout in ("sparse", "shared")
+    assert layout_of(GraphBatch(dense)) == "dense"
+    assert layout_of(GraphBatch(sparse)) in ("sparse", "shared")
     tensors = [torch.randn(classes, 4, 2, dtype=torch.float64).permute(2, 1, 0)]
     tensors += [graph.weight for graph in dense if learned]
 
@@ -292,13 +291,14 @@ def test_compiles_whole_and_maps(each):
 
 
 @pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_chain_follows_its_parameters_and_copies_all_else(is_compiled):
+def test_a_chain_that_is_built_at_each_step_trains(is_compiled):
     weights, final = torch.nn.Parameter(torch.randn(4, 3)), torch.randn(3)
     scores, lengths, kept = torch.randn(2, 5, 3), torch.tensor([5, 3]), final.clone()
-    chain, optimiser = markov_chain(weights[:3].T, weights[3], final), torch.optim.SGD([weights], 1)
-    final += 7
+    optimiser = torch.optim.SGD([weights], 1)
 
     def totals(scores):
+        chain = markov_chain(weights[:3].T, weights[3], own := final.clone())
+        own += 7
         return total_score(scores, chain, lengths)
 
     if is_compiled:
@@ -310,27 +310,14 @@ def test_a_chain_follows_its_parameters_and_copies_all_else(is_compiled):
         torch.testing.assert_close(found, expected.float())
         torch.testing.assert_close(weights.grad, torch.autograd.grad(expected.sum(), weights)[0])
         optimiser.step()
-    assert repr(chain) == "GraphBatch(1 graph, dense layout, on cpu)"
+    assert repr(markov_chain(weights[:3])) == "GraphBatch(1 graph, dense layout, on cpu)"
 
 
-def test_a_chain_follows_a_module_that_is_copied_or_loaded():
-    model, scores = torch.nn.Module(), torch.zeros(1, 2, 1)
-    model.weights = torch.nn.Parameter(torch.ones(1, 1))
-    model.chain = markov_chain(model.weights)
-    twin = copy.deepcopy(model).double()
-    twin.weights.detach().fill_(2)
-    model.load_state_dict({"weights": torch.full((1, 1), 3.0)}, assign=True)
-    assert [total_score(scores, each.chain).item() for each in (twin, model)] == [2, 3]
-
-
-def test_a_chain_warns_of_stale_weights_and_of_columns_that_it_ignores():
+def test_a_chain_warns_of_columns_that_it_ignores():
     weights = torch.nn.Parameter(torch.zeros(3, 3))
     chain = markov_chain(weights.log_softmax(1))
     with pytest.warns(UserWarning, match="50 columns, but the Markov chain has 3 states"):
         total_score(torch.zeros(2, 3, 50), chain)
-    weights.detach().add_(1)
-    with pytest.warns(UserWarning, match="has changed since"):
-        total_score(torch.zeros(2, 50, 3), chain)
 
 
 def test_a_chain_pickles_and_lists_its_arcs_row_by_row():

@@ -16,7 +16,7 @@ from lattice import (
     total_score,
 )
 from lattice.graphs import Topology, topologies
-from lattice.kernels import cpu
+from lattice.kernels.cpu import launch
 from tests.engine.test_contract import DTYPES, LENGTHS, every_backend, semiring, tiny
 from tests.support.backends import is_interpreted, on, running_on, value_and_gradient
 from tests.support.random_graphs import LAYOUTS, random_batch
@@ -110,12 +110,11 @@ def test_two_derivatives_of_the_total_match_enumerated_paths(
 @every_backend(**STRUCTURES, query=("total", "best", "entropy", "cost"), mixed=(True, False))
 def test_every_query_has_gradients_by_learned_weights(backend, layout, by_state, query, mixed):
     scores, constant = tiny(layout, by_state)
-    graphs, leaves = learning(constant)
+    forbidden = constant[0].replace(weight=[*constant[0].weight[:-1], -math.inf])
+    graphs, leaves = learning([forbidden if each is constant[0] else each for each in constant])
     if mixed:
         graphs[2] = Graph.from_arcs([(0, 1, -1, -1.0), (0, 1, -1), (1, 1, 0), (1, 0, 2)], final=1)
     batch, costs = GraphBatch(graphs), torch.randn_like(scores)
-    with torch.no_grad():  # The batch reads its weights afresh.
-        leaves[0].add_(torch.randn_like(leaves[0]))[-1] = -math.inf
     expected = derivatives(enumerated(query, scores, graphs, LENGTHS, costs), leaves)
     with running_on(backend):
         found = derivatives(ask(backend, query, scores, batch, LENGTHS, costs), leaves)
@@ -152,9 +151,11 @@ def test_a_backward_pass_keeps_to_the_budget_of_its_forward_pass(monkeypatch):
     )
     with memory_budget(0):
         shares = posteriors(scores, graph)
-    sweep, steps = cpu.posteriors, []
+    sweep, steps = launch.posteriors, []
     monkeypatch.setattr(
-        cpu, "posteriors", lambda job, *rest: steps.append(job.scores.shape[1]) or sweep(job, *rest)
+        launch,
+        "posteriors",
+        lambda job, *rest: steps.append(job.scores.shape[1]) or sweep(job, *rest),
     )
     shares.sum().backward()
     assert max(steps) == 10

@@ -14,8 +14,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import lattice
 from lattice import Graph, GraphBatch, InputError, Leaky, graphs, total_score
+from lattice.graphs.layouts.band import Band
+from lattice.graphs.layouts.sparse import Sparse
 from lattice.losses import LFMMILoss, ctc_loss
-from tests.graphs.test_learned import G, Scale
+from tests.graphs.test_learned import KEPT, G, Scale
 from tests.support.random_graphs import random_batch
 
 
@@ -36,8 +38,6 @@ def run(function, *inputs):
 def test_replace_traces_whole_and_compiles_the_structure_once(
     compiled, monkeypatch, semiring, in_list
 ):
-    from lattice.graphs.layouts import compiler
-
     graph, other = random_batch("sparse", 2, 6, 3, by_state=False)
     graph = graph.replace(final=nn.Parameter(torch.randn(6)))
 
@@ -50,19 +50,28 @@ def test_replace_traces_whole_and_compiles_the_structure_once(
         inputs = torch.randn(2, 4, 3), torch.randn(graph.num_arcs), torch.randn(6)
         with torch.compiler.set_stance("fail_on_recompile" if at else "default"):
             torch.testing.assert_close(run(function, *inputs), run(total, *inputs))
-        monkeypatch.setattr(compiler.slice_arcs, "__code__", (lambda arcs: 1 / 0).__code__)
+        if not in_list:
+            monkeypatch.setattr(Sparse, "fit", None)
 
 
 def test_a_graph_that_a_compiled_function_returns_is_whole(compiled):
     weight, x = nn.Parameter(torch.randn(3)), torch.randn(1, 3, 2)
     graph = compiled(lambda: G.replace(weight=weight), fullgraph=True)()
-    weight.detach().add_(1)
     expected = G.replace(weight=weight)
     assert repr(graph) == repr(expected)
     for each in graph, graph.replace(symbols=["a", "b"]), graphs.connect(graph):
         torch.testing.assert_close(total_score(x, each), total_score(x, expected))
     found = compiled(lambda: total_score(x, graph), fullgraph=True)()
     torch.testing.assert_close(found, total_score(x, expected))
+
+
+@pytest.mark.parametrize("build", KEPT.values(), ids=KEPT)
+def test_a_graph_that_a_compiled_function_returns_is_for_one_step(compiled, build):
+    weight = nn.Parameter(torch.randn(3, 3))
+    graph = compiled(lambda: build(weight))()
+    total_score(torch.randn(1, 3, 3), graph).backward()
+    with pytest.raises(InputError, match="build it in `forward`"):
+        total_score(torch.randn(1, 3, 3), graph)
 
 
 BUILDERS = {
@@ -115,13 +124,13 @@ def test_compiled_training_keeps_the_gradients_of_views(compiled, link):
         view.register_hook(torch.neg)
     graph = G.replace(weight=list(view) if link == "numbers" else view)
     function = compiled(lambda: total_score(x, graph), fullgraph=True)
-    for _ in range(1 if link == "reversal" else 3):
-        value, (gradient,) = run(lambda w: total_score(x, G.replace(weight=w[1])), table.detach())
-        sign = -1 if is_reversed else 1
-        found = function()
-        torch.testing.assert_close(found, value)
-        torch.testing.assert_close(torch.autograd.grad(found, table)[0], sign * gradient)
-        table.detach().add_(gradient)
+    value, (gradient,) = run(lambda w: total_score(x, G.replace(weight=w[1])), table.detach())
+    torch.testing.assert_close(found := function(), value)
+    torch.testing.assert_close(
+        torch.autograd.grad(found, table)[0], -gradient if is_reversed else gradient
+    )
+    with pytest.raises(InputError, match="a backward pass has finished"):
+        function()
 
 
 META = {
@@ -133,11 +142,11 @@ META = {
 
 
 @pytest.mark.parametrize("build", META.values(), ids=META)
-def test_a_graph_without_values_can_be_built_but_not_used(build):
-    with torch.device("meta"):
-        graph = build(torch.randn(4))
-    assert repr(graph)
+def test_a_graph_without_values_is_refused_by_its_first_use(build):
     with pytest.raises(InputError, match="meta device"):
+        with torch.device("meta"):
+            graph = build(torch.randn(4))
+        assert repr(graph)
         is_topology = isinstance(graph, graphs.Topology)
         total_score(torch.randn(1, 3, 2), graph.expand([[1]]) if is_topology else graph)
 
@@ -154,17 +163,15 @@ def test_a_model_with_graphs_survives_from_pretrained(tmp_path):
         def __init__(self, config):
             super().__init__(config)
             self.w = nn.Parameter(torch.randn(3))
-            self.learned = G.replace(weight=self.w)
-            self.topology = graphs.Topology(labels=[0], arcs=[(0, 0, self.w[0])])
+            self.lost = G.replace(weight=self.w)
             self.loss = LFMMILoss(G.replace(final=nn.Parameter(torch.randn(2))))
             self.listed = graphs.from_matrix([[0.5, 0.5], [0.0, 1.0]])
-            self.lost = graphs.for_chunks(graphs.from_matrix(torch.eye(2)))
             with torch.device("cpu"):
                 self.kept = graphs.from_matrix(torch.eye(2))
             self.post_init()
 
         def forward(self, x):
-            every = self.learned, self.topology.expand([[1]]), self.listed, self.kept
+            every = self.lost.replace(weight=self.w), self.listed, self.kept
             return torch.cat([total_score(x, each) for each in every]) + self.loss(x, [3], G)
 
     model, x = Model(Config()), torch.randn(1, 3, 2)
@@ -173,7 +180,7 @@ def test_a_model_with_graphs_survives_from_pretrained(tmp_path):
     torch.testing.assert_close(loaded(x), model(x))
     gradients = (torch.autograd.grad(each(x).sum(), each.parameters()) for each in (loaded, model))
     torch.testing.assert_close(*gradients)
-    with pytest.raises(InputError, match=r'with torch\.device\("cpu"\)'):
+    with pytest.raises(InputError, match="build it in `forward`"):
         total_score(x, loaded.lost)
 
 
@@ -259,7 +266,10 @@ def test_a_dead_graph_is_freed_without_the_collector(is_learned, semiring):
     try:
         graph = G.replace(weight=weight)
         query(graph).backward()
-        dead = [weakref.ref(graph), weakref.ref(graph._memo["batch"])]
+        dead = [
+            weakref.ref(graph),
+            weakref.ref(graph._plain if not is_learned else graph._weight_parts()[0].watch),
+        ]
         del graph
         assert [each() for each in dead] == [None, None]
     finally:
@@ -269,13 +279,10 @@ def test_a_dead_graph_is_freed_without_the_collector(is_learned, semiring):
 @pytest.mark.parametrize("layout", ["shared band", "shared"])
 @pytest.mark.parametrize("is_learned", [False, True])
 def test_replace_reuses_the_layout_and_nothing_else(monkeypatch, layout, is_learned):
-    from lattice.graphs.layouts import compiled
-
     graph, x = random_batch(layout, 1, 9, 3, by_state=True)[0], torch.randn(3, 6, 3).double()
-    laid_out, compile_graphs = [], compiled.compile_graphs
-    monkeypatch.setattr(
-        compiled, "compile_graphs", lambda given: laid_out.append(given) or compile_graphs(given)
-    )
+    kind = Band if "band" in layout else Sparse
+    laid_out, fit = [], kind.fit
+    monkeypatch.setattr(kind, "fit", lambda *given: laid_out.append(given) or fit(*given))
 
     def answers(graph):
         with torch.no_grad():
@@ -304,14 +311,11 @@ def test_an_exported_program_follows_its_weights_or_is_refused(strict):
             return total_score(x, self.graph or G.replace(weight=self.w[1:]))
 
     x = torch.zeros(1, 3, 2)
-    for is_held in (False, True) if strict else (False,):
-        model = Model(is_held)  # A program does not keep its model's graphs alive.
-        program = torch.export.export(model, (x,), strict=strict).module()
-        program.load_state_dict({"w": torch.ones(4)}, assign=True)
-        torch.testing.assert_close(program(x), total_score(x, G) + 3)
-    if not strict:
-        with pytest.raises(InputError, match="would freeze a parameter"):
-            torch.export.export(Model(True), (x,), strict=False)
+    program = torch.export.export(Model(False), (x,), strict=strict).module()
+    program.load_state_dict({"w": torch.ones(4)}, assign=True)
+    torch.testing.assert_close(program(x), total_score(x, G) + 3)
+    with pytest.raises(RuntimeError, match="would freeze a parameter"):
+        torch.export.export(Model(True), (x,), strict=strict)
 
 
 def test_fake_tensors_leave_nothing_in_a_graphs_cache():

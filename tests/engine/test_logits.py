@@ -132,7 +132,7 @@ def test_a_topology_loss_from_logits():
     )
     assert_accurate(value_and_gradient("cpu", fused, logits, *batch), expected)
 
-    assert "fused_log_softmax" not in vars(plain)  # Nor has one from an earlier release.
+    del plain.fused_log_softmax  # A module from an earlier release lacks it.
     old = pickle.loads(pickle.dumps(plain))
     torch.testing.assert_close(old(logits.log_softmax(2), *batch), expected[0].float())
     old.fused_log_softmax = True

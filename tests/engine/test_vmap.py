@@ -132,11 +132,11 @@ def test_nested_maps_are_one_batch_for_each_back_end(backend):
 
 
 def test_the_axis_is_folded_into_one_sweep(monkeypatch):
-    from lattice.kernels import reference
+    from lattice.kernels.reference import sweeps
 
-    sizes, posteriors = [], reference.posteriors
+    sizes, posteriors = [], sweeps.posteriors
     monkeypatch.setattr(
-        reference,
+        sweeps,
         "posteriors",
         lambda sweep, *rest: sizes.append(len(sweep.scores)) or posteriors(sweep, *rest),
     )

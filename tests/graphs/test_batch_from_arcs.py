@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 import lattice
 from lattice import Graph, GraphBatch, InputError, Leaky, Tropical
-from lattice.graphs.batch import compiled_of
 from tests.support.backends import running_on
+from tests.support.layouts import layout_of
 from tests.support.sampling import combinations
 from tests.support.walks import enumerated
 
@@ -58,7 +58,7 @@ def test_totals_and_gradients_match_enumerated_paths(backend, layout, by_state, 
     given = arguments(layout, by_state=by_state, shared=shared)
     scores = torch.randn(3, 3, 4, dtype=torch.float64, requires_grad=True)
     constant = GraphBatch.from_arcs(**given)
-    assert compiled_of(constant).layout.replace("shared", "sparse") == layout
+    assert layout_of(constant).replace("shared", "sparse") == layout
     inputs, upstream = [scores, *learning(given)], torch.randn(3, dtype=torch.float64)
     expected = enumerated("total", scores, one_by_one(given), LENGTHS)
     with running_on(backend) as device:
@@ -135,37 +135,18 @@ def test_every_way_to_name_the_ends():
     assert finals(torch.tensor([[1], [2]])) == [[0, 1, 0], [0, 0, 1]]
 
 
-def test_a_batch_follows_its_parameters_and_copies_all_else():
+def test_a_batch_copies_its_arguments():
     weight, label, final = (
         torch.nn.Parameter(torch.zeros(2, 1)),
         torch.zeros(1).long(),
         torch.zeros(1),
     )
     batch = GraphBatch.from_arcs([0], [0], label, weight, start=0, final=final)
-    optimiser = torch.optim.SGD([weight], lr=1.0)
     label += 7
     final += 7
-    for expected in 0.0, -9.0, -18.0:
-        totals = lattice.total_score(torch.zeros(2, 3, 1), batch)
-        assert totals.tolist() == [expected] * 2
-        assert lattice.best_path(torch.zeros(2, 3, 1), batch).score.tolist() == [expected] * 2
-        optimiser.zero_grad()
-        totals.sum().backward()
-        optimiser.step()
-
-
-def test_a_frozen_parameter_is_followed_and_a_stale_weight_is_named():
-    frozen = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
-    learned, scores = torch.nn.Parameter(torch.zeros(1)), torch.zeros(1, 3, 1)
-    follows, stale = (
-        GraphBatch.from_arcs([0], [0], [0], each, start=0, final=0)
-        for each in (frozen, learned + 1)
-    )
-    for each in frozen, learned:
-        each.detach().add_(2)
-    assert lattice.total_score(scores, follows) == 6
-    with pytest.warns(UserWarning, match="has changed since"):
-        lattice.total_score(scores, stale)
+    assert lattice.best_path(torch.zeros(2, 3, 1), batch).score.tolist() == [0, 0]
+    lattice.total_score(torch.zeros(2, 3, 1), batch).sum().backward()
+    assert weight.grad.tolist() == [[3], [3]]
 
 
 @pytest.mark.slow
@@ -189,7 +170,7 @@ def test_no_arcs_no_graphs_and_labels_of_arcs_that_are_left_out(backend):
         padded = GraphBatch.from_arcs([0] * 3, [0] * 3, [-100, 1, 99], weight, start=0, final=0)
         lattice.total_score(torch.zeros(1, 2, 2), padded).backward()
         assert weight.grad.tolist() == [0, 2, 0]
-        assert padded[0].num_arcs == 3
+        assert padded.detach()[0].num_arcs == 3
 
 
 def totals(scores, label, weight, final, *, ends):

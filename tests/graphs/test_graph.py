@@ -10,6 +10,7 @@ import torch
 from lattice import Graph, GraphBatch, InputError, Leaky, total_score
 from lattice.graphs import for_chunks, leak_distribution, transducer_grid
 from tests.support.backends import assert_accurate, on, value_and_gradient
+from tests.support.layouts import layout_of
 from tests.support.paths import enumerated_total
 from tests.support.random_graphs import random_batch
 
@@ -175,8 +176,7 @@ def test_the_layout_follows_the_structure():
     far = Graph.from_arcs([(s, s + 100, 0) for s in range(5)], final=100)
     star = Graph.from_arcs([(0, s, s) for s in range(20)], final=1)
     layouts = [
-        GraphBatch(each)._compiled.layout
-        for each in (chain, [*chain, far], [*chain, star], [star] * 3)
+        layout_of(GraphBatch(each)) for each in (chain, [*chain, far], [*chain, star], [star] * 3)
     ]
     assert layouts == ["band", "band", "sparse", "shared"]
 

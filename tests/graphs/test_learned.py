@@ -1,9 +1,9 @@
 """Learned weights obey autograd whatever made them, and are never silently stale."""
 
 import copy
-import pickle
+import io
+import math
 import random
-import warnings
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from torch import nn
 
 import lattice
 from lattice import Graph, GraphBatch, InputError, Leaky, total_score
-from lattice.graphs import Topology
+from lattice.graphs import Topology, markov_chain
 from lattice.losses import LFMMILoss, TopologyLoss
 
 G = Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
@@ -115,115 +115,220 @@ def test_a_hook_that_is_added_later_runs(build, paths):
     )
 
 
-@every_owner
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("change", ["step", "data", "type", "frozen"])
-def test_a_slice_follows_its_parameter(build, paths, mode, change):
-    model = nn.Linear(3, 2).requires_grad_(change != "frozen")
-    with mode():
-        owner = build(model.weight[1])
-    for _ in range(2):
-        if change == "data":
-            model.weight.data = torch.randn(2, 3)
-        elif change == "type":
-            model.double()
-        model.load_state_dict(nn.Linear(3, 2).state_dict())
-        found, expected = total_of(owner)[0], paths(model.weight[1].double())
-        torch.testing.assert_close(found, expected)
-        if model.weight.requires_grad:
-            gradients = (torch.autograd.grad(each, model.weight) for each in (found, expected))
-            torch.testing.assert_close(*gradients)
-        model.requires_grad_()
+STALE = r"build it in `forward`"
 
 
 @every_owner
-def test_a_computed_weight_warns_once_its_source_has_changed(build, paths):
-    source = nn.Parameter(torch.randn(3).double())
-    owner, detached, before = build(-source), build((-source).detach()), paths(-source)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        total_of(owner).backward()
-        source.detach().add_(1)
-        total_of(detached)
-    with pytest.warns(UserWarning, match="has changed since") as caught:
-        torch.testing.assert_close(total_of(owner)[0], before)
-    assert caught[0].filename == __file__
+@pytest.mark.parametrize("compute", [lambda x: x, lambda x: x[:], lambda x: x + 1, torch.tanh])
+@pytest.mark.parametrize("change", ["in place", "data", "data in place", "type", "backward"])
+def test_a_graph_is_refused_once_it_is_out_of_date(build, paths, compute, change):
+    model = nn.ParameterList([torch.randn(3)])
+    owner, before = build(compute(model[0])), paths(compute(model[0]).double())
+    constant = owner.detach()
+    total_of(owner).backward(retain_graph=True)
+    torch.testing.assert_close(total_of(owner)[0], before)
+    {
+        "in place": lambda: model.load_state_dict({"0": torch.randn(3)}),
+        "data": lambda: setattr(model[0], "data", torch.randn(3)),
+        "data in place": lambda: model[0].data.add_(1),
+        "type": model.double,
+        "backward": lambda: total_of(owner).backward(),
+    }[change]()
+    with pytest.raises(InputError, match=STALE):
+        total_of(owner)
+    torch.testing.assert_close(total_of(constant)[0], before)
+    torch.testing.assert_close(
+        total_of(build(compute(model[0])))[0], paths(compute(model[0]).double())
+    )
 
 
-class Model(nn.Module):
+@every_owner
+def test_a_graph_serves_many_calls_before_one_backward_pass(build, paths):
+    weight = nn.Parameter(torch.randn(3).double())
+    owner = build(weight)
+    (total_of(owner) + total_of(owner)).backward()
+    torch.testing.assert_close(weight.grad, 2 * torch.autograd.grad(paths(weight), weight)[0])
+
+
+@every_owner
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, None])
+def test_a_graph_that_recorded_nothing_cannot_be_trained(build, paths, mode):
+    weight = nn.Parameter(torch.randn(3).double(), requires_grad=mode is not None)
+    with (mode or torch.enable_grad)():
+        owner = build(weight)
+        torch.testing.assert_close(total_of(owner)[0], paths(weight))
+    weight.requires_grad_()
+    with pytest.raises(InputError, match=STALE):
+        total_of(owner)
+
+
+@every_owner
+def test_a_plain_tensor_is_copied(build, paths):
+    weight = torch.randn(3).double()
+    owner, before = build(weight), paths(weight)
+    weight += 1
+    torch.testing.assert_close(total_of(owner)[0], before)
+
+
+KEPT = {
+    "chain": markov_chain,
+    "computed chain": lambda a: markov_chain(a + torch.tensor([0, 0, -math.inf])),
+    "graph": lambda a: G.replace(weight=a[0]),
+    "batch from arcs": lambda a: GraphBatch.from_arcs([0], [0], [0], a[0, :1], start=0, final=0),
+    "expanded topology": lambda a: topology_of(a[0]).expand([[0]]),
+}
+every_kept = pytest.mark.parametrize("build", KEPT.values(), ids=KEPT)
+
+
+class Keeper(nn.Module):
+    """Keeps a graph from its constructor, which is the mistake."""
+
     def __init__(self, build):
         super().__init__()
-        self.w = nn.Parameter(torch.randn(3, dtype=torch.float64))
-        self.owner = build(self.w)
+        self.A = nn.Parameter(torch.randn(3, 3))
+        self.kept = [build(self.A)]
+
+    def forward(self):
+        return total_score(torch.ones(1, 3, 3), self.kept[0]).sum()
 
 
-@every_owner
-@pytest.mark.parametrize("device", ["cpu", "meta"])
-@pytest.mark.parametrize("twin", [lambda model: model, copy.deepcopy], ids=["itself", "copy"])
-def test_a_modules_graph_follows_an_assigned_parameter(build, paths, device, twin):
-    with torch.device(device):
-        model = twin(Model(build))
-    trained = Model(build)
-    model.load_state_dict(trained.state_dict(), assign=True)
-    found, expected = total_of(model.owner)[0], paths(trained.w)
-    torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(
-        torch.autograd.grad(found, model.w), torch.autograd.grad(expected, trained.w)
-    )
-    torch.testing.assert_close(total_of(pickle.loads(pickle.dumps(model)).owner)[0], expected)
+class Parent(nn.Module):
+    def __init__(self, build):
+        super().__init__()
+        self.child = nn.Linear(3, 3)
+        self.graph = build(self.child.weight)
+
+    def forward(self):
+        return total_score(torch.ones(1, 3, 3), self.graph).sum()
+
+
+def saved_and_loaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@every_kept
+@pytest.mark.parametrize("twin", [saved_and_loaded, copy.deepcopy])
+def test_a_kept_graph_trains_its_reloaded_parameter_or_raises(build, twin):
+    model = Keeper(build)
+    loaded = twin(model)
+    torch.testing.assert_close(loaded(), model())
+    model().backward()
+    if build is KEPT["graph"]:  # A slice of a parameter is taken anew.
+        loaded().backward()
+        torch.testing.assert_close(loaded.A.grad, model.A.grad)
+    with pytest.raises(InputError, match=STALE):
+        loaded().backward()
+    loaded = twin(Keeper(build))
+    loaded.load_state_dict(model.state_dict())
+    with pytest.raises(InputError, match=STALE), torch.no_grad():
+        loaded()
+
+
+@every_kept
+def test_a_kept_graph_is_refused_under_a_transform(build):
+    model = Keeper(build)
+    with pytest.raises(InputError, match=STALE):
+        torch.func.grad(lambda a: torch.func.functional_call(model, {"A": a}, ()))(model.A.detach())
+    with pytest.raises(InputError, match=STALE):
+        torch.func.functional_call(model, {"A": torch.zeros(3, 3)}, ())
+
+
+@every_kept
+def test_a_kept_graph_fails_at_the_second_step_of_a_fused_optimiser(build):
+    model = Keeper(build)
+    optimiser = torch.optim.AdamW(model.parameters(), fused=True)
+    model().backward()
+    optimiser.step()
+    with pytest.raises(InputError, match=STALE):
+        model()
+
+
+@every_kept
+@pytest.mark.parametrize("kind", [Keeper, Parent])
+@pytest.mark.parametrize("change", ["parametrize", "assign"])
+def test_a_kept_graph_is_refused_once_its_parameter_is_replaced(build, kind, change):
+    model = kind(build)
+    if change == "assign":
+        model.load_state_dict(kind(build).state_dict(), assign=True)
+    else:
+        place = (model, "A") if kind is Keeper else (model.child, "weight")
+        nn.utils.parametrize.register_parametrization(*place, nn.Tanh())
+    with pytest.raises(InputError, match=STALE):
+        model()
+
+
+def test_a_kept_batch_is_refused_once_its_topologys_parameter_changes():
+    weight = nn.Parameter(torch.zeros(3))
+    batch = topology_of(weight).expand([[0]])
+    weight.detach().add_(1)
+    for use in total_of, list, lambda each: each[0]:
+        with pytest.raises(InputError, match=STALE):
+            use(batch)
+
+
+def test_importing_lattice_hooks_no_module():
+    hooks = [each for name, each in vars(nn.modules.module).items() if name.endswith("_hooks")]
+    assert len(hooks) > 5
+    assert not any(hooks)
 
 
 def test_replacing_in_forward_follows_functional_call():
-    class Functional(Model):
+    class Functional(Keeper):
         def forward(self):
-            return total_of(self.owner.replace(weight=self.w))[0]
+            return total_of(self.kept[0].replace(weight=self.A))[0]
 
-    model, other = Functional(OWNERS["vector"][0]), torch.randn(3).double()
-    found = torch.func.grad_and_value(lambda w: torch.func.functional_call(model, {"w": w}, ()))
+    model, other = Functional(KEPT["graph"]), torch.randn(3).double()
+    found = torch.func.grad_and_value(lambda a: torch.func.functional_call(model, {"A": a}, ()))
     torch.testing.assert_close(found(other), torch.func.grad_and_value(graph_paths)(other))
 
 
-@pytest.mark.parametrize("name", ["den_graph", "topology"])
+LOSSES = {
+    "den_graph": (LFMMILoss, OWNERS["vector"][0], ([3], G), {"leaky_coefficient": 0}),
+    "topology": (TopologyLoss, topology_of, ([[0]], [3], [1]), {}),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("change", ["nothing", "reload", "copy", "assign", "swap", "parametrize"])
+def test_a_loss_module_trains_its_parameters(name, change, monkeypatch):
+    kind, build, batch, options = LOSSES[name]
+    loss = kind(build(nn.Parameter(torch.randn(2, 3))[1]), **options)
+    loss = {"reload": saved_and_loaded, "copy": copy.deepcopy}.get(change, lambda x: x)(loss)
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", change == "swap")
+    if change in ("assign", "swap"):
+        loss.load_state_dict({"weights.0": torch.randn(2, 3)}, assign=change == "assign")
+    if change == "parametrize":
+        nn.utils.parametrize.register_parametrization(loss.weights, "0", nn.Tanh())
+    (parameter,) = loss.parameters()
+    optimiser = torch.optim.AdamW([parameter], lr=0.1, fused=True)
+    for _ in range(3):
+        optimiser.zero_grad()
+        expected = kind(build(loss.weights[0][1] * 1), **options)(X, *batch)
+        (found := loss(X, *batch)).backward()
+        torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(parameter.grad, torch.autograd.grad(expected, parameter)[0])
+        optimiser.step()
+
+
+@pytest.mark.parametrize("name", LOSSES)
 def test_a_graph_that_is_set_later_gives_the_module_its_weights(name):
     first, second = nn.Parameter(torch.zeros(3)), nn.Parameter(torch.ones(3))
-    build = OWNERS["vector" if name == "den_graph" else "topology"][0]
-    loss = (LFMMILoss if name == "den_graph" else TopologyLoss)(build(torch.zeros(3)))
+    kind, build, *_ = LOSSES[name]
+    loss = kind(build(torch.zeros(3)))
     for weight in first, second:
         setattr(loss, name, build(weight))
         assert [each is weight for each in loss.parameters()] == [True]
-    with pytest.warns(UserWarning, match=r"no weights\.0"):
-        loss.load_state_dict({})  # As earlier releases saved it.
+    with pytest.raises(RuntimeError, match=r"Missing.*weights\.0"):
+        loss.load_state_dict({})
     loss.load_state_dict({"weights.0": torch.full((3,), 2.0)})
     assert second.tolist() == [2, 2, 2]
     setattr(loss, name, build(-second))
     assert list(loss.state_dict()) == ["weights.0"]
 
 
-def test_a_loss_saves_the_weights_that_earlier_releases_did():
+def test_a_graphs_frozen_parameter_is_no_part_of_a_loss():
     assert not LFMMILoss(G.replace(weight=nn.Parameter(torch.zeros(3), False))).state_dict()
-    loss = LFMMILoss(G.replace(weight=nn.Parameter(torch.zeros(3))))
-    loss.den_graph = loss.den_graph
-    with pytest.raises(RuntimeError, match=r"Missing.*weights\.0"):
-        loss.load_state_dict({})
-
-
-def test_graphs_follow_exchanged_parameters_also_in_inner_modules():
-    model, zeros, ones = nn.Module(), torch.zeros(3), torch.ones(3)
-    model.a, model.b = nn.Parameter(zeros, False), nn.Parameter(ones)
-    model.inner, model.graph = LFMMILoss(G.replace(weight=model.a)), G.replace(weight=model.b)
-    model.a, model.b = model.b, model.a
-    assert (model.inner.den_graph.weight.sum(), model.graph.weight.sum()) == (3, 0)
-
-
-def test_a_sliced_parameter_can_be_swapped(monkeypatch):
-    model = nn.Linear(3, 2)
-    graph = G.replace(weight=model.weight[1])
-    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
-    for change in lambda: model.load_state_dict(nn.Linear(3, 2).state_dict()), model.double:
-        change()
-        found, expected = total_of(graph)[0], graph_paths(model.weight[1].double())
-        gradients = (torch.autograd.grad(each, model.weight) for each in (found, expected))
-        torch.testing.assert_close(*gradients)
 
 
 def test_a_custom_function_that_recorded_nothing_passes_no_gradient():
@@ -233,13 +338,11 @@ def test_a_custom_function_that_recorded_nothing_passes_no_gradient():
     assert not total_of(graph).requires_grad
 
 
-def test_a_frozen_parameter_beside_an_epsilon_is_copied_with_a_warning():
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_parameter_beside_an_epsilon_is_refused(is_trained):
     graph = Graph.from_arcs([(0, 1, -1), (1, 1, 0)], final=1)
-    with pytest.warns(UserWarning, match="will not follow"):
-        graph = graph.replace(weight=nn.Parameter(torch.tensor([1.0, 2.0]), False))
-    torch.testing.assert_close(total_of(graph)[0], 7 + X[0, :, 0].sum())
     with pytest.raises(InputError, match="arc 0 is an epsilon"):
-        graph.replace(weight=nn.Parameter(torch.zeros(2)))
+        graph.replace(weight=nn.Parameter(torch.zeros(2), is_trained))
 
 
 @pytest.mark.parametrize("build", [each for each, _ in OWNERS.values()], ids=OWNERS)

@@ -85,12 +85,15 @@ def test_decoding_graphs_write_words():
     assert graphs.decoding_graph().output_symbols == LEXICON.words
 
 
-def test_a_learned_topology_is_read_afresh():
+def test_a_learned_topology_is_assigned_anew_at_each_step():
     stay = torch.zeros((), requires_grad=True)
     graphs = LFMMIGraphs(LEXICON, TRANSCRIPTS, topology=Topology(labels=[0], arcs=[(0, 0, stay)]))
     before = graphs.denominator.weight.detach()
     with torch.no_grad():
         stay -= 1
+    with pytest.raises(InputError, match="has changed since"):
+        graphs.numerator(TRANSCRIPTS[0])
+    graphs.topology = Topology(labels=[0], arcs=[(0, 0, stay)])
     assert graphs.denominator.weight.requires_grad
     assert (graphs.denominator.weight - before).min() == -1
 

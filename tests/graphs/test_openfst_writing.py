@@ -65,9 +65,7 @@ def test_tables_and_learned_weights_are_written(tmp_path):
     assert arcs_of(found) == arcs_of(NAMED)
     assert (found.symbols, found.output_symbols) == (NAMED.symbols, NAMED.output_symbols)
     assert found.symbols.epsilon == "-"
-    weight = torch.nn.Parameter(torch.zeros(1))
-    learned = LOOP.replace(weight=weight)
-    weight.data -= 2
+    learned = LOOP.replace(weight=torch.nn.Parameter(torch.full((1,), -2.0)))
     write_fst(learned, tmp_path / "g")
     assert read_fst(tmp_path / "g").weight.tolist() == [-2]
 

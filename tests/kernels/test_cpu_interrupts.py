@@ -5,7 +5,6 @@ import signal
 import threading
 import time
 
-import numpy as np
 import pytest
 import torch
 
@@ -58,7 +57,9 @@ def interrupted(monkeypatch, query, *, when, send=ctrl_c):
     watcher = threading.Thread(target=watch)
     with monkeypatch.context() as patch:
         patch.setattr(threads, "run", watched)
-        patch.setattr(driver, "run", lambda *a, **k: requests.append(a[3]) or run(*a, **k))
+        patch.setattr(
+            driver, "run", lambda *a: a[3].total.fill(0) or requests.append(a[3]) or run(*a)
+        )
         watcher.start()
         try:
             with pytest.raises(KeyboardInterrupt):
@@ -93,7 +94,7 @@ def test_a_forward_sweep_stops_and_the_next_call_works(
         when=lambda _: time.sleep(0.02) or True,
         send=send,
     )
-    assert (request.total == -np.inf).all()
+    assert not request.total.any()
     assert torch.equal(total_score(short, graph, **options), expected)
 
 
@@ -113,13 +114,13 @@ def test_a_trace_back_stops(monkeypatch, thread_count):
     request = interrupted(
         monkeypatch,
         lambda: best_path(scores, graph),
-        when=lambda request: request.path[1].arcs[0, -1] >= 0,
+        when=lambda request: request.trace.arcs[0, -1] >= 0,
     )
-    assert request.path[1].arcs[0, 0] == -1
+    assert request.trace.arcs[0, 0] == -1
 
 
 def test_a_pick_stops_on_every_thread(monkeypatch, thread_count):
-    begun, ended, pick_tile = [], [], picks.pick_tile
+    begun, ended, pick_tile = [], [], picks.pick_tile[False, 2]
     logits = torch.zeros(1, 1, 3, 2**16, dtype=torch.float16).expand(1, 2000, -1, -1)
 
     def counted(tile, *rest):
@@ -131,7 +132,7 @@ def test_a_pick_stops_on_every_thread(monkeypatch, thread_count):
         finally:
             ended.append(tile.begin)
 
-    monkeypatch.setattr(picks, "pick_tile", counted)
+    monkeypatch.setattr(picks, "pick_tile", {(False, 2): counted})
     with pytest.raises(KeyboardInterrupt):
         rnnt_loss(logits, torch.tensor([[1, 2]]), [2000], [2], blank=0)
     seen = len(begun)

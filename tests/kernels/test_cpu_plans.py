@@ -15,10 +15,8 @@ from tests.support.random_graphs import random_batch
 @pytest.fixture
 def plans(monkeypatch):
     """Lists the plan of each sweep."""
-    used, scratch = [], driver.make_scratch
-    monkeypatch.setattr(
-        driver, "make_scratch", lambda own, *rest: used.append(own) or scratch(own, *rest)
-    )
+    used, plan_of = [], driver.plan_of
+    monkeypatch.setattr(driver, "plan_of", lambda *given: used.append(plan_of(*given)) or used[-1])
     return used
 
 

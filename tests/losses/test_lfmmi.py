@@ -7,6 +7,7 @@ import torch
 
 from lattice import Graph, GraphBatch, InputError, Leaky, posteriors, total_score
 from lattice.graphs import read_fst
+from lattice.graphs.layouts.sparse import Sparse
 from lattice.losses import LFMMILoss, lfmmi_loss
 from tests.support.backends import assert_accurate, on, running_on, value_and_gradient
 from tests.support.losses import LFMMI
@@ -116,7 +117,7 @@ def test_the_wsj_graphs_take_the_tuned_path(data):
     found = value_and_gradient("cpu", module, scores, *batch)
     formats = {
         key.numbers.__name__.rpartition(".")[2]
-        for key in den._memo["batch"]._arcs_memo
+        for key in den._plain.arcs_cache[(Sparse, "own"), scores.device][0][1]
         if isinstance(key, ModuleType)
     }
     assert formats == {"scaled"}

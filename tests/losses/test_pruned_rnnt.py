@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from lattice import InputError
+from lattice.kernels.reference import sums
 from lattice.losses import (
     PrunedRNNTLoss,
     SimpleRNNTLoss,
@@ -15,7 +16,6 @@ from lattice.losses import (
     rnnt_loss,
     simple_rnnt_loss,
 )
-from lattice.losses.transducer import additive_plain
 from tests.support.backends import BACKENDS, IS_EMULATED, assert_accurate, running_on
 from tests.support.paths import enumerated_transducer
 from tests.support.sampling import FULL, combinations
@@ -102,7 +102,7 @@ def test_simple_options_match_enumerated_paths(variant, lm_only_scale, delay_pen
 @pytest.mark.parametrize("gap", [100, 280, 320, 800, 1e4])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_am_and_lm_that_peak_far_apart(gap, dtype, monkeypatch):
-    monkeypatch.setattr(additive_plain, "_CHUNK", 20)
+    monkeypatch.setattr(sums, "_CHUNK", 20)
     am, lm = pair(dtype)
     am[:, 1:, 1] += gap
     lm[:, :3, 2] += gap

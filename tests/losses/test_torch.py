@@ -13,7 +13,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lattice
 from lattice import Graph, GraphBatch, InputError, Leaky
-from lattice.losses import CTCLoss, GaussianCTCLoss, LFMMILoss, RNNTLoss, ctc_loss, rnnt_loss
+from lattice.compat.torchcrf import CRF
+from lattice.losses import (
+    CTCLoss,
+    GaussianCTCLoss,
+    LFMMILoss,
+    RNNTLoss,
+    ctc_loss,
+    rnnt_loss,
+    simple_rnnt_loss,
+)
 from tests.support.backends import running_on, value_and_gradient
 from tests.support.losses import CLASSES, CTC, LFMMI, LOSSES, RNNT
 from tests.support.random_graphs import random_batch
@@ -124,9 +133,9 @@ def test_queries_compile_and_follow_the_back_end(compiled, query):
 def test_every_question_compiles_with_learned_weights(compiled, container):
     graphs = random_batch("sparse", 2, 5, 3, by_state=False)
     weight = graphs[0].weight.requires_grad_()
-    fixed, graphs = container(graphs), container([graphs[0].replace(weight=weight), graphs[1]])
+    fixed, constant = container(graphs), graphs
 
-    def answers(x):
+    def answers(x, graphs):
         path = lattice.best_path(x, graphs)
         means = lattice.entropy(x, graphs) + lattice.expected_cost(x, x.sin(), graphs)
         shares = lattice.posteriors(x, graphs).square().sum((1, 2))
@@ -145,7 +154,7 @@ def test_every_question_compiles_with_learned_weights(compiled, container):
 
     def results(function, x):
         torch.manual_seed(0)
-        value = function(x)
+        value = function(x, container([constant[0].replace(weight=weight), constant[1]]))
         return value, torch.autograd.grad(value.sum(), (x, weight))
 
     function = compiled(answers, backend="aot_eager")
@@ -154,6 +163,10 @@ def test_every_question_compiles_with_learned_weights(compiled, container):
             weight.normal_()
         scores = torch.randn(2, steps, 3, requires_grad=True)
         torch.testing.assert_close(results(function, scores), results(answers, scores))
+
+
+def pruned_step(am, lm):
+    simple_rnnt_loss(am, lm, [[1]], [2], [1], window=2)[0].backward()
 
 
 class Recorder(TorchDispatchMode):
@@ -186,11 +199,13 @@ def test_opcheck(backend):
             lattice.arc_counts(
                 torch.randn(2, 3, 3, device=device), graphs, semiring=lattice.Tropical()
             )
-        assert len(recorder.calls) == (22 if backend == "triton" else 19)
+            pruned_step(*(torch.randn(1, 2, 3, device=device).requires_grad_() for _ in range(2)))
+            CRF(3).to(device)(torch.randn(2, 1, 3, device=device), torch.ones(2, 1).long())
+        assert len(recorder.calls) == 23
         for op, args in recorder.calls.items():
             plain = [arg.detach() if torch.is_tensor(arg) else arg for arg in args]
             torch.library.opcheck(op, tuple(plain))
-            if op.name() in ("lattice::posteriors", "lattice::pick", "lattice::clamp_finite"):
+            if op.name() in ("lattice::totals", "lattice::pick", "lattice::clamp_finite"):
                 plain[0].requires_grad_()
                 torch.library.opcheck(op, tuple(plain), test_utils="test_autograd_registration")
 
@@ -345,7 +360,7 @@ def test_calls_from_several_threads(set_threads):
 
 
 def test_a_back_end_is_chosen_for_one_thread_and_kept_for_the_backward_pass():
-    from lattice.engine.backends import backend_for
+    from lattice.engine.call import backend_for
 
     arguments = problem(RNNT())
     scores = arguments[0].clone().requires_grad_()

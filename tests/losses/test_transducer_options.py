@@ -8,7 +8,7 @@ import torch
 
 from lattice import InputError, losses
 from lattice.align import rnnt_align
-from lattice.engine import picks_apart
+from lattice.engine import picks
 from tests.support.backends import assert_accurate, value_and_gradient
 from tests.support.paths import enumerated_transducer
 from tests.support.transducers import hat_log_probs
@@ -47,7 +47,7 @@ def hat_losses(logits, blank, kind, **options):
 )
 def test_hat_for_any_blank_however_far_from_the_labels(kind, blank, variant, offset, monkeypatch):
     """Shifting all the labels' logits changes nothing, though a full softmax would lose them."""
-    monkeypatch.setattr(picks_apart, "_CPU_TILE", 100)
+    monkeypatch.setattr(picks, "_CPU_TILE", 100)
     logits = torch.randn(4, 4, 3, 11) * 3
     logits[..., torch.arange(11) != blank % 11] -= offset
     logits[0, 1, 1, blank], logits[3, 1, 0, blank] = -math.inf, 60

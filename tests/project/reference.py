@@ -7,13 +7,15 @@ import re
 import textwrap
 from pathlib import Path
 
+from lattice.semirings import Semiring
 from tests.releases.samples import public
 
 PAGE = Path(__file__).parents[2] / "docs/reference.md"
 INTRODUCTION = """# Reference
 
 Every public name, from its docstring. `make reference` writes this page. The
-[glossary](glossary.md) explains the words, and the letters in shapes.
+[glossary](glossary.md) explains the words, and the letters in shapes. The examples assume
+`import lattice, torch`, and the names of their own module.
 """
 
 
@@ -21,7 +23,7 @@ def entries():
     """Yield the full name and the value of each public name, and of each one's own members."""
     for name, value in public():
         yield name, value
-        is_semiring = value.__module__ == "lattice.semirings"
+        is_semiring = isinstance(value, type) and issubclass(value, Semiring)
         for member, each in vars(value).items() if isinstance(value, type) else []:
             is_method = inspect.isroutine(each) or isinstance(each, property)
             is_attribute = isinstance(each, functools.cached_property) and not each.__doc__

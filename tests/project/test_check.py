@@ -5,7 +5,7 @@ import torch
 
 from lattice.__main__ import main
 from lattice.commands import check
-from lattice.engine.backends import backend_for
+from lattice.engine.call import backend_for
 
 
 @pytest.fixture

@@ -1,17 +1,19 @@
 """All code in the README, the docs and the docstrings runs."""
 
 import doctest
-import importlib
 import re
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+import lattice
 from tests.project import reference
 from tests.releases.samples import public
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -31,9 +33,18 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
 
 
-@pytest.mark.parametrize("module", sorted({value.__module__ for _, value in public()}))
-def test_docstring_examples(module):
-    assert doctest.testmod(importlib.import_module(module)).failed == 0
+@pytest.mark.parametrize("name", dict(reference.entries()))
+def test_docstring_examples(name):
+    """They see torch and the public names."""
+    value = dict(reference.entries())[name]
+    own = vars(
+        sys.modules[
+            dict(public())[name if name in dict(public()) else name.rpartition(".")[0]].__module__
+        ]
+    )
+    names = {**vars(lattice), **own, "torch": torch, "lattice": lattice}
+    example = doctest.DocTestParser().get_doctest(reference.docstring(value), names, name, None, 0)
+    assert doctest.DocTestRunner().run(example).failed == 0
 
 
 def test_every_public_name_and_member_has_a_docstring_of_its_own():

@@ -10,8 +10,11 @@ from pathlib import Path
 
 import pytest
 
-import lattice
 from lattice import _torch
+from lattice.engine.backends import kernels
+from lattice.kernels.interface.jobs import Jobs
+from lattice.kernels.interface.sweeps import Backend
+from tests.support.backends import HAS_TRITON
 
 ROOT = Path(__file__).parents[2]
 LAYERS = (
@@ -127,18 +130,48 @@ def test_a_missing_private_name_gives_its_fallback_or_a_clear_error(monkeypatch)
     assert _torch.MISSING == ["_C._gone"] * 2
 
 
-def test_losses_reach_the_sweeps_only_through_the_public_queries():
-    inner = {"sweeps", "sweeper", "call", "expectations", "gradients"}
-    for layer, path, nodes in sources():
-        for imported in imports(nodes) if layer in ("losses", "align", "compat") else []:
-            assert imported[:2] != ["lattice", "engine"] or imported[2] not in inner, path
-            if imported[:2] == ["lattice", "queries"]:
-                assert imported[2] in lattice.__all__, path
+def back_end_knowledge(nodes):
+    """Return whatever lets `nodes` tell which back end runs, or reach one past the engine."""
+    inner = {"backends", "prepared", "gradients", "cpu", "triton", "reference"}
+    found = {".".join(each) for each in imports(nodes) if inner & set(each[2:3])}
+    for node in nodes:
+        words = {getattr(node, field, None) for field in ("id", "attr", "name", "value")}
+        found |= {each for each in words if re.fullmatch(r"\w*backend\w*|triton", str(each))}
+    return found - {"lattice.engine.backends.searcher"}
 
 
-def test_kernels_ask_for_no_semiring_outside_their_formats():
+def test_nothing_above_the_engine_knows_its_back_end():
+    above = LAYERS[LAYERS.index("queries") : LAYERS.index("_moved")]
+    found = {path: back_end_knowledge(nodes) for layer, path, nodes in sources() if layer in above}
+    assert len(found) > 40
+    assert {path: names for path, names in found.items() if names} == {}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "if backend_for(scores) == name: pass",
+        "if query.call.backend == name: pass",
+        "from lattice.engine.call import backend_for as which",
+        "from lattice.engine import backends",
+        "from lattice.kernels.cpu.search import records",
+        "import lattice.kernels.triton",
+        "is_fused = name == 'triton'",
+    ],
+)
+def test_knowing_the_back_end_is_seen(line):
+    assert back_end_knowledge(list(ast.walk(ast.parse(line))))
+
+
+def test_every_back_end_has_the_whole_interface():
+    wanted = {name for each in (Backend, Jobs) for name in vars(each) if name[0] != "_"}
+    for name in ["reference", "cpu"] + ["triton"] * HAS_TRITON:
+        assert wanted - set(vars(kernels(name))) == set()
+
+
+def test_kernels_ask_for_no_semiring_outside_their_formats_and_tables():
     for layer, path, nodes in sources():
-        if layer == "kernels" and "formats" not in path.parts:
+        if layer == "kernels" and "formats" not in path.parts and path.name != "__init__.py":
             named = {each[2] for each in imports(nodes) if each[:2] == ["lattice", "semirings"]}
             assert named <= {"Semiring", "Selective"}, path
 
@@ -146,7 +179,9 @@ def test_kernels_ask_for_no_semiring_outside_their_formats():
 def test_no_kernel_names_a_loss():
     for path in (ROOT / "kernels").rglob("*.py"):
         names = re.findall(r"\b(?:id|name|arg|attr)='(\w+)'", ast.dump(ast.parse(path.read_text())))
-        assert not [name for name in names if re.search("ctc|rnnt|mmi", name.lower())], path
+        assert not [name for name in names if re.search(r"ctc|rnnt|(\b|_|lf)mmi", name.lower())], (
+            path
+        )
 
 
 def test_importing_loads_no_compiler():

@@ -151,7 +151,6 @@ def _answer(sample):
         "BestPath": lambda: torch.tensor([each for row in sample.output_labels for each in row]),
         "LanguageModel": lambda: torch.tensor(sample.score("yes no no so"), dtype=torch.float64),
         "Decoder": decoded,
-        "_CTCDecoder": decoded,
         "Hypothesis": lambda: scores.new_tensor([*sample.confidences, *sum(sample.spans, ())]),
         "ChainGraph": lambda: pychain.ChainLoss(sample)(scores, lengths[0], lines),
         "ChainGraphBatch": lambda: pychain.ChainFunction.apply(scores, lengths[0], sample),

@@ -3,7 +3,7 @@
 import numpy as np
 
 from lattice import Graph
-from lattice.graphs.core import elimination, epsilon
+from lattice.graphs.epsilon import elimination, folding
 
 CLASSES = 3
 
@@ -13,12 +13,12 @@ def force_hubs(monkeypatch, saving):
 
     With 0.3, hubs that cost more than they save are taken out again.
     """
-    monkeypatch.setattr(epsilon, "_SMALL", -1)
-    monkeypatch.setattr(epsilon, "_SMALL_GROWTH", -1)
+    monkeypatch.setattr(folding, "_SMALL", -1)
+    monkeypatch.setattr(folding, "_SMALL_GROWTH", -1)
     monkeypatch.setattr(elimination, "_LEAST_SAVING", saving)
     monkeypatch.setattr(elimination, "_MOST_JOINED", 4)
     if saving != 0.3:
-        monkeypatch.setattr(epsilon, "joined_at_hubs", lambda *_: None)
+        monkeypatch.setattr(folding, "joined_at_hubs", lambda *_: None)
 
 
 def random_graph(seed, *, cycles, whole=False, states=6, real=9, epsilons=8):

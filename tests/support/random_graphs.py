@@ -3,7 +3,7 @@
 import numpy as np
 
 from lattice import Graph, GraphBatch
-from lattice.graphs.batch import compiled_of
+from tests.support.layouts import compiled_of
 
 LAYOUTS = ("band", "neighbours", "shared band", "sparse", "shared")
 """A band of any offsets, one of the offsets 0 to 2, one band for all, and the two other layouts."""
@@ -43,7 +43,7 @@ def random_batch(layout, size, states, classes, *, by_state, seed=0, degree=2.0)
         least = 3 if offsets is None else 1
         sizes = [max(states - at * (states // 8 + 1), least) for at in range(size)]
         graphs = [random_graph(rng, each, classes, **options) for each in sizes]
-    batch = compiled_of(GraphBatch(graphs))
-    assert batch.layout == ("band" if offsets else layout)
-    assert batch.tensors.arcs.by_state == by_state or states < 3
+    arcs = compiled_of(GraphBatch(graphs)).tensors.arcs
+    assert arcs.name == ("band" if offsets else layout)
+    assert arcs.by_state == by_state or states < 3
     return graphs

@@ -10,7 +10,7 @@ from lattice._checks import flag
 from lattice.errors import InputError, warn
 from lattice.graphs.core.building import untraced
 from lattice.graphs.graph import Graph, builds_graph, require_graph
-from lattice.graphs.io.decoding import TextDecoder
+from lattice.graphs.io.charsets import TextDecoder
 from lattice.graphs.io.openfst import binary, tables
 from lattice.graphs.io.openfst import text as text_form
 from lattice.graphs.io.openfst.fst import Fst, from_graph, read_label_map, to_graph
@@ -106,7 +106,7 @@ def write_fst(
     require_path(path)
     if arc_type not in _ARC_TYPES:
         raise InputError(f"arc_type is {arc_type!r}, but must be one of {', '.join(_ARC_TYPES)}")
-    if graph._leak is not None:
+    if graph._plain.leak is not None:
         warn(
             f"{os.fspath(path)} will not hold the graph's own leak, as OpenFst has no place for "
             "it: restore it with replace(leak=...), or drop it first with replace(leak=None)"

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import FloatArray, IntArray
-from lattice.graphs.io.decoding import TextDecoder
+from lattice.graphs.io.charsets import TextDecoder
 from lattice.graphs.io.openfst import tables
 from lattice.graphs.io.openfst.fst import Fst
 from lattice.graphs.io.openfst.reader import Reader, string_bytes

@@ -70,7 +70,7 @@ def _map(labels: IntArray, label_map: Mapping[int, Any]) -> IntArray:
 def from_graph(graph: Graph) -> Fst:
     """Return the graph with one start state at most, and its arcs sorted by `src`."""
     src, dst, label, weight, start, final = graph._arcs
-    outputs, output_symbols = graph._output_labels, graph.output_symbols
+    outputs, output_symbols = graph._plain.output_labels, graph.output_symbols
     if outputs is None:
         outputs, output_symbols = label, graph.symbols
     starts = np.flatnonzero(start > -np.inf)

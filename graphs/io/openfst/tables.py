@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import LARGEST_INDEX
-from lattice.graphs.io.decoding import TextDecoder
+from lattice.graphs.io.charsets import TextDecoder
 from lattice.graphs.io.openfst.fields import Line, index
 from lattice.graphs.io.openfst.reader import Reader, string_bytes
 from lattice.graphs.symbols import SymbolTable

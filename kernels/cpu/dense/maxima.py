@@ -1,4 +1,4 @@
-"""The back end's sweeps for the dense layout in `Tropical`. See `Backend` for what each returns.
+"""The back end's sweeps for the dense layout in `Tropical`. See `Sweeps` for what each returns.
 
 Alpha is float64 logs, with `+inf` for NaN, and a step is a product with maxima for its sums.
 """
@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from lattice.graphs.layouts.incoming import Incoming
-from lattice.kernels.cpu import threads
-from lattice.kernels.cpu.arrays import Array, aligned, packed
+from lattice.graphs.layouts.layout import Incoming
+from lattice.kernels.cpu import paths, threads
+from lattice.kernels.cpu.arrays import Array, aligned
 from lattice.kernels.cpu.dense.logs import times
 from lattice.kernels.cpu.dense.matrix import pack_weights
 from lattice.kernels.cpu.dense.product import Rows, multiply
@@ -26,19 +26,14 @@ from lattice.kernels.cpu.dense.task import (
     read_frame,
     run_in_groups,
 )
-from lattice.kernels.cpu.jit import inline, kernel
+from lattice.kernels.cpu.formats import FORMATS
+from lattice.kernels.cpu.jit import Launcher, inline, kernel
 from lattice.kernels.cpu.simd.memory import load, read, store, take_ticket
-from lattice.kernels.interface import Backtrace, Sweep
-
-
-class _Trace(NamedTuple):
-    """`Incoming`, and the `Backtrace` to fill. They are empty if no path is wanted."""
-
-    first_arc: Array
-    src: Array
-    weight: Array
-    arcs: Array  # [B, T], -1 at first
-    first: Array  # [B], likewise
+from lattice.kernels.cpu.sweep.driver import NO_TRACE
+from lattice.kernels.cpu.sweep.task import TraceTask
+from lattice.kernels.cpu.sweep.trace import Tracer
+from lattice.kernels.cpu.sweep.variants import variant_for
+from lattice.kernels.interface.sweeps import Backtrace, Sweep
 
 
 class _Scratch(NamedTuple):
@@ -53,8 +48,8 @@ class _Scratch(NamedTuple):
     frame: Array  # [P]
 
 
-_NONE = np.zeros((0, 0), np.int64)
-_NO_TRACE = _Trace(_NONE, _NONE, np.zeros((0, 0)), _NONE, _NONE.ravel())
+_step_back = variant_for(FORMATS["tropical"], "band", True).step_back
+"""As on a band, a row holds one sequence's states in their own order."""
 
 
 def total(sweep: Sweep) -> torch.Tensor:
@@ -73,21 +68,15 @@ def row_bytes(sweep: Sweep) -> int:
     return 8 * padded(sweep.start.shape[1])
 
 
-def best_path(sweep: Sweep, incoming: Incoming, budget: float) -> Backtrace:
-    size, steps, _ = sweep.scores.shape
-    trace = _Trace(
-        first_arc=packed(incoming.first),
-        src=packed(incoming.src),
-        weight=packed(incoming.weight),
-        arcs=np.full((size, steps), -1),
-        first=np.full(size, -1),
+def best_path(sweep: Sweep, incoming: Incoming | None, budget: float) -> Backtrace:
+    trace, fields = paths.make_trace(sweep, incoming)
+    return paths.read_out(
+        _run(make_task(sweep), trace, budget / row_bytes(sweep)).total, trace, fields
     )
-    task = _run(make_task(sweep), trace, budget / row_bytes(sweep))
-    return Backtrace(*map(torch.from_numpy, (task.total, trace.arcs, trace.first)))
 
 
-def _run(task: Task, trace: _Trace = _NO_TRACE, affordable_rows: float = math.inf) -> Task:
-    states, keeps_rows = task.weight.shape[1], trace is not _NO_TRACE
+def _run(task: Task, trace: TraceTask = NO_TRACE, affordable_rows: float = math.inf) -> Task:
+    states, keeps_rows = task.weight.shape[1], trace is not NO_TRACE
     width, kept = padded(states), int(task.lengths[task.order[0]]) + 1 if keeps_rows else 2
 
     def work(counter: Array, group: int) -> None:
@@ -100,14 +89,15 @@ def _run(task: Task, trace: _Trace = _NO_TRACE, affordable_rows: float = math.in
             alpha=aligned(1, group * kept * width, np.float64)[0],
             frame=np.empty(width),
         )
-        _work_on_groups(task, trace, scratch)
+        _work_on_groups[task.scores.itemsize](task, trace, scratch)
 
     run_in_groups(task, work, affordable_rows / kept)
     return task
 
 
+@Launcher
 @kernel
-def _work_on_groups(task: Task, trace: _Trace, scratch: _Scratch) -> None:
+def _work_on_groups(task: Task, trace: TraceTask, scratch: _Scratch) -> None:
     prepared = -1
     while True:
         ticket = take_ticket(scratch.counter)
@@ -121,7 +111,7 @@ def _work_on_groups(task: Task, trace: _Trace, scratch: _Scratch) -> None:
 
 
 @inline
-def _forward(task: Task, trace: _Trace, scratch: _Scratch, sequences: Array) -> None:
+def _forward(task: Task, trace: TraceTask, scratch: _Scratch, sequences: Array) -> None:
     states, width, running = task.weight.shape[1], len(scratch.frame), len(sequences)
     stride = scratch.kept * width
     for step in range(task.lengths[sequences[0]] + 1):
@@ -176,24 +166,15 @@ def _end(task: Task, scratch: _Scratch, sequence: int, at: int) -> int:
 
 @inline
 def _trace_back(
-    task: Task, trace: _Trace, scratch: _Scratch, sequence: int, at: int, state: int
+    task: Task, trace: TraceTask, scratch: _Scratch, sequence: int, at: int, state: int
 ) -> None:
     """Walk back from `state`, in the last row at `at`, along the first best arcs."""
-    graph, labels = own(trace.src, sequence), own(task.label, sequence)
+    begin = sequence * task.batch_stride
+    tracer = Tracer(trace, sequence, own(trace.src, sequence), task.scores, begin, task.step_stride)
     for step in range(task.lengths[sequence] - 1, -1, -1):
         at -= len(scratch.frame)
-        frame = sequence * task.batch_stride + step * task.step_stride
-        score = read(task.scores, frame + task.label[labels, state] * task.class_stride)
-        top, best = -math.inf, -1
-        for arc in range(trace.first_arc[graph, state], trace.first_arc[graph, state + 1]):
-            value = (
-                read(scratch.alpha, at + trace.src[graph, arc]) + trace.weight[graph, arc]
-            ) + score
-            if value > top:
-                top, best = value, arc
-        if best < 0:  # The scores have changed under the sweep.
-            return
-        trace.arcs[sequence, step], state = best, trace.src[graph, best]
+        if state >= 0:  # There is no arc only if the scores have changed under the sweep.
+            state = _step_back(tracer, step, state, scratch.alpha, at)
     trace.first[sequence] = state
 
 

@@ -1,4 +1,4 @@
-"""The back end's sweeps for the dense layout in `Log`. See `Backend` for what each returns."""
+"""The back end's sweeps for the dense layout in `Log`. See `Sweeps` for what each returns."""
 
 import math
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from lattice.kernels.cpu import simd, threads
-from lattice.kernels.cpu.arrays import Array, aligned, packed, zeros
+from lattice.kernels.cpu.arrays import Array, aligned, filled, packed, zeros
 from lattice.kernels.cpu.dense.backward import backward
 from lattice.kernels.cpu.dense.counts import block_size
 from lattice.kernels.cpu.dense.forward import forward
@@ -21,9 +21,10 @@ from lattice.kernels.cpu.dense.task import (
     padded,
     run_in_groups,
 )
-from lattice.kernels.cpu.jit import kernel
+from lattice.kernels.cpu.jit import Launcher, kernel
+from lattice.kernels.cpu.picks import logits
 from lattice.kernels.cpu.simd.memory import take_ticket
-from lattice.kernels.interface import Posteriors, Sweep
+from lattice.kernels.interface.sweeps import Normalised, Posteriors, Sweep
 
 
 def total(sweep: Sweep) -> torch.Tensor:
@@ -46,14 +47,14 @@ def row_bytes(sweep: Sweep) -> int:
 def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Posteriors:
     task, (size, steps, classes) = make_task(sweep), sweep.scores.shape
     _, states, entered = task.weight.shape
-    place, columns = task.label, np.zeros((size, 0), np.int64)
+    place, columns = task.label, None
     if width < classes:
         place, columns = _narrowed(task.label, width, size)
     values = zeros((size, steps, width), sweep.scores.dtype)
     shares = Shares(
         posteriors=values.numpy(),
         place=place,
-        beta=np.full((size * with_beta, states), -np.inf),
+        beta=filled((size * with_beta, states), -np.inf, np.float64),
         counts=np.zeros((size * sweep.counts, states * (2 + entered))),
     )
     _run(task, shares, budget / row_bytes(sweep))
@@ -66,11 +67,17 @@ def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Post
     return Posteriors(
         total=torch.from_numpy(task.total),
         values=values,
-        columns=torch.from_numpy(columns),
+        columns=None if columns is None else torch.from_numpy(columns),
         beta=beta,
         counts=None if all_counts is None else all_counts[:, 2 * states :],
         all_counts=all_counts,
     )
+
+
+def normalise(sweep: Sweep, width: int, reserve: bool) -> Normalised:
+    """The scores keep all columns, as `posteriors` finds those in use by itself."""
+    padded, shifts, normalisers = logits.normalise(sweep, None, False)
+    return sweep._replace(scores=padded.scores[:, :, : sweep.classes]), shifts, normalisers
 
 
 def _narrowed(label: Array, width: int, size: int) -> tuple[Array, Array]:
@@ -122,11 +129,12 @@ def _run(task: Task, shares: Shares, affordable_rows: float) -> None:
             block=block,
             single_block=block.view(np.float32),
         )
-        _work_on_groups(task, shares, scratch)
+        _work_on_groups[task.scores.itemsize](task, shares, scratch)
 
     run_in_groups(task, work, affordable_rows / kept)
 
 
+@Launcher
 @kernel
 def _work_on_groups(task: Task, shares: Shares, scratch: Scratch) -> None:
     mode = simd.set_float_mode(simd.NO_DENORMALS)

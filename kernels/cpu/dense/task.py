@@ -9,10 +9,10 @@ import torch
 
 from lattice.graphs.layouts.dense import Dense
 from lattice.kernels.cpu import simd, threads
-from lattice.kernels.cpu.arrays import Array, flat, packed
+from lattice.kernels.cpu.arrays import Array, filled, flat, packed
 from lattice.kernels.cpu.jit import has_feature, inline
 from lattice.kernels.cpu.simd.memory import load, load_part, read, store, write
-from lattice.kernels.interface import Sweep
+from lattice.kernels.interface.sweeps import Sweep
 
 LANES = 4
 REGISTER = 8 if has_feature("avx512f") else 4
@@ -92,16 +92,18 @@ def make_task(sweep: Sweep, *, alphas: bool = False, last_alpha: bool = False) -
     assert isinstance(arcs, Dense)
     (size, steps, classes), states = scores.shape, sweep.start.shape[1]
     batch_stride, step_stride, class_stride = scores.stride()
-    label = packed(arcs.label)
-    label = np.where((label >= 0) & (label < classes), label, -1)
-    lengths = np.minimum(np.maximum(packed(sweep.lengths), 0), steps)
+    label, lengths = packed(arcs.label), np.minimum(np.maximum(packed(sweep.lengths), 0), steps)
+    is_direct = label.shape[1] <= classes and label.tolist() == [[*range(label.shape[1])]] * len(
+        label
+    )
+    label = label if is_direct else np.where((label >= 0) & (label < classes), label, -1)
     return Task(
         scores=flat(scores),
         batch_stride=batch_stride,
         step_stride=step_stride,
         class_stride=class_stride,
         label=label,
-        is_direct=class_stride == 1 and bool((label == np.arange(label.shape[1])).all()),
+        is_direct=is_direct and class_stride == 1,
         precise=sweep.precise,
         weight=packed(arcs.weight),
         start=packed(sweep.start),
@@ -109,7 +111,7 @@ def make_task(sweep: Sweep, *, alphas: bool = False, last_alpha: bool = False) -
         lengths=lengths,
         order=(-lengths).argsort(kind="stable"),
         total=np.empty(size),
-        alphas=np.full((size * alphas, steps + 1, states), -np.inf),
+        alphas=filled((size * alphas, steps + 1, states), -np.inf, np.float64),
         last_alpha=np.empty((size * last_alpha, states)),
     )
 

@@ -1,13 +1,13 @@
 """The number formats: how a sweep stores a semiring's values and computes with them.
 
-Each module here is one format, and says which sweeps it serves. A *value* is one vector's worth of
+Each module here is one format, and says which semirings it serves. A *value* is one vector of
 numbers. *Storage* is a tuple of flat arrays. Functions of values are compiled, and marked `inline`.
 
 Every format defines:
 
 | Name | Meaning |
 |---|---|
-| `serves(sweep)` | Whether it can compute this `Sweep`. Match the semiring with `isinstance` |
+| `SEMIRINGS` | Those that it serves |
 | `LANES`, `DTYPE`, `PARTS` | A value is `PARTS` vectors of `LANES` numbers of `DTYPE` |
 | `load`, `store`, `gather`, `broadcast` | Move a value to or from storage |
 | `select`, `shifted_up`, `shifted_down` | Rearrange lanes |
@@ -24,7 +24,7 @@ what a format may leave out. The rest depends on what the format serves:
 | Quicker rows of logs | `to_logs`, which converts all lanes | `split.py` |
 | A `Direction` | `directed`, and a complex `LOG` | `dual.py` |
 | Steps in plain float64 | `PLAIN_PARTS`, and the functions named with "plain" | `split.py` |
-| A first try that may fail | `EXACT = False`, `is_accurate` | `scaled.py` |
+| A first try that may fail | `EXACT = False`, `tries`, `is_accurate` | `scaled.py` |
 """
 
 import functools
@@ -32,7 +32,8 @@ from types import ModuleType
 
 from lattice.kernels.cpu.formats import _defaults, _single
 from lattice.kernels.cpu.jit import specialise
-from lattice.kernels.interface import Sweep, formats_in
+from lattice.kernels.interface import formats_in
+from lattice.semirings import Semiring
 
 
 def _with_defaults(numbers: ModuleType) -> ModuleType:
@@ -42,20 +43,16 @@ def _with_defaults(numbers: ModuleType) -> ModuleType:
 
 
 FORMATS = {name: _with_defaults(module) for name, module in formats_in(__name__).items()}
-_EXACT = [numbers for numbers in FORMATS.values() if numbers.EXACT]
-_INEXACT = [numbers for numbers in FORMATS.values() if not numbers.EXACT]
 
 
-def formats_for(sweep: Sweep) -> list[ModuleType]:
-    """Return the formats to try in turn. The last is accurate, whatever the scores are.
-
-    Those before it are faster, but may fail on some sequences.
-    """
-    for exact in _EXACT:
-        if exact.serves(sweep):
-            return [*[numbers for numbers in _INEXACT if numbers.serves(sweep)], exact]
+@functools.cache
+def formats_for(semiring: type[Semiring]) -> tuple[list[ModuleType], ModuleType]:
+    """Return the faster formats, which may fail on some sequences, and the exact one."""
+    serving = [each for each in FORMATS.values() if issubclass(semiring, each.SEMIRINGS)]
+    for exact in [each for each in serving if each.EXACT]:
+        return [each for each in serving if not each.EXACT], exact
     raise NotImplementedError(
-        f"the cpu back end has no number format for {sweep.semiring}: it has {', '.join(FORMATS)}"
+        f"the cpu back end has no number format for {semiring}: it has {', '.join(FORMATS)}"
     )
 
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from lattice.kernels.cpu import simd
 from lattice.kernels.cpu.jit import inline
-from lattice.kernels.interface import Sweep
 
 LANES = 8
 
@@ -17,7 +16,8 @@ EXACT = True
 """Whether every result is accurate. If not, `is_accurate` says which sequences' results are."""
 
 SHARES_A_SCALE = False
-"""Whether a whole row has one scale, which is kept apart as a log."""
+"""Whether a whole row has one scale, which is kept apart as a log. If so, `least_mass(sweep)` is
+the smallest mass of a row that the format can trust, which `log_scale` is given."""
 
 IN_PAIRS = False
 """Whether storage that is gathered from keeps each number's two parts together, in one array."""
@@ -38,11 +38,6 @@ PLAIN_PARTS = 0
 def lanes_for(layout: str, sequences: int) -> int:
     """Return the length of the vectors with which to sweep this many sequences."""
     return LANES
-
-
-def least_mass(sweep: Sweep) -> float:
-    """Return the smallest mass of a row that the format can trust. `log_scale` is given it."""
-    return 0.0
 
 
 @inline

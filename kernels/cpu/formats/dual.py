@@ -17,12 +17,13 @@ from lattice.kernels.cpu.formats.split import Split, plain_exponent, plain_weigh
 from lattice.kernels.cpu.jit import inline
 from lattice.kernels.cpu.simd import memory
 from lattice.kernels.cpu.simd.exponential import power_of_two
-from lattice.kernels.interface import LARGEST_CHANGE, Sweep
+from lattice.kernels.interface.sweeps import LARGEST_CHANGE
 from lattice.semirings import Expectation
 
 __all__ = ["plain_exponent", "plain_weights"]
 
 LANES = 8
+SEMIRINGS = Expectation
 DTYPE = np.float64
 LOG = np.complex128
 PARTS = 3
@@ -36,10 +37,6 @@ class SplitDual(NamedTuple):
     mantissa: Any  # [LANES] float64
     exponent: Any  # [LANES] float64: whole numbers
     change: Any  # [LANES] float64
-
-
-def serves(sweep: Sweep) -> bool:
-    return isinstance(sweep.semiring, Expectation)
 
 
 @inline

@@ -2,7 +2,7 @@
 
 After the leak, every state holds at least `coefficient * leak[state]` of its row's mass. While
 that is far above float32's smallest number, underflow loses nothing. A step where it is not turns
-the scale into NaN, and `launch.py` repeats that sequence in an exact format.
+the scale into NaN, and the driver repeats that sequence in an exact format.
 
 A weight rounds the same way at every step, and so does a constant score. The errors of two groups
 of paths therefore drift apart for as long as little mass passes between them, and that moves the
@@ -15,19 +15,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lattice.graphs.layouts.compiled import CompiledBatch
+from lattice._tensors import kept
+from lattice.graphs.layouts.layout import CompiledBatch
 from lattice.kernels.cpu import simd
 from lattice.kernels.cpu.arrays import Array, packed
 from lattice.kernels.cpu.formats._single import broadcast, gather, load, select, store
 from lattice.kernels.cpu.jit import inline
 from lattice.kernels.cpu.plan.mixing import mixes_quickly
 from lattice.kernels.cpu.simd.exponential import power_of_two, split_exp
-from lattice.kernels.interface import Sweep
+from lattice.kernels.interface.sweeps import Sweep
 from lattice.semirings import Leaky
 
 __all__ = ["broadcast", "gather", "load", "select", "store"]  # It never serves a band.
 
 LANES = 8
+SEMIRINGS = Leaky
 DTYPE = np.float32
 PARTS = 1
 EXACT = False
@@ -53,18 +55,17 @@ class _Ends(NamedTuple):
     dst: Array  # [A] int32
 
 
-def serves(sweep: Sweep) -> bool:
-    if not isinstance(sweep.semiring, Leaky) or sweep.precise or sweep.counts:
-        return False
+def tries(sweep: Sweep) -> bool:
+    """Return whether to sweep in this format first."""
     graphs = sweep.graphs
-    if graphs.layout != "shared" or sweep.semiring.leak <= 0:
+    if sweep.precise or sweep.counts or graphs.leak is None or graphs.tensors.arcs.name != "shared":
         return False
     # A checkpoint's piece has other ends than its graph, and its errors join those of the rest.
     is_whole = sweep.start is graphs.tensors.start and sweep.final is graphs.tensors.final
     is_short = is_whole and sweep.scores.shape[1] <= _MOST_SHORT_STEPS
-    if not (is_short or graphs.remember_for_arcs(_forgets_errors, lambda: _forgets_errors(graphs))):
+    if not (is_short or kept(graphs.arcs_cache, _forgets_errors, lambda: _forgets_errors(graphs))):
         return False
-    return graphs.remember_for_arcs(_is_tame, lambda: _is_tame(graphs)) and least_mass(sweep) > 0
+    return kept(graphs.arcs_cache, _is_tame, lambda: _is_tame(graphs)) and least_mass(sweep) > 0
 
 
 def lanes_for(layout: str, sequences: int) -> int:
@@ -81,36 +82,37 @@ def is_accurate(totals: Array, lengths: Array) -> Array:
 
 def least_mass(sweep: Sweep) -> float:
     """Return the smallest mass of a row at which underflow is harmless, or 0 if there is none."""
-    least_leak = sweep.graphs.remember("least leak", lambda: _least_leak(sweep.graphs))
+    least_leak = kept(sweep.graphs.cache, "least leak", lambda: _least_leak(sweep.graphs))
     floor = min(sweep.semiring.leak, 1.0) * least_leak
     return 1e-27 / floor if floor > 1e-21 else 0.0
 
 
 def _is_tame(graphs: CompiledBatch) -> bool:
     """Return whether the graph has no weight so large that it could overflow."""
-    return bool(packed(graphs.arc_list().weight).max(initial=0) < _LARGEST_WEIGHT)
+    return bool(packed(graphs.tensors.arc_list().weight).max(initial=0) < _LARGEST_WEIGHT)
 
 
 def _forgets_errors(graphs: CompiledBatch) -> bool:
     """Return whether the graph is large, and mixes so quickly that errors do not add up."""
-    if graphs.most_states < _FEWEST_STATES or not _is_tame(graphs):
+    if graphs.tensors.start.shape[1] < _FEWEST_STATES or not _is_tame(graphs):
         return False
-    src, dst, _, weight = (packed(part)[0] for part in graphs.arc_list())
+    src, dst, _, weight = (packed(part)[0] for part in graphs.tensors.arc_list())
     return mixes_quickly(src, dst, weight, graphs.tensors.start.shape[1])
 
 
 def _least_leak(graphs: CompiledBatch) -> float:
     """Return the least leak into any state that can hold mass."""
-    leak, start = packed(graphs.leak())[0], packed(graphs.tensors.start)[0]
+    assert graphs.leak is not None
+    leak, start = packed(graphs.leak)[0], packed(graphs.tensors.start)[0]
     holds_mass = (leak > 0) | (start > -np.inf)
     if not holds_mass.all():
-        src, dst = graphs.remember_for_arcs(_ends, lambda: _ends(graphs))
+        src, dst = kept(graphs.arcs_cache, _ends, lambda: _ends(graphs))
         holds_mass[dst[holds_mass[src]]] = True
     return float(leak[holds_mass].min()) if holds_mass.any() else 0.0
 
 
 def _ends(graphs: CompiledBatch) -> _Ends:
-    src, dst, _, weight = (packed(part)[0] for part in graphs.arc_list())
+    src, dst, _, weight = (packed(part)[0] for part in graphs.tensors.arc_list())
     is_possible = weight > -np.inf
     return _Ends(src[is_possible].astype(np.int32), dst[is_possible].astype(np.int32))
 

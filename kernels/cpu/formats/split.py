@@ -16,10 +16,10 @@ from lattice.kernels.cpu.formats._poison import POISON
 from lattice.kernels.cpu.jit import inline
 from lattice.kernels.cpu.simd import memory
 from lattice.kernels.cpu.simd.exponential import LN2, log_double, power_of_two, rough_log, split_exp
-from lattice.kernels.interface import Sweep
 from lattice.semirings import Leaky, Log
 
 LANES = 8
+SEMIRINGS = (Log, Leaky)
 DTYPE = np.float64
 PARTS = 2
 PLAIN_PARTS = 1
@@ -37,10 +37,6 @@ class Split(NamedTuple):
 
     mantissa: Any  # [LANES] float64
     exponent: Any  # [LANES] float64: whole numbers
-
-
-def serves(sweep: Sweep) -> bool:
-    return isinstance(sweep.semiring, (Log, Leaky))
 
 
 @inline

@@ -17,19 +17,15 @@ from lattice.kernels.cpu.formats._single import (
     store,
 )
 from lattice.kernels.cpu.jit import inline
-from lattice.kernels.interface import Sweep
 from lattice.semirings import Tropical
 
 __all__ = ["broadcast", "gather", "load", "select", "shifted_down", "shifted_up", "store"]
 
 LANES = 8
+SEMIRINGS = Tropical
 DTYPE = np.float64
 PARTS = 1
 TAKES_TILES = True
-
-
-def serves(sweep: Sweep) -> bool:
-    return isinstance(sweep.semiring, Tropical)
 
 
 @inline

@@ -4,5 +4,5 @@
 `kernels.py` works on one tile, `softmax.py` on one node, and `short.py` on several that are short.
 
 A sweep over [B, T, C] logits uses the same tiles and softmax, with each frame as a single node.
-`logits.py` has the two functions of `FusingBackend`, and `frames.py` their kernels.
+`logits.py` has `normalise` and `spread_less_softmax`, and `frames.py` their kernels.
 """

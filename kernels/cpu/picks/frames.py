@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from lattice.kernels.cpu import simd
 from lattice.kernels.cpu.arrays import Array
-from lattice.kernels.cpu.jit import inline, kernel
+from lattice.kernels.cpu.jit import Launcher, inline, kernel
 from lattice.kernels.cpu.picks import softmax
 from lattice.kernels.cpu.picks.softmax import LANES
 from lattice.kernels.cpu.picks.tiles import LogitTile
 from lattice.kernels.cpu.simd import memory
 from lattice.kernels.cpu.simd.memory import read, write
-from lattice.kernels.interface import LARGE_LOGIT
+from lattice.kernels.interface.sweeps import LARGE_LOGIT
 
 
 class Frames(NamedTuple):
@@ -35,6 +35,7 @@ def _locate(tile: LogitTile, frames: Frames, frame: int) -> tuple[int, int, int]
     return (inner, outer, begin) if frames.time_major else (outer, inner, begin)
 
 
+@Launcher
 @kernel
 def normalise_tile(tile: LogitTile, frames: Frames, lengths: Array) -> None:
     """Fill the tile's part of `frames.normalisers`, and of the scores `frames.narrow`."""
@@ -68,6 +69,7 @@ def normalise_tile(tile: LogitTile, frames: Frames, lengths: Array) -> None:
     simd.set_float_mode(mode)
 
 
+@Launcher
 @kernel
 def add_up_shifts(normalisers: Array, shifts: Array) -> None:
     """Fill `shifts` [B] from `normalisers` [B, T, 2]. A product of many sums needs only one log."""
@@ -83,27 +85,26 @@ def add_up_shifts(normalisers: Array, shifts: Array) -> None:
         shifts[sequence] = shift - math.log(product)
 
 
+@Launcher
 @kernel
 def gradient_tile(
-    tile: LogitTile, frames: Frames, origin: int, upstream: Array, out: Array
+    tile: LogitTile, frames: Frames, origin: int, upstream: Array, out: Array, first: int
 ) -> None:
-    """Write the gradient by the tile's logits to `out`, which may be those logits.
+    """Write the gradient by the tile's logits to `out`, from frame `first` on. It may be those.
 
     If all columns are in use, `out` may be their posteriors instead. The posteriors are
     `frames.narrow`, where those of the very first frame would be at `origin`.
     """
     mode = simd.set_float_mode(simd.NO_DENORMALS)
-    logits, classes, columns, posteriors = (
-        tile.logits,
-        frames.classes,
-        frames.columns,
-        frames.narrow,
-    )
+    logits = tile.logits
+    classes = frames.classes
+    columns = frames.columns
+    posteriors = frames.narrow
     width = columns.shape[1]
     for frame in range(tile.begin, tile.end):
         sequence, step, begin = _locate(tile, frames, frame)
         own = origin + sequence * frames.batch_stride + step * frames.step_stride
-        scale, target = read(upstream, sequence), (frame - tile.begin) * classes
+        scale, target = read(upstream, sequence), (frame - first) * classes
         if scale == 0 or _are_zeros(posteriors, own, width if width else classes):
             for at in range(target, target + classes):
                 write(out, at, 0.0)

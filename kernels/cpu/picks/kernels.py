@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from lattice.kernels.cpu import simd
 from lattice.kernels.cpu.arrays import Array
-from lattice.kernels.cpu.jit import inline, kernel
+from lattice.kernels.cpu.jit import Launcher, inline, kernel
 from lattice.kernels.cpu.picks import short, softmax
 from lattice.kernels.cpu.picks.tiles import LogitTile
 from lattice.kernels.cpu.simd import memory
 from lattice.kernels.cpu.simd.exponential import log_double
 from lattice.kernels.cpu.simd.memory import read, write
-from lattice.kernels.interface import TOP_LOGIT
+from lattice.kernels.interface.sweeps import TOP_LOGIT
 
 _MOST_PREFETCHED = 2**16
 """A frame's picks lie along a diagonal, which the processor does not foresee. This many picks of a
@@ -77,6 +77,7 @@ def _place(picks: short.Picks, u: int, k: int) -> int:
     return picks.first + u * picks.position_stride + k * picks.pick_stride
 
 
+@Launcher
 @kernel
 def pick_tile(tile: LogitTile, given: PickArrays, log_mass: Array) -> None:
     """Fill the tile's part of `given.picked` and `given.normalisers`.
@@ -110,6 +111,7 @@ def pick_tile(tile: LogitTile, given: PickArrays, log_mass: Array) -> None:
     simd.set_float_mode(mode)
 
 
+@Launcher
 @kernel
 def unpick_tile(
     tile: LogitTile, given: PickArrays, limits: Array, tiny: float, scratch: Array, out: Array

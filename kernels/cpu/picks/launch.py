@@ -3,19 +3,22 @@
 import numpy as np
 import torch
 
-from lattice.kernels.cpu.arrays import Array, flat, packed, zeros
+from lattice.kernels.cpu.arrays import STORED_AS, Array, as_tensor, filled, packed
 from lattice.kernels.cpu.picks import short
 from lattice.kernels.cpu.picks.kernels import PickArrays, pick_tile, unpick_tile
 from lattice.kernels.cpu.picks.tiles import LogitTile, for_each_tile
-from lattice.kernels.interface import Pick
+from lattice.kernels.interface.sweeps import Pick
+
+_TINY = torch.finfo(torch.float32).tiny, torch.finfo(torch.float64).tiny
 
 
 def pick(logits: torch.Tensor, pick: Pick) -> tuple[torch.Tensor, torch.Tensor]:
-    """See `Backend.pick`."""
-    picked = np.full(pick.picked_shape(logits), -np.inf)
-    normalisers = np.zeros((*logits.shape[:3], 2))
-    picks = _as_arrays(pick, logits.shape[3], picked, normalisers)
-    for_each_tile(logits, lambda tile: pick_tile(tile, picks, np.zeros(logits.shape[2] + 8)))
+    (size, frames, positions, classes), picked = logits.shape, np.empty(pick.picked_shape(logits))
+    picked.fill(-np.inf)
+    normalisers = np.zeros((size, frames, positions, 2))
+    picks = _as_arrays(pick, classes, picked, normalisers)
+    kernel = pick_tile[logits.itemsize > 4, len(picks.each)]
+    for_each_tile(logits, lambda tile: kernel(tile, picks, np.zeros(positions + 8)))
     return torch.from_numpy(picked), torch.from_numpy(normalisers)
 
 
@@ -24,37 +27,26 @@ def unpick(
     pick: Pick,
     normalisers: torch.Tensor,
     gradient: torch.Tensor,
-    limit: torch.Tensor,
+    limit: torch.Tensor | None,
 ) -> torch.Tensor:
-    """See `Backend.unpick`."""
-    result = zeros(logits.shape, logits.dtype)
-    picks = _as_arrays(pick, logits.shape[3], packed(gradient), packed(normalisers))
-    frames, limits = result.flatten(0, 1), packed(limit)
-    tiny = torch.finfo(torch.promote_types(result.dtype, torch.float32)).tiny
+    shape, dtype = logits.shape, logits.dtype
+    result = np.zeros((shape[0] * shape[1], shape[2] * shape[3]), STORED_AS[dtype])
+    picks = _as_arrays(pick, shape[3], packed(gradient), packed(normalisers))
+    limits = filled(shape[0], np.inf, np.float64) if limit is None else packed(limit)
+    kernel, tiny = unpick_tile[dtype.itemsize > 4, len(picks.each)], _TINY[dtype.itemsize > 4]
 
     def work(tile: LogitTile) -> None:
-        part = frames[tile.begin : tile.end]
-        wide = part if part.dtype.itemsize > 2 else torch.zeros(part.shape, dtype=torch.float32)
-        scratch = np.empty(2 * len(picks.each) * short.SPAN)
-        unpick_tile(tile, picks, limits, tiny, scratch, flat(wide))
+        part = result[tile.begin : tile.end].ravel()
+        wide = part if dtype.itemsize > 2 else np.zeros(len(part), np.float32)
+        kernel(tile, picks, limits, tiny, np.empty(2 * len(picks.each) * short.SPAN), wide)
         if wide is not part:
-            # In this mode, any thread can write to both normal and inference tensors.
-            with torch.inference_mode():
-                part.copy_(wide)
+            as_tensor(part, dtype).copy_(torch.from_numpy(wide))
 
     for_each_tile(logits, work)
-    return result
+    return as_tensor(result.reshape(shape), dtype)
 
 
 def _as_arrays(pick: Pick, classes: int, picked: Array, normalisers: Array) -> PickArrays:
-    return PickArrays(
-        columns=packed(pick.columns),
-        each=(0,) * pick.columns.shape[2],
-        lengths=packed(pick.lengths),
-        last_positions=packed(pick.last_positions),
-        skew=int(pick.skew),
-        normalise=pick.normalise,
-        classes=classes,
-        picked=picked,
-        normalisers=normalisers,
-    )
+    columns, ends = packed(pick.columns), (packed(pick.lengths), packed(pick.last_positions))
+    each, skew = (0,) * columns.shape[2], int(pick.skew)
+    return PickArrays(columns, each, *ends, skew, pick.normalise, classes, picked, normalisers)

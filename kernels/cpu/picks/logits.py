@@ -5,19 +5,20 @@ posteriors and the scores of the columns in use, and the rest of its pages stay 
 gradient is then written from its last frame to its first, over what it no longer needs.
 """
 
+import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
+from numpy import ascontiguousarray as contiguous
+from torch import Tensor
 
-from lattice.kernels.cpu.arrays import Array, empty, flat, packed
-from lattice.kernels.cpu.launch import columns_in_use
+from lattice.kernels.cpu.arrays import STORED_AS, Array, as_tensor, flat
 from lattice.kernels.cpu.picks.frames import Frames, add_up_shifts, gradient_tile, normalise_tile
 from lattice.kernels.cpu.picks.tiles import TILE, LogitTile, for_each_tile
-from lattice.kernels.interface import GradientShape, Narrowed, Normalised, Sweep
-
-Tensor = torch.Tensor
+from lattice.kernels.interface.sweeps import GradientShape, Narrowed, Normalised, Sweep
 
 _WORTH_RESERVING = 2**18
 """The bytes of the smallest gradient whose memory is reserved."""
@@ -29,10 +30,11 @@ _ALL_COLUMNS = np.zeros((1, 0), np.int64)
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 
-def normalise(sweep: Sweep, width: int, reserve: bool) -> Normalised:
-    """See `FusingBackend.normalise`."""
+def normalise(sweep: Sweep, columns: Array | None, reserve: bool) -> Normalised:
+    """See `Sweeps.normalise`. It keeps the [G, W] `columns`, or all."""
     logits = sweep.scores
     size, steps, classes = logits.shape
+    width = classes if columns is None else columns.shape[1]
     batch_stride, step_stride, _ = logits.stride()
     dtype, time_major = _DOUBLE if logits.itemsize > 4 else _SINGLE, batch_stride < step_stride
     shape, posteriors = (size, steps, -(-width // 8) * 8), None  # A sweep loads whole vectors.
@@ -46,80 +48,73 @@ def normalise(sweep: Sweep, width: int, reserve: bool) -> Normalised:
         if len(room) >= count + math.prod(shape):
             scores = room[count : count + math.prod(shape)].reshape(shape)
     scores = np.empty(shape, dtype) if scores is None else scores
-    normalisers, shifts, lengths = np.empty((size, steps, 2)), np.empty(size), packed(sweep.lengths)
-    frames = Frames(
-        time_major=time_major,
-        classes=classes,
-        columns=_ALL_COLUMNS if width == classes else columns_in_use(sweep, width),
-        normalisers=normalisers,
-        narrow=scores.ravel(),
-        batch_stride=steps * shape[2],
-        step_stride=shape[2],
+    normalisers, shifts = np.empty((size, steps, 2)), np.empty(size)
+    used, apart = _ALL_COLUMNS if columns is None else columns, (steps * shape[2], shape[2])
+    frames = Frames(time_major, classes, used, normalisers, scores.ravel(), *apart)
+    lengths = contiguous(sweep.lengths.numpy())
+    _in_tiles(logits, time_major, range(size * steps), normalise_tile[dtype], frames, lengths)
+    add_up_shifts[None](normalisers, shifts)
+    narrowed = Sweep._make(
+        [torch.from_numpy(scores), *sweep[1:-2], Narrowed(width, posteriors), None]
     )
-    _in_tiles(
-        logits, time_major, range(size * steps), lambda tile: normalise_tile(tile, frames, lengths)
-    )
-    add_up_shifts(normalisers, shifts)
-    narrowed = Narrowed(classes, width, posteriors)
-    sweep = sweep._replace(scores=torch.from_numpy(scores), narrowed=narrowed)
-    return Normalised(sweep, torch.from_numpy(shifts), torch.from_numpy(normalisers))
+    return narrowed, torch.from_numpy(shifts), torch.from_numpy(normalisers)
 
 
 def spread_less_softmax(
     logits: Tensor,
     normalisers: Tensor,
     values: Tensor,
-    columns: Tensor,
+    columns: Tensor | None,
     upstream: Tensor,
     shape: GradientShape,
     overwrite: bool,
 ) -> Tensor:
-    """See `FusingBackend.spread_less_softmax`."""
     (size, steps, classes), dtype, time_major = shape
-    ordered, scales = (steps, size, classes) if time_major else shape.sizes, packed(upstream)
+    ordered = (steps, size, classes) if time_major else shape.sizes
+    scales = contiguous(upstream.numpy())
     in_place = overwrite and _is_reserved(values, shape)
     if in_place:
-        storage = torch.empty(0, dtype=dtype, device="cpu").set_(values.untyped_storage())
-        result = storage[: logits.numel()].view(ordered)
+        storage = torch.empty(0, dtype=torch.uint8, device="cpu").set_(values.untyped_storage())
+        out = storage[: logits.nbytes].numpy().view(STORED_AS[dtype])
     else:
-        result = empty(ordered, dtype)
-    frames = Frames(
-        time_major=time_major,
-        classes=classes,
-        columns=packed(columns),
-        normalisers=packed(normalisers),
-        narrow=flat(values),
-        batch_stride=values.stride(0),
-        step_stride=values.stride(1),
-    )
-
-    def write(part: range, source: Frames, origin: int) -> None:
-        def work(tile: LogitTile) -> None:
-            own = slice(tile.begin * classes, tile.end * classes)
-            if dtype.itemsize > 2:
-                gradient_tile(tile, source, origin, scales, flat(result)[own])
-                return
-            gradient_tile(tile, source, origin, scales, tile.logits)  # That is the tile's own copy.
-            with torch.inference_mode():  # Then any thread can write to any kind of tensor.
-                result.view(-1)[own].copy_(torch.from_numpy(tile.logits))
-
-        _in_tiles(logits, time_major, part, work)
+        out = np.empty(size * steps * classes, STORED_AS[dtype])
+    used = _ALL_COLUMNS if columns is None else contiguous(columns.numpy())
+    narrow = values.numpy(force=True).ravel() if values.is_contiguous() else flat(values)
+    batch_stride, step_stride, _ = values.stride()
+    saved = contiguous(normalisers.numpy())
+    frames = Frames(time_major, classes, used, saved, narrow, batch_stride, step_stride)
+    write = gradient_tile[dtype] if dtype.itemsize > 2 else functools.partial(_write_halves, dtype)
 
     width, end = values.shape[2], size * steps
     if not in_place or width == classes:
-        write(range(end), frames, 0)
+        _in_tiles(logits, time_major, range(end), write, frames, 0, scales, out, 0)
         end = 0
     while end > 0:
         # The gradient of the frames from `begin` on lies past all posteriors that are still needed.
         begin = -(-end * width * values.itemsize // (classes * dtype.itemsize))
-        if (end - begin) * width >= _SET_ASIDE:
-            write(range(begin, end), frames, 0)
-        else:
+        source = frames, 0
+        if (end - begin) * width < _SET_ASIDE:
             begin = max(end - _SET_ASIDE // width - 1, 0)
-            aside: Array = frames.narrow[begin * width : end * width].copy()
-            write(range(begin, end), frames._replace(narrow=aside), -begin * width)
+            source = (
+                frames._replace(narrow=narrow[begin * width : end * width].copy()),
+                -begin * width,
+            )
+        _in_tiles(logits, time_major, range(begin, end), write, *source, scales, out, 0)
         end = begin
-    return result.transpose(0, 1) if time_major else result
+    result = out.reshape(ordered).swapaxes(0, int(time_major))
+    return (
+        torch.from_numpy(result)
+        if dtype.itemsize > 2 and steps
+        else as_tensor(out.reshape(ordered), dtype).transpose(0, int(time_major))
+    )
+
+
+def _write_halves(dtype: torch.dtype, tile: LogitTile, *given: Any) -> None:
+    """The tile is a float32 copy, which takes its own gradient first."""
+    *sources, out, _ = given
+    gradient_tile[torch.float32](tile, *sources, tile.logits, tile.begin)
+    begin = tile.begin * sources[0].classes
+    as_tensor(out[begin : begin + len(tile.logits)], dtype).copy_(torch.from_numpy(tile.logits))
 
 
 def _is_reserved(values: Tensor, shape: GradientShape) -> bool:
@@ -134,13 +129,13 @@ def _is_reserved(values: Tensor, shape: GradientShape) -> bool:
 
 
 def _in_tiles(
-    logits: Tensor, time_major: bool, frames: range, work: Callable[[LogitTile], None]
+    logits: Tensor, time_major: bool, frames: range, work: Callable[..., None], *arguments: Any
 ) -> None:
     """Call `work` on the tiles of `frames`, which count in memory's order."""
-    outer, inner, last = logits.stride()
-    if time_major:
-        outer, inner = inner, outer
-    if logits.numel() <= TILE and last == 1 and logits.itemsize > 2:  # This takes no torch views.
-        work(LogitTile(flat(logits), (outer, inner, 0), 0, frames.start, frames.stop))
-    else:
-        for_each_tile((logits.transpose(0, 1) if time_major else logits).unsqueeze(2), work, frames)
+    if logits.numel() <= TILE and logits.itemsize > 2:
+        array = logits.numpy(force=True).swapaxes(0, int(time_major))
+        if array.flags.c_contiguous:  # Then one tile serves, and needs no views.
+            strides = array.shape[1] * array.shape[2], array.shape[2], 0
+            return work(LogitTile(array.ravel(), strides, 0, frames.start, frames.stop), *arguments)
+    ordered = (logits.transpose(0, 1) if time_major else logits).unsqueeze(2)
+    return for_each_tile(ordered, lambda tile: work(tile, *arguments), frames)

@@ -35,6 +35,9 @@ def for_each_tile(
     """
     size, steps, positions, classes = logits.shape
     frames, frame_size = range(size * steps) if frames is None else frames, positions * classes
+    if logits.numel() <= TILE and logits.itemsize > 2 and logits.is_contiguous():
+        data, strides = logits.numpy(force=True).ravel(), (steps * frame_size, frame_size, classes)
+        return work(LogitTile(data, strides, 0, frames.start, frames.stop))
     count = len(frames) * frame_size
     source = flat(logits) if logits.dtype.itemsize > 2 and logits.stride(3) == 1 else None
     if source is None:  # The copy is a small share of the logits' own memory.
@@ -57,10 +60,7 @@ def for_each_tile(
         while (item := _ticket(counter)) < len(begins):
             run(begins[item])
 
-    if len(begins) == 1:
-        run(frames.start)
-    else:
-        threads.run_items(take, len(begins), count // 4)
+    return threads.run_items(take, len(begins), count // 4)
 
 
 def _copied(logits: torch.Tensor, begin: int, end: int) -> Array:

@@ -5,8 +5,6 @@ import torch
 
 from lattice.kernels.cpu.arrays import Array
 from lattice.kernels.cpu.plan.plan import Plan
-from lattice.kernels.cpu.plan.slots import regroup
-from lattice.kernels.interface import Sweep
 
 
 def most_slots(plan: Plan) -> int:
@@ -14,20 +12,16 @@ def most_slots(plan: Plan) -> int:
     return int(np.diff(_first_backward_slots(plan)).max())
 
 
+def own_indices(weight: torch.Tensor) -> torch.Tensor:
+    """Return weights that number each graph's slots. Regrouped, they say which arc went where."""
+    place = torch.arange(weight[0].numel(), dtype=torch.float64, device="cpu")
+    return place.view(weight.shape[1:]).expand_as(weight)
+
+
 def reorder_counts(
-    plan: Plan, sweep: Sweep, counts: Array, *, items: Array, span: int, out: Array
+    plan: Plan, places: Array, counts: Array, items: Array, span: int, out: Array
 ) -> None:
-    """Move `counts` [items, slots * lanes] of the sequences `items` to `out` [B, N].
-
-    To learn which arc each slot holds, it regroups arcs whose weights are their own indices.
-    """
-
-    def indices(weight: torch.Tensor) -> torch.Tensor:
-        place = torch.arange(weight[0].numel(), dtype=torch.float64, device="cpu")
-        return place.view(weight.shape[1:]).expand_as(weight)
-
-    layout = sweep.graphs.tensors.arcs.reweighted(indices)
-    places = regroup(layout, plan.num_states, span, sweep.classes).weight
+    """Move `counts` [items, slots * lanes] of `items` to their `places` in `out` [B, N]."""
     first = _first_backward_slots(plan) * span
     for sequences, own in zip(items, counts, strict=True):
         graph = sequences[0] % len(plan.num_states)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lattice.graphs.core.arcs import rank_within
-from lattice.kernels.cpu.arrays import Array, filled
-from lattice.kernels.cpu.jit import kernel
+from lattice.kernels.cpu.arrays import Array
+from lattice.kernels.cpu.jit import inline, kernel
 from lattice.kernels.cpu.simd.memory import read, write
 
 EVEN_ALIKE = -2
@@ -44,42 +44,50 @@ def make_index(entries: Array, span: int, margin: int, unit: int) -> Index:
     Number n lies at `margin + n * unit`. An empty entry may read anything, so it never breaks a
     run.
     """
-    run, lanes = np.empty(len(entries) // span, np.int32), np.empty(len(entries), np.int32)
-    _fill_index(entries, span, margin, unit, run, lanes)
-    return Index(run, lanes)
+    index = Index(np.empty(len(entries) // span, np.int32), entries.astype(np.int32))
+    _make_index(span, margin, unit, *index)
+    return index
 
 
 @kernel
-def _fill_index(
-    entries: Array, span: int, margin: int, unit: int, run: Array, lanes: Array
-) -> None:
+def _make_index(span: int, margin: int, unit: int, run: Array, lanes: Array) -> None:
+    _fill_index(span, margin, unit, run, lanes)
+
+
+@inline
+def _fill_index(span: int, margin: int, unit: int, run: Array, lanes: Array) -> None:
+    """`lanes` holds the numbers at first."""
     for vector in range(len(run)):
-        begin, is_set, is_run, is_alike = 0, False, True, True
+        begin, first, is_set, is_run, is_alike = 0, read(lanes, vector * span), False, True, True
         for lane in range(span):
-            entry = read(entries, vector * span + lane)
+            entry = read(lanes, vector * span + lane)
             write(lanes, vector * span + lane, margin + max(entry, 0) * unit)
             if entry >= 0:
                 is_run &= (not is_set) | (entry - lane == begin)
-                is_alike &= (lane & 1 == 1) | (entry == read(entries, vector * span))
+                is_alike &= (lane & 1 == 1) | (entry == first)
                 begin, is_set = entry - lane, True
         write(run, vector, margin + begin * unit if is_run else EVEN_ALIKE if is_alike else -1)
 
 
+def empty_columns(vectors: int, count: int, width: int, span: int) -> Columns:
+    """Return the columns of `count` graphs with so many `vectors` of sites in all, unfilled."""
+    return Columns(
+        used=np.empty((count, width), np.int64),
+        in_table=Index(np.empty(vectors, np.int32), np.empty(vectors * span, np.int32)),
+        users=np.empty((2 * count, -(-width // span), 2), np.int32),
+        sink=np.empty(vectors * span, np.int32),
+        busiest=np.empty(count, np.int64),
+    )
+
+
 def make_columns(
-    first: Array,  # [blocks + 1] each block's first vector of sites
-    label: Array,  # [sites] `Slots.label`
-    count: int,  # G
-    classes: int,  # C
-    width: int,  # W
-    lanes: int,
-    span: int,
+    first: Array, label: Array, count: int, classes: int, width: int, lanes: int, span: int
 ) -> Columns:
-    """Number each graph's labels."""
-    used, busiest = filled((count, width), -1, np.int64), np.zeros(count, np.int64)
-    users = np.zeros((2 * count, -(-width // span), 2), np.int32)
-    label, sink, place = label.copy(), np.empty(len(label), np.int32), np.empty(classes, np.int32)
-    _fill_columns(first, span, label, place, used, busiest, users, sink)
-    return Columns(used, make_index(label, span, lanes, lanes // span), users, sink, busiest)
+    """Number each graph's labels, given `Slots.label` and each block's first vector of sites."""
+    columns = used, in_table, users, sink, busiest, _ = empty_columns(first[-1], count, width, span)
+    in_table.lanes[:], place = label, np.empty(classes, np.int32)
+    _make_columns(first, lanes, span, place, used, *in_table, users, sink, busiest)
+    return columns
 
 
 def with_copies(columns: Columns, span: int) -> Columns:
@@ -94,19 +102,32 @@ def with_copies(columns: Columns, span: int) -> Columns:
 
 
 @kernel
-def _fill_columns(
-    first: Array,
+def _make_columns(first: Array, lanes: int, span: int, place: Array, *fields: Array) -> None:
+    used, run, label, users, sink, busiest = fields
+    number_columns(first, lanes, span, place, used, run, label, users, sink, busiest)
+
+
+@inline
+def number_columns(
+    first: Array,  # [blocks + 1] each block's first vector of sites
+    lanes: int,
     span: int,
-    label: Array,  # overwritten with each label's place among `used`
     place: Array,  # [C] scratch
     used: Array,  # this and the rest are the fields of `Columns`
-    busiest: Array,
+    run: Array,
+    label: Array,  # `in_table.lanes`, which holds each site's label at first, or -1
     users: Array,
     sink: Array,
+    busiest: Array,
 ) -> None:
     count, width = used.shape
     blocks = (len(first) - 1) // (2 * count)
+    for at in range(users.size):
+        write(users, at, 0)
     for graph in range(count):
+        write(busiest, graph, 0)
+        for column in range(width):
+            write(used, graph * width + column, -1)
         for column in range(len(place)):
             write(place, column, 0)
         for at in range(
@@ -139,19 +160,32 @@ def _fill_columns(
                         if read(users, pair + 1) == 0:
                             write(users, pair, block)
                         write(users, pair + 1, block + 1)
+    _fill_index(span, lanes, lanes // span, run, label)
 
 
 def frame_index(used: Array, span: int, stride: int) -> Index:
     """Return, by graph and block of `Columns.used`, where the columns lie within a frame."""
-    lanes = np.zeros((len(used), -(-used.shape[1] // span) * span), np.int64)
-    np.maximum(used, 0, out=lanes[:, : used.shape[1]])
-    lanes = lanes.ravel() * stride
-    # Columns rise, and only padding falls back to 0, so the first and last lanes tell a run.
-    first, last = lanes[::span], lanes[span - 1 :: span]
-    return Index(np.where((last - first == span - 1) & (stride == 1), first, -1), lanes)
+    blocks = len(used) * -(-used.shape[1] // span)
+    index = Index(np.empty(blocks, np.int64), np.empty(blocks * span, np.int64))
+    _fill_frame_index(used, span, stride, *index)
+    return index
 
 
-@functools.lru_cache(maxsize=8)
+@kernel
+def _fill_frame_index(used: Array, span: int, stride: int, run: Array, lanes: Array) -> None:
+    width, padded = used.shape[1], len(lanes) // len(used)
+    for at in range(len(lanes)):
+        graph, column = at // padded, at % padded
+        write(
+            lanes, at, max(read(used, graph * width + column), 0) * stride if column < width else 0
+        )
+    for block in range(len(run)):
+        # Columns rise, and only padding falls back to 0, so the first and last lanes tell a run.
+        first, last = read(lanes, block * span), read(lanes, block * span + span - 1)
+        write(run, block, first if (last - first == span - 1) & (stride == 1) else -1)
+
+
+@functools.lru_cache(maxsize=32)
 def whole_frame_index(count: int, width: int, span: int, stride: int) -> Index:
     """Return `frame_index` for `count` graphs that read the first `width` columns."""
-    return frame_index(np.broadcast_to(np.arange(width), (count, width)), span, stride)
+    return frame_index(np.tile(np.arange(width), (count, 1)), span, stride)

@@ -17,15 +17,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lattice.graphs.layouts.band import Band
-from lattice.graphs.layouts.compiled import CompiledBatch
-from lattice.graphs.layouts.compiler import Layout
+from lattice.graphs.layouts.layout import CompiledBatch
 from lattice.kernels.cpu.arrays import Array, Values, aligned, constant, packed
 from lattice.kernels.cpu.plan.fans import Fans, with_fans
 from lattice.kernels.cpu.plan.indices import Columns, Index, make_columns, make_index, with_copies
 from lattice.kernels.cpu.plan.slots import Slots, regroup
-
-_NO_INDEX = Index(np.zeros(0, np.int32), np.zeros(0, np.int32))
 
 SLOTS_AHEAD = 32
 """What a slot reads is prefetched this many slots earlier, if at all."""
@@ -90,36 +86,14 @@ class LeakPlan(NamedTuple):
 
 
 def plan_arcs(graphs: CompiledBatch, variant: ModuleType, classes: int) -> ArcPlan:
-    """Regroup and encode the arcs for a variant of the sweep."""
-    layout, num_states, lanes = (
-        graphs.tensors.arcs,
-        packed(graphs.tensors.num_states),
-        variant.LANES,
-    )
-    slots = regroup(layout, num_states, variant.SPAN, classes)
-    if isinstance(layout, Band):
-        offsets, twin = layout.offsets, _NO_INDEX
-        margin = lanes * (2 + max(-offsets[0], offsets[-1], 0) // lanes)
-        arcs = SlotArcs(
-            first=slots.first,
-            source=_NO_INDEX,
-            offsets=constant(offsets),
-            weight=_encoded(slots.weight, variant),
-            plain=None,
-            fans=None,
-            neighbours=len(offsets) if offsets == tuple(range(len(offsets))) else 0,
-            prefetches=False,
-        )
-    else:
-        margin = 2 * lanes
-        slots, fans = with_fans(slots, variant.SPAN) if variant.FANS else (slots, None)
-        arcs = _sparse_arcs(slots, fans, variant, margin)
-        twin = make_index(slots.twin, variant.SPAN, margin, lanes // variant.SPAN)
+    """Regroup and encode the sparse layout for a variant of the sweep."""
+    slots, margin = regroup(graphs.tensors.arcs, variant.SPAN, classes), 2 * variant.LANES
+    slots, fans = with_fans(slots, variant.SPAN) if variant.FANS else (slots, None)
     return ArcPlan(
-        arcs=arcs,
+        arcs=_sparse_arcs(slots, fans, variant, margin),
         state=slots.state,
-        twin=twin,
-        num_states=num_states,
+        twin=make_index(slots.twin, variant.SPAN, margin, variant.LANES // variant.SPAN),
+        num_states=packed(graphs.tensors.num_states),
         margin=margin,
         label=slots.label,
         classes=classes,
@@ -152,7 +126,7 @@ def _sparse_arcs(slots: Slots, fans: Fans | None, variant: ModuleType, margin: i
     )
 
 
-def plan_columns(part: ArcPlan, variant: ModuleType, *, classes: int, width: int) -> Plan:
+def plan_columns(part: ArcPlan, variant: ModuleType, classes: int, width: int) -> Plan:
     """Return a plan without a leak that reads at most `width` of `classes` columns."""
     first, count = part.arcs.first, len(part.num_states)
     sites = np.arange(len(first)) if variant.BY_STATE else first
@@ -170,10 +144,10 @@ def plan_columns(part: ArcPlan, variant: ModuleType, *, classes: int, width: int
     )
 
 
-def plan_leak(graphs: CompiledBatch, variant: ModuleType, plan: Plan) -> LeakPlan:
+def plan_leak(leak: Array, variant: ModuleType, plan: Plan) -> LeakPlan:
     """Encode the leak in the order of the ranks of `plan`. It takes no pass over the arcs."""
     state = plan.state.reshape(2, len(plan.num_states), -1)
-    shares = np.take_along_axis(packed(graphs.leak())[None], state, 2) * (state >= 0)
+    shares = np.take_along_axis(leak[None], state, 2) * (state >= 0)
     support = int(shares.any((0, 1)).nonzero()[0].max(initial=-1)) + 1
     with np.errstate(divide="ignore"):
         return LeakPlan(_encoded(np.log(shares).ravel(), variant), support)
@@ -185,10 +159,9 @@ def _encoded(logs: Array, variant: ModuleType) -> Values:
     return values
 
 
-def directed_plan(plan: Plan, variant: ModuleType, change: Layout, classes: int) -> Plan:
-    """Return `plan` with the weights of `change` as the derivatives of its own."""
+def directed_plan(plan: Plan, variant: ModuleType, changes: Array) -> Plan:
+    """Return `plan` with `changes` [slots * span] as the derivatives of its weights."""
     numbers, plain = variant.numbers, plan.arcs.plain
-    changes = regroup(change, plan.num_states, variant.SPAN, classes).weight
     weight = aligned(numbers.PARTS, len(plan.arcs.weight[0]), numbers.DTYPE)
     variant.encode_changes(plan.arcs.weight, changes, weight)
     if plain is not None:

@@ -1,4 +1,4 @@
-"""Regrouping a batch's arcs for vectors of `span` states.
+"""Regrouping the sparse layout's arcs for vectors of `span` states.
 
 A state's rank is its place in a row of alpha or beta. The sparse layout sorts states by degree, so
 a state has one rank for each direction; if `span` is 1, both are the same. In a band, a state's
@@ -13,11 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lattice.graphs.layouts.band import Band
-from lattice.graphs.layouts.compiler import Layout
-from lattice.graphs.layouts.sparse import SLICE, Slices, Sparse
-from lattice.kernels.cpu.arrays import Array, borrowed, constant, filled, packed
-from lattice.kernels.cpu.jit import inline, kernel
+from lattice.graphs.layouts.sparse import SLICE, Slices
+from lattice.kernels.cpu.arrays import Array, filled, packed
+from lattice.kernels.cpu.jit import kernel
 from lattice.kernels.cpu.simd.memory import read, write
 
 _NO_RANKS = np.zeros(0, np.int32)
@@ -31,92 +29,18 @@ class Slots(NamedTuple):
 
     first: Array  # [blocks + 1] each block's first slot; every block has one at least
     state: Array  # [ranks]
-    source: Array  # [slots * span] the other end's rank within its graph; empty for a band
-    twin: Array  # [ranks / 2] the forward rank of each backward rank; empty for a band
-    weight: Array  # [slots * span] a band's are `borrowed`, so they must be encoded at once
+    source: Array  # [slots * span] the other end's rank within its graph
+    twin: Array  # [ranks / 2] the forward rank of each backward rank
+    weight: Array  # [slots * span]
     label: Array  # [sites]
     classes_needed: int  # with this many columns or more, no arc is left out for its label
 
 
-def regroup(layout: Layout, num_states: Array, span: int, classes: int) -> Slots:
-    """Return the arcs in the order in which a sweep reads them.
+def regroup(layout: Any, span: int, classes: int) -> Slots:
+    """Return the sparse layout's arcs in the order in which a sweep reads them.
 
-    An arc whose label is not one of `classes` columns is left out.
+    Vectors of several states keep its ranks. An arc whose label is no column is left out.
     """
-    if isinstance(layout, Band):
-        return _from_band(layout, num_states, span, classes)
-    assert isinstance(layout, Sparse)
-    return _from_slices(layout, span, classes)
-
-
-def _from_band(band: Band, num_states: Array, span: int, classes: int) -> Slots:
-    """Regroup a band. Its states keep their own order in both directions."""
-    label, weight, width = packed(band.label), packed(band.weight), len(band.offsets)
-    blocks = max(-(-min(max(num_states.tolist()), weight.shape[1]) // span), 1)
-    ranks = 2 * len(num_states) * blocks * span
-    by_state, weights = band.by_state, borrowed(ranks * width, np.float64)
-    weights.fill(-np.inf)
-    state = filled(ranks, -1, np.int32)
-    labels = state.copy() if by_state else filled(ranks * width, -1, np.int32)
-    given = num_states, constant(band.offsets), label, weight, by_state
-    largest = _fill_from_band(*given, span, classes, state, weights, labels)
-    first = np.arange(0, ranks // span * width + 1, width)
-    return Slots(first, state, _NO_RANKS, _NO_RANKS, weights, labels, largest + 1)
-
-
-@kernel
-def _fill_from_band(
-    num_states: Array,  # [G]
-    offsets: Array,  # [K]
-    label: Array,  # [G or 1, S, K or 1]
-    weight: Array,  # [G or 1, S, K]
-    by_state: bool,
-    span: int,
-    classes: int,
-    state: Array,  # this and the rest are the fields of `Slots`, empty at first
-    weights: Array,
-    labels: Array,
-) -> int:
-    """Returns the largest label."""
-    count, width, label_width = len(num_states), len(offsets), label.shape[2]
-    ranks, largest = len(state) // (2 * count), -1
-    for graph in range(count):
-        size = min(max(read(num_states, graph), 0), weight.shape[1])
-        own_label = graph % len(label) * label.shape[1] * label_width
-        own_weight = graph % len(weight) * weight.shape[1] * width
-        forward, backward = graph * ranks, (count + graph) * ranks
-        for dst in range(size):
-            write(state, forward + dst, dst)
-            write(state, backward + dst, dst)
-            for k in range(width):
-                src = dst - read(offsets, k)
-                column = read(label, own_label + dst * label_width + (0 if by_state else k))
-                is_arc = (src >= 0) & (src < size)
-                largest = max(largest, column if is_arc | by_state else -1)
-                if (column < 0) | (column >= classes):
-                    continue
-                into, out_of = forward + dst, backward + dst
-                if is_arc:
-                    entry = _band_entry(forward + dst, k, width, span)
-                    twin = _band_entry(backward + src, k, width, span)
-                    write(weights, entry, read(weight, own_weight + dst * width + k))
-                    write(weights, twin, read(weight, own_weight + dst * width + k))
-                    if not by_state:
-                        into, out_of = entry, twin
-                if is_arc | by_state:
-                    write(labels, into, column)
-                    write(labels, out_of, column)
-    return largest
-
-
-@inline
-def _band_entry(rank: int, k: int, width: int, span: int) -> int:
-    lane = rank & (span - 1)
-    return (rank - lane) * width + k * span + lane
-
-
-def _from_slices(layout: Sparse, span: int, classes: int) -> Slots:
-    """Regroup the sparse layout. Vectors of several states keep its ranks."""
     sides: list[Any] = [
         Slices._make(map(packed, side)) for side in (layout.incoming, layout.outgoing)
     ]

@@ -6,7 +6,7 @@ meet have the same future, so only the better goes on, and the trace keeps the o
 
 | Part | What it holds |
 |---|---|
-| `records.py` | What a search is given, and what it stores |
+| `records.py` | What a search keeps between its kernels |
 | `launch.py` | `Search`, which owns the memory and calls the kernels |
 | `step.py` | The kernels that take steps, and that finish |
 | `words.py` | Spelling a word, and scoring it |
@@ -15,3 +15,8 @@ meet have the same future, so only the better goes on, and the trace keeps the o
 | `trace.py` | Reading the trace, and dropping what no candidate needs |
 | `rivals.py` | How close each output came to losing |
 """
+
+from lattice.kernels.cpu.search.launch import Search, in_parallel
+from lattice.kernels.cpu.search.words import total_weight
+
+start = Search

@@ -9,11 +9,12 @@ import numpy as np
 
 from lattice.kernels.cpu.jit import inline
 from lattice.kernels.cpu.search.order import push, select
-from lattice.kernels.cpu.search.records import MEETING, NONE, Memory, Problem, wide
+from lattice.kernels.cpu.search.records import Memory, wide
 from lattice.kernels.cpu.search.words import sure_score
+from lattice.kernels.interface.search import MEETING, NONE, Problem
 
 ROUNDS = 1 << 32
-"""A candidate's turn is its state's rank times this, plus a count of rounds."""
+"""A candidate's turn is its state's level times this, plus a count of rounds."""
 _ROUNDS_FOR_RIVALS = 16
 """Around a cycle of epsilons, a way meets itself without end. So many rounds pass that news on."""
 
@@ -81,7 +82,7 @@ def _find_slot(memory: Memory, draft: Any) -> int:
 def offer(problem: Problem, memory: Memory, rounds: int) -> bool:
     """Add the draft, or let it meet the candidate in its place. Return whether it left any mark.
 
-    It came by `rounds` epsilons among the states of its rank.
+    It came by `rounds` epsilons among the states of its level.
     """
     progress, fresh = memory.progress[0], memory.fresh
     draft = fresh[progress.fresh]
@@ -110,7 +111,7 @@ def offer(problem: Problem, memory: Memory, rounds: int) -> bool:
         progress.cutoff = max(progress.cutoff, progress.best - problem.beam)
     is_news = is_better or rounds <= _ROUNDS_FOR_RIVALS
     if state.end < state.epsilons_end and memory.turns[at] == NONE and is_news:
-        memory.turns[at] = state.rank * ROUNDS + rounds
+        memory.turns[at] = state.level * ROUNDS + rounds
         push(memory.queue, progress.queued, memory.turns, at)
         progress.queued += 1
     return True

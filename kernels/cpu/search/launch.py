@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from lattice.kernels.cpu import threads
 from lattice.kernels.cpu.arrays import Array
 from lattice.kernels.cpu.search import records, step, trace
-from lattice.kernels.cpu.search.records import CANDIDATE, EVENT, MEETING, NONE, Memory, Problem
+from lattice.kernels.cpu.search.records import Memory
 from lattice.kernels.cpu.search.rivals import weigh_rivals
+from lattice.kernels.interface.search import CANDIDATE, EVENT, MEETING, NONE, Problem
 
 _FIRST_CANDIDATES, _FIRST_EVENTS = 1 << 8, 1 << 13
 _SPARE_EVENTS = 1 << 14
@@ -19,21 +21,12 @@ _NEVER = -2
 _RIVALS_FOR_EACH_CANDIDATE = 32
 _LONGEST_DOUBT = 64
 """A rival is compared with a way for at most this many outputs."""
+_OPERATIONS_FOR_EACH_STEP = 1000
 _BLANK_CANDIDATE, _NO_ROOM = np.zeros(1, CANDIDATE), np.empty(0, np.int32)
 
 
 class Search:
-    """A search through one sequence. Its results do not depend on how the steps are fed.
-
-    A way is an int32 array of events, the last first, with the meetings among them.
-
-    Args:
-        most_rivals: how many the trace keeps, besides some for each candidate. The closest stay.
-        check_size: is given each number of candidates or events before there is room for it.
-
-    Attributes:
-        complete_within: no rival that was less than this behind has been dropped.
-    """
+    """The interface's `Search`. Its arguments are those of `Searcher.start`."""
 
     def __init__(
         self, problem: Problem, most_rivals: float, check_size: Callable[[int], None]
@@ -60,11 +53,9 @@ class Search:
 
     @property
     def best(self) -> Any:
-        """The best CANDIDATE, or None if none has survived."""
         return self._memory.live[0] if self._progress["live"] else None
 
     def advance(self, frames: Array, is_stopped: Callable[[], bool] = bool) -> None:
-        """Take a step for each row of `frames`: [T, C] contiguous float64, below `+inf`."""
         if frames.shape[1] > len(self._memory.columns):
             self._memory = self._memory._replace(**_room_for_columns(frames.shape[1]))
         first = self.steps
@@ -77,7 +68,6 @@ class Search:
                 self.collect()
 
     def finish(self) -> bool:
-        """End the search, which leaves one candidate at most. Return whether its state is final."""
         for anywhere in False, True:
             while (status := step.finish(self._problem, self._memory, anywhere)) != records.DONE:
                 self._make_room(status)
@@ -90,11 +80,9 @@ class Search:
         return not anywhere
 
     def passes(self, step: int, serial: int) -> bool:
-        """Return whether the best way has the event with that `step` and `serial`."""
         return trace.best_way(self._memory.trace, self.best["event"], step, serial, _NO_ROOM)[1]
 
     def best_way(self, step: int = _NEVER, serial: int = 0) -> Array:
-        """Return the best candidate's way, back to the start or to an event that it `passes`."""
         events, last, way = self._memory.trace, self.best["event"], np.empty(1 << 10, np.int32)
         count, _ = trace.best_way(events, last, step, serial, way)
         if count > len(way):
@@ -102,10 +90,6 @@ class Search:
         return way[:count]
 
     def events_on(self, way: Array) -> Array:
-        """Return the outputs of `way` in order, with the meetings at which it was the rival.
-
-        An output's deficit is its lead over the closest rival that differs there.
-        """
         events: Array = self._memory.trace.take(way)
         events["deficit"] = self._margins(way)
         is_kept = events["output"] != MEETING
@@ -119,15 +103,9 @@ class Search:
         return margins
 
     def collect(self) -> Array:
-        """Drop the events that lie on no way within the beam, and the furthest rivals.
-
-        Return the trace that is left.
-        """
         progress = self._progress
-        events, live = (
-            self._memory.trace[: progress["events"]],
-            self._memory.live[: progress["live"]],
-        )
+        events = self._memory.trace[: progress["events"]]
+        live = self._memory.live[: progress["live"]]
         ends, most, deficits = live["event"].copy(), self._problem.beam, np.empty(len(events))
         trace.measure(events, ends, most, deficits)
         if (kept := self._most_rivals + _RIVALS_FOR_EACH_CANDIDATE * len(live)) < len(events):
@@ -155,6 +133,13 @@ class Search:
             self._check_size(len(memory.trace) * 3 // 2)
             self._memory = memory._replace(trace=np.empty(len(memory.trace) * 3 // 2, EVENT))
             self._memory.trace[:events] = memory.trace[:events]
+
+
+def in_parallel(work: Callable[[Callable[[], bool]], None], most: int, steps: int) -> None:
+    def share(counter: Array) -> None:
+        work(lambda: bool(counter[0] >= threads.STOPPED))
+
+    threads.run_items(share, most, steps * _OPERATIONS_FOR_EACH_STEP)
 
 
 def _room_for_columns(count: int) -> dict[str, Array]:

@@ -2,7 +2,8 @@
 
 from lattice.kernels.cpu.arrays import Array
 from lattice.kernels.cpu.jit import inline, kernel
-from lattice.kernels.cpu.search.records import MEETING, NONE, wide
+from lattice.kernels.cpu.search.records import wide
+from lattice.kernels.interface.search import MEETING, NONE
 
 
 @inline

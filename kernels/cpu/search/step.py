@@ -13,13 +13,12 @@ from lattice.kernels.cpu.search.records import (
     DONE,
     NEEDS_CANDIDATES,
     NEEDS_EVENTS,
-    NONE,
     PAUSED,
     Memory,
-    Problem,
     wide,
 )
 from lattice.kernels.cpu.search.words import count_words, end_spelling, score_end, score_word, spell
+from lattice.kernels.interface.search import NONE, Problem
 
 _FEW_ARCS = 16
 """A state with more arcs is left by the step's likeliest columns, until those fall out of reach."""
@@ -70,7 +69,7 @@ def _begin_step(problem: Problem, memory: Memory) -> None:
 def _step(problem: Problem, memory: Memory, frame: Array, top: float, scale: float) -> int:
     """Follow the arcs of the live candidates, and then the epsilons of the fresh ones.
 
-    Epsilons are followed in the order of their states' ranks, so that all ways into a state have
+    Epsilons are followed in the order of their states' levels, so that all ways into a state have
     met before any leaves it. One loop serves both kinds of arc, as its body is slow to compile.
     `top` is the frame's best score, and `scale` turns `Memory.odds` into probabilities.
     """
@@ -119,7 +118,7 @@ def _step(problem: Problem, memory: Memory, frame: Array, top: float, scale: flo
             at += 1
             score = source.score + arc.weight + (frame[arc.label] if takes_step else 0.0)
             writes = arc.output != NONE and (graph.loops_write or arc.dst != source.state)
-            is_inner = not takes_step and graph.states[arc.dst].rank == state.rank
+            is_inner = not takes_step and graph.states[arc.dst].level == state.level
             if score + problem.gain * writes < progress.cutoff or is_inner * rounds > state.rounds:
                 continue
             heard = memory.odds[arc.label] * scale if takes_step else 0.0

@@ -4,7 +4,7 @@ import numpy as np
 
 from lattice.kernels.cpu.arrays import Array
 from lattice.kernels.cpu.jit import kernel
-from lattice.kernels.cpu.search.records import MEETING, NONE
+from lattice.kernels.interface.search import MEETING, NONE
 
 
 @kernel

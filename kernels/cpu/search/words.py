@@ -7,15 +7,8 @@ import numpy as np
 from lattice.kernels.cpu.arrays import Array
 from lattice.kernels.cpu.jit import inline, kernel
 from lattice.kernels.cpu.search.order import first_at_least
-from lattice.kernels.cpu.search.records import (
-    NONE,
-    OUTSIDE,
-    UNLISTED,
-    Automaton,
-    Problem,
-    Tree,
-    wide,
-)
+from lattice.kernels.cpu.search.records import wide
+from lattice.kernels.interface.search import NONE, OUTSIDE, UNLISTED, Automaton, Problem, Tree
 
 
 @inline

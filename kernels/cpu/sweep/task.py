@@ -1,5 +1,6 @@
 """The records that the sweep's kernel takes besides the `Plan`, and the memory that it works in."""
 
+import functools
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -8,7 +9,6 @@ import numpy as np
 from lattice.kernels.cpu.arrays import Array, Values, aligned, borrowed
 from lattice.kernels.cpu.jit import inline
 from lattice.kernels.cpu.plan.indices import Index
-from lattice.kernels.cpu.plan.plan import Plan
 
 # The storage of rows begins with four that have fixed uses. Those of alpha follow.
 FINAL_ROW = 0  # the final weights
@@ -109,47 +109,53 @@ def row_number(keep_every: int, step: int) -> int:
 
 
 def make_scratch(
-    plan: Plan,
     variant: ModuleType,
+    row_size: int,
+    size: int,
+    copies: int,
+    plain_parts: int,
     alpha_rows: int,
     cone_size: int,
     steps: int,
     in_tiles: bool,
-    counter: Array,
-) -> Scratch:
-    """Allocate one thread's memory. `steps` is the length of a backward sweep, or 0."""
+) -> tuple[Scratch, tuple[Array, ...]]:
+    """Return one thread's `Scratch`, and the arrays in it that must be zeroed before another sweep.
+
+    `size` is that of a frame's table. `steps` is the length of a backward sweep, or 0.
+    """
     lanes, parts, dtype = variant.LANES, variant.numbers.PARTS, variant.numbers.DTYPE
-    row_size = plan.blocks * lanes + 2 * plan.margin
     # Only storage that is gathered from is kept in pairs: a sparse layout's rows, and any table
     # whose lanes are columns.
     in_pairs = variant.numbers.IN_PAIRS and not variant.ACROSS
     row_arrays = 1 if in_pairs and not variant.BAND else parts
     stored = (FIXED_ROWS + alpha_rows) * row_size * parts
-    size = (plan.columns.users.shape[1] + 2) * lanes
     # A format whose rows share a scale takes each frame's out in both sweeps.
     is_kept = 0 < steps * size * parts <= _MOST_KEPT and not variant.numbers.SHARES_A_SCALE
-    first_table = stored + size * plan.columns.copies
+    first_table = stored + size * copies
     frames = steps if is_kept else TILE_STEPS if in_tiles else 1
     memory = borrowed(first_table + parts * size * frames, dtype)
-    memory[stored:].fill(0)
     rows = _divided(memory[:stored], row_arrays)
     sums, table = memory[stored:first_table], memory[first_table:]
     lengths, log_scale = np.empty(lanes), np.empty(lanes)
     raw = np.empty(max(row_size, cone_size))
-    plain = plan.arcs.plain
-    if plain is not None:
-        plain = aligned(len(plain), row_size, np.float64)
-        for part in plain:
-            part.fill(0)
+    plain = aligned(plain_parts, row_size, np.float64) if plain_parts else None
     tables = _divided(table, 1 if in_pairs else parts)
     frame = Frame(
         tables, size * is_kept, size * in_tiles, sums, np.zeros(lanes, np.int64), log_scale
     )
-    return Scratch(rows, row_size, plain, frame, raw, lengths, counter)
+    scratch = Scratch(rows, row_size, plain, frame, raw, lengths, np.empty(1, np.int64))
+    zeroed = memory[stored:], scratch.counter, *(plain or ())
+    for each in zeroed:
+        each.fill(0)
+    return scratch, zeroed
+
+
+@functools.lru_cache(64)
+def reused_scratch(thread: int, *sizes: Any) -> tuple[Scratch, tuple[Array, ...]]:
+    """Return `make_scratch` of a small sweep. All of a thread's are views of the same memory."""
+    return make_scratch(*sizes)
 
 
 def _divided(memory: Array, parts: int) -> Values:
     size = len(memory) // parts
-    if parts < 3:  # The usual cases, without a loop
-        return (memory,) if parts == 1 else (memory[:size], memory[size:])
     return tuple([memory[at * size : (at + 1) * size] for at in range(parts)])

@@ -3,7 +3,7 @@
 import functools
 from types import ModuleType
 
-from lattice.kernels.cpu.jit import specialise
+from lattice.kernels.cpu.jit import Launcher, specialise
 from lattice.kernels.cpu.sweep import (
     backward,
     forward,
@@ -25,7 +25,7 @@ _SOURCE = pull, plain, shares, rows, logs, frames, window, tiles, forward, backw
 @functools.cache
 def variant_for(numbers: ModuleType, layout: str, by_state: bool) -> ModuleType:
     """Return a module with the functions of `_SOURCE`, and the values of `constants.py`."""
-    return specialise(
+    variant = specialise(
         _SOURCE,
         f"{numbers.__name__.rpartition('.')[2]}_{layout}_by_{'state' if by_state else 'arc'}",
         numbers=numbers,
@@ -38,3 +38,5 @@ def variant_for(numbers: ModuleType, layout: str, by_state: bool) -> ModuleType:
         LANES=numbers.LANES,
         SPAN=1 if layout == "shared" else numbers.LANES,
     )
+    vars(variant).update(sweeper=Launcher(variant.work_on_items), encoder=Launcher(variant.encode))
+    return variant

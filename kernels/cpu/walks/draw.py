@@ -13,7 +13,7 @@ from lattice.kernels.cpu.simd.exponential import exp_double
 from lattice.kernels.cpu.simd.memory import read, write
 from lattice.kernels.cpu.threads import is_stopped
 from lattice.kernels.cpu.walks.step import LANES, Choices, Task, list_arcs, list_state, write_path
-from lattice.kernels.interface import MIXING
+from lattice.kernels.interface.sweeps import MIXING
 
 _FIRST_MIX, _SECOND_MIX = np.array(MIXING, np.uint32)
 

@@ -5,17 +5,16 @@ import torch
 
 from lattice.kernels.cpu import threads
 from lattice.kernels.cpu.arrays import Array, flat, on_huge_pages, packed
+from lattice.kernels.cpu.walks.best import keep_best, make_ranking
 from lattice.kernels.cpu.walks.draw import draw, make_drawing
-from lattice.kernels.cpu.walks.rank import make_ranking, rank
 from lattice.kernels.cpu.walks.step import Task, make_choices
-from lattice.kernels.interface import Trail, Walkers, Walks
+from lattice.kernels.interface.sweeps import Trail, Walkers, Walks
 
 _DRAWN_TOGETHER = 256
 """More walkers share more of a step's work, until their arcs no longer fit in the cache."""
 
 
 def draw_back(trail: Trail, walkers: Walkers, seeds: torch.Tensor) -> Walks:
-    """See `Backend.draw_back`."""
     task, numbers = _task(trail, walkers), packed(seeds)
     size, count, steps = task.labels.shape
     width = min(count, _DRAWN_TOGETHER)
@@ -28,14 +27,13 @@ def draw_back(trail: Trail, walkers: Walkers, seeds: torch.Tensor) -> Walks:
     return _walks(task, None)
 
 
-def rank_back(trail: Trail, walkers: Walkers) -> Walks:
-    """See `Backend.rank_back`."""
+def best_back(trail: Trail, walkers: Walkers) -> Walks:
     task = _task(trail, walkers)
     size, count, steps = task.labels.shape
     origin = np.empty((size, count), np.int64)
 
     def work(counter: Array) -> None:
-        rank(task, origin, make_choices(task, count), make_ranking(steps, count), counter)
+        keep_best(task, origin, make_choices(task, count), make_ranking(steps, count), counter)
 
     threads.run(work, size, _operations(task))
     return _walks(task, torch.from_numpy(origin))

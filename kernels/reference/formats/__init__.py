@@ -4,7 +4,7 @@
 - `from_log(logs, change)`: scores or weights as values. `change` is their direction, if any;
 - `times(a, b)`, and `plus_by(values, group, size)`, which adds up [B, N] values into [B, size];
 - `share(paths, total)`, the posterior of some paths; or, for a `Selective` semiring,
-  `rank(values)`, whose largest element marks the value that a sum keeps.
+  `key(values)`, whose largest element marks the value that a sum keeps.
 
 A value is always a log, with `-inf` for zero.
 """

@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from lattice.kernels.interface import LARGEST_CHANGE
+from lattice.kernels.interface.sweeps import LARGEST_CHANGE
 from lattice.kernels.reference.formats import log
 from lattice.semirings import Expectation
 

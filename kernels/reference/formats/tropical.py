@@ -5,7 +5,7 @@ import torch
 from lattice.kernels.reference.formats.log import ZERO, from_log, times
 from lattice.semirings import Tropical
 
-__all__ = ["from_log", "plus_by", "rank", "times"]
+__all__ = ["from_log", "key", "plus_by", "times"]
 
 SEMIRINGS = (Tropical,)
 
@@ -15,6 +15,6 @@ def plus_by(values: torch.Tensor, group: torch.Tensor, size: int) -> torch.Tenso
     return values.new_full((len(values), size), ZERO).scatter_reduce(1, group, values, "amax")
 
 
-def rank(values: torch.Tensor) -> torch.Tensor:
+def key(values: torch.Tensor) -> torch.Tensor:
     """Return keys by which the highest value wins."""
     return values

@@ -7,13 +7,13 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from lattice.graphs.layouts.dense import Dense
-from lattice.kernels.interface import Posteriors, Sweep
+from lattice.kernels.interface.sweeps import Posteriors, Sweep
 from lattice.kernels.triton.dense.sweeps import dense_backward, dense_forward
 from lattice.kernels.triton.jit import launch, size_class
-
-Tensor = torch.Tensor
+from lattice.kernels.triton.logits import normalise as normalise
 
 _BLOCKS = (32, 128)
 _THREADS_A_COLUMN = 2
@@ -79,11 +79,9 @@ def row_bytes(sweep: Sweep) -> int:
 def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Posteriors:
     size, steps, _ = sweep.scores.shape
     found = _forward(sweep, kept=steps + 1)
-    (totals, ending), rows, (_, states, entered) = (
-        found.end(sweep.final),
-        found.rows,
-        found.matrix.shape,
-    )
+    (totals, ending) = found.end(sweep.final)
+    rows = found.rows
+    (_, states, entered) = found.matrix.shape
     shares = torch.zeros_like(rows.alpha)
     shares.scatter_(1, found.lengths[:, None, None].expand(-1, 1, states), ending[:, None])
     counts = totals.new_zeros(size, states, entered) if sweep.counts else totals
@@ -109,7 +107,7 @@ def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Post
     return Posteriors(
         total=totals,
         values=_by_label(sweep, shares[:, 1:, :entered], found.lengths * totals.isnan()),
-        columns=found.lengths.new_empty(size, 0),
+        columns=None,
         beta=beta,
         counts=None if all_counts is None else all_counts[:, 2 * states :],
         all_counts=all_counts,

@@ -12,19 +12,13 @@ Every format defines these. Those with `@` are Triton helpers, which work on who
     ARCS_AT_ONCE                          if exact, how many arcs a thread has registers for
     @ zeros(SIZE)                         a tile of the semiring's zero
     @ times(a, b), plus(a, b)             the semiring's product and sum
-    @ dot(values, weights)                the sum of the products of two tuples
     @ plus_along(value)                   the sum over the first axis
     @ from_log(log), to_log(value)        the value of a score or a weight, and back
-    @ load(words, index, mask), store(words, index, value, mask)
-    @ load_log(logs, index, mask), store_log(logs, index, value, mask)
 
 Triton 3.6 forgets the fields' names of what is appended to a tuple, so `times` and `dot` name them
 again.
 
-A format of one word also serves `band_sweep` and `grouped_arcs`, which need:
-
-    @ pack(value), unpack(word)           to and from the word
-    ZERO_WORD                             the word of the semiring's zero
+A format of one word also serves `band_sweep` and `grouped_arcs`. It defines `ZERO_WORD`.
 
 A format for a `Selective` semiring is traced back, which needs:
 
@@ -38,6 +32,10 @@ A format for any other semiring has posteriors, which are added up in `fixed_poi
 
 `_defaults.py` has these for a format that leaves them out:
 
+    @ dot(values, weights)                the sum of the products of two tuples
+    @ pack(value), unpack(word)           to and from a single word
+    @ load(words, index, mask), store(words, index, value, mask)
+    @ load_log(logs, index, mask), store_log(logs, index, value, mask)
     CONVERTS_SLOWLY                       whether a score's word is worth keeping for other arcs
     tries(sweep)                          whether to sweep in it first, before the exact format
     SHARES_A_SCALE                        whether a row has one scale, as such a format must
@@ -62,24 +60,34 @@ NaN. On the way back to a log, a poisoned value becomes NaN.
 
 import functools
 import hashlib
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import triton
 import triton.language as tl
 from lattice.errors import InputError
-from lattice.kernels.interface import Sweep, formats_in
+from lattice.kernels.interface import formats_in
+from lattice.kernels.interface.sweeps import Sweep
 from lattice.kernels.triton.formats import _defaults
+from lattice.kernels.triton.jit import helper
 
 
 class Format:
     """A format's module, in a form that Triton takes as a constant argument of a kernel."""
 
     def __init__(self, name: str, module: ModuleType) -> None:
-        self.name, self.module = name, module
+        self.name, self._members = name, {**vars(_defaults), **vars(module)}
+        for key, default in vars(_defaults).items():
+            source = getattr(default, "fn", None)
+            if key not in vars(module) and source and source.__module__ == _defaults.__name__:
+                copy = FunctionType(source.__code__, self._members)
+                copy.__annotations__ = source.__annotations__
+                self._members[key] = helper(copy)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.module if hasattr(self.module, name) else _defaults, name)
+        if name not in vars(self).get("_members", ()):
+            raise AttributeError(name)
+        return self._members[name]
 
     def __repr__(self) -> str:
         """Triton tells the compiled variants of a kernel apart by this, within one process."""
@@ -93,7 +101,7 @@ class Format:
         """
         parts = [
             (name, getattr(member, "cache_key", member))
-            for name, member in sorted({**vars(_defaults), **vars(self.module)}.items())
+            for name, member in sorted(self._members.items())
             if isinstance(member, triton.JITFunction | tl.constexpr | int)
         ]
         return hashlib.sha256(repr((self.name, parts)).encode()).hexdigest()

@@ -58,12 +58,3 @@ def add_mantissas(a: tl.tensor, b: tl.tensor, b_is_larger: tl.tensor, factor: tl
 def plus_along(value: Scaled, factor_of: tl.constexpr) -> Any:
     top = tl.max(value.exponent, 0)
     return Scaled(tl.sum(value.mantissa * factor_of(value.exponent - top), 0), top)
-
-
-@helper
-def dot(values: tl.tuple, weights: tl.tuple, times: tl.constexpr, plus: tl.constexpr) -> Any:
-    """The `dot` of a format that has no quicker way than term by term."""
-    result = times(values[0], weights[0])
-    for k in tl.static_range(1, len(values)):
-        result = plus(result, times(values[k], weights[k]))
-    return result

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 import triton.language as tl
-from lattice.kernels.interface import LARGEST_CHANGE, Direction, Sweep
+from lattice.kernels.interface.sweeps import LARGEST_CHANGE, Direction, Sweep
 from lattice.kernels.triton import fixed_point
 from lattice.kernels.triton.formats import _defaults, _shared
 from lattice.kernels.triton.formats._shared import POISON, add_mantissas
@@ -95,11 +95,6 @@ def plus_along(value: Dual) -> Any:
     top = tl.max(value.exponent, 0)
     factor = factor_of(value.exponent - top)
     return Dual(tl.sum(value.mantissa * factor, 0), top, tl.sum(value.slope * factor, 0))
-
-
-@helper
-def dot(values: tl.tuple, weights: tl.tuple) -> Any:
-    return _shared.dot(values, weights, times, plus)
 
 
 @helper

@@ -58,11 +58,6 @@ def plus_along(value: Scaled) -> Any:
     return _shared.plus_along(value, factor_of)
 
 
-@helper
-def dot(values: tl.tuple, weights: tl.tuple) -> Any:
-    return _shared.dot(values, weights, times, plus)
-
-
 class Divisor(NamedTuple):
     """A total, ready to be divided by at every step."""
 
@@ -90,23 +85,3 @@ def pack(value: Scaled) -> Any:
 @helper
 def unpack(word: tl.tensor) -> Any:
     return Scaled(tl.full(word.shape, 1, tl.float64), word.to(tl.float64, bitcast=True))
-
-
-@helper
-def load(words: tl.tensor, index: tl.tensor, mask: tl.tensor) -> Any:
-    return unpack(tl.load(words + index, mask, other=ZERO_WORD))
-
-
-@helper
-def store(words: tl.tensor, index: tl.tensor, value: Scaled, mask: tl.tensor) -> None:
-    tl.store(words + index, pack(value), mask)
-
-
-@helper
-def load_log(logs: tl.tensor, index: tl.tensor, mask: tl.tensor) -> Any:
-    return from_log(tl.load(logs + index, mask, other=-INFINITY))
-
-
-@helper
-def store_log(logs: tl.tensor, index: tl.tensor, value: Scaled, mask: tl.tensor) -> None:
-    tl.store(logs + index, to_log(value), mask)

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 import triton.language as tl
-from lattice.kernels.interface import Sweep
-from lattice.kernels.triton.formats import split
+from lattice.kernels.interface.sweeps import Sweep
+from lattice.kernels.triton.formats import _defaults, split
 from lattice.kernels.triton.jit import INFINITY, double, helper
 from lattice.semirings import Semiring
 
@@ -41,7 +41,9 @@ def serves(semiring: Semiring, precise: bool) -> bool:
 
 def tries(sweep: Sweep) -> bool:
     graphs = sweep.graphs
-    is_large = graphs.layout == "shared" and graphs.tensors.arcs.num_slots >= _FEWEST_SLOTS
+    is_large = (
+        graphs.tensors.arcs.name == "shared" and graphs.tensors.arcs.num_slots >= _FEWEST_SLOTS
+    )
     is_plain = split.serves(sweep.semiring, sweep.precise) and not sweep.counts
     return is_large and is_plain and sweep.classes > 0
 
@@ -99,7 +101,7 @@ def rescaling(largest: tl.tensor) -> Any:
     """The factor is a power of two, so that it rounds nothing."""
     exponent = largest.to(tl.int32) - _BIAS
     is_in_range = tl.abs(exponent) < _IN_RANGE
-    factor = unpack((tl.where(is_in_range, -exponent, 0) + _BIAS).to(tl.int64) << 52)
+    factor = _defaults.unpack((tl.where(is_in_range, -exponent, 0) + _BIAS).to(tl.int64) << 52)
     return factor, tl.where(is_in_range, exponent.to(tl.float64), float("nan"))
 
 
@@ -126,28 +128,3 @@ def divisor_at(divisor: tl.tensor, scale: tl.tensor) -> Any:
 def posterior(own: tl.tensor, opposite: tl.tensor, divisor: tl.tensor) -> Any:
     """In a try that succeeds, this is NaN only if one of the two values is 0."""
     return (own * (opposite * divisor)).to(tl.float32)
-
-
-@helper
-def pack(value: tl.tensor) -> Any:
-    return value.to(tl.int64, bitcast=True)
-
-
-@helper
-def unpack(word: tl.tensor) -> Any:
-    return word.to(tl.float64, bitcast=True)
-
-
-@helper
-def load(words: tl.tensor, index: tl.tensor, mask: tl.tensor) -> Any:
-    return unpack(tl.load(words + index, mask, other=ZERO_WORD))
-
-
-@helper
-def store(words: tl.tensor, index: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(words + index, pack(value), mask)
-
-
-@helper
-def load_log(logs: tl.tensor, index: tl.tensor, mask: tl.tensor) -> Any:
-    return from_log(tl.load(logs + index, mask, other=-INFINITY))

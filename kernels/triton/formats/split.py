@@ -153,23 +153,3 @@ def pack(value: Scaled) -> Any:
 def unpack(word: tl.tensor) -> Any:
     mantissa = (((word & 0xFFFFFFFF) << 20) | (1023 << 52)).to(tl.float64, bitcast=True)
     return Scaled(mantissa, (word >> 32).to(tl.int32).to(tl.float32, bitcast=True))
-
-
-@helper
-def load(words: tl.tensor, index: tl.tensor, mask: tl.tensor) -> Any:
-    return unpack(tl.load(words + index, mask, other=ZERO_WORD))
-
-
-@helper
-def store(words: tl.tensor, index: tl.tensor, value: Scaled, mask: tl.tensor) -> None:
-    tl.store(words + index, pack(value), mask)
-
-
-@helper
-def load_log(logs: tl.tensor, index: tl.tensor, mask: tl.tensor) -> Any:
-    return from_log(tl.load(logs + index, mask, other=-INFINITY))
-
-
-@helper
-def store_log(logs: tl.tensor, index: tl.tensor, value: Scaled, mask: tl.tensor) -> None:
-    tl.store(logs + index, to_log(value), mask)

@@ -46,38 +46,3 @@ def plus_along(value: tl.tensor) -> Any:
 @helper
 def key(value: tl.tensor) -> Any:
     return value
-
-
-@helper
-def dot(values: tl.tuple, weights: tl.tuple) -> Any:
-    return _shared.dot(values, weights, times, plus)
-
-
-@helper
-def pack(value: tl.tensor) -> Any:
-    return value.to(tl.int64, bitcast=True)
-
-
-@helper
-def unpack(word: tl.tensor) -> Any:
-    return word.to(tl.float64, bitcast=True)
-
-
-@helper
-def load(words: tl.tensor, index: tl.tensor, mask: tl.tensor) -> Any:
-    return unpack(tl.load(words + index, mask, other=ZERO_WORD))
-
-
-@helper
-def store(words: tl.tensor, index: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(words + index, pack(value), mask)
-
-
-@helper
-def load_log(logs: tl.tensor, index: tl.tensor, mask: tl.tensor) -> Any:
-    return from_log(tl.load(logs + index, mask, other=-INFINITY))
-
-
-@helper
-def store_log(logs: tl.tensor, index: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(logs + index, to_log(value), mask)

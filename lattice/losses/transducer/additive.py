@@ -4,16 +4,14 @@ import math
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
 from lattice._tensors import columns_at, widened
-from lattice.engine.launches import uses_triton
 from lattice.engine.picks import pick_log_probs
-from lattice.kernels.interface import Pick
-from lattice.losses.common.transcripts import Transcripts
-from lattice.losses.transducer import additive_fused, additive_plain
-
-Tensor = torch.Tensor
+from lattice.engine.sums import pick_sums
+from lattice.engine.transcripts import Transcripts
+from lattice.kernels.interface.sweeps import Pick
 
 
 class Shares(NamedTuple):
@@ -34,14 +32,13 @@ def additive_log_probs(
     if shares.joint < 1:  # The parts of a gradient must not be added up in a half type.
         lm = lm.double() if am.dtype == torch.float64 else widened(lm)
         am = widened(am) if shares.am > 0 else am
-    joint = additive_fused.joint_picks if uses_triton(am) else additive_plain.joint_picks
-    picks = joint(am, lm, columns, batch.lengths, batch.target_lengths)
+    picks = pick_sums(am, lm, columns, batch)
     if shares.joint < 1:
         picks = picks.masked_fill(picks == -math.inf, 0.0) if shares.joint == 0 else picks
         picks = shares.joint * picks
     if shares.lm > 0:
         pick = Pick(columns, batch.lengths, batch.target_lengths, skew=False, normalise=True)
-        alone = pick_log_probs(lm[:, None], pick).log_probs
+        alone, _ = pick_log_probs(lm[:, None], pick)
         picks = picks.add(torch.unflatten(alone, 2, (2, lm.shape[1])).mT, alpha=shares.lm)
     if shares.am > 0:
         picks = picks.add(_am_alone(am, lm, columns, batch), alpha=shares.am)

@@ -3,27 +3,30 @@
 import math
 import operator
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
 from lattice._checks import Integers, class_index, number, whole
-from lattice.engine.backends import result_for, result_type
+from lattice._tensors import constant
+from lattice.engine.call import make_query, result_for
+from lattice.engine.jobs import node_columns
 from lattice.engine.picks import pick_log_probs
+from lattice.engine.queries.totals import totals
+from lattice.engine.transcripts import Room, Transcripts, read_transcripts
 from lattice.errors import InputError
-from lattice.graphs.transducer import Move, countdown_grid
-from lattice.kernels.interface import Pick
+from lattice.graphs.transducer import BLANK_OR_LABEL, Move, grid_period
+from lattice.kernels.interface.jobs import Reduction
+from lattice.kernels.interface.sweeps import Pick
 from lattice.limits import require_within
-from lattice.losses.common.reduction import read_reduction, reduce
-from lattice.losses.common.transcripts import Transcripts
-from lattice.losses.transducer.checks import Limits, Size, fraction, read_batch
-from lattice.losses.transducer.grid import next_labels, with_blanks
-from lattice.losses.transducer.module import ModuleWithExtras
-from lattice.losses.transducer.rnnt import read_grid
-from lattice.queries import total_score
+from lattice.losses.base import LossModule
+from lattice.losses.transducer.checks import NAMES, fraction, read_grid
+from lattice.losses.transducer.grid import reduction_for
+from lattice.semirings import LOG
 
-Tensor = torch.Tensor
 Durations = Sequence[int] | Tensor
 
 
@@ -58,7 +61,8 @@ def tdt_loss(
     >>> tdt_loss(torch.zeros(1, 2, 1, 4), [[]], [2], [0], [1, 2])  # -ln(1 / 16 + 1 / 4)
     tensor(1.1632)
     """
-    scores, reduction = read_grid(logits, "logits"), read_reduction(reduction)
+    scores = read_grid(logits, "logits")
+    how = reduction_for(scores, reduction, zero_infinity)
     durations, sigma = _read_durations(durations, least=0), number(sigma, "sigma")
     omega = fraction(omega, "omega")
     size, frames, positions, width = scores.shape
@@ -71,49 +75,33 @@ def tdt_loss(
         )
     tokens_name = f"logits[...,:-{count}]"
     blank = class_index(blank, "blank", classes, tokens_name, from_end=True)
-    limits = Limits(
-        Size(frames, "logits"), Size(positions, "logits"), Size(classes, tokens_name), blank
-    )
-    batch, _ = read_batch(scores, targets, logit_lengths, target_lengths, limits, validate)
+    names = NAMES._replace(positions="logits", classes=tokens_name)
+    room = Room(frames, positions, classes, classes, [blank], names)
+    batch, _ = read_transcripts(scores, logit_lengths, targets, target_lengths, room, validate)
 
-    by_token, by_duration = scores.split([classes, count], dim=3)
-    tokens = _picks(by_token, with_blanks(next_labels(batch.targets, positions), blank), batch)
-    every = torch.arange(count, device=scores.device).expand(size, positions, -1)
-    skips = _picks(by_duration, every, batch).unbind(2)  # [B, steps, positions] each
-    blanks, labels = (tokens - sigma).unbind(2)
-    step, u = (torch.arange(each, device=scores.device) for each in (tokens.shape[1], positions))
-    left = batch.lengths[:, None, None] - (step[:, None] - u)
-    arcs, moves = [], []
-    for skip, duration in zip(skips, durations, strict=True):
-        arcs.append(torch.where(duration < left, labels + skip, -math.inf))
-        moves.append(Move(duration, labels=1))
-        if duration > 0:
-            arcs.append(blanks + skip)
-            moves.append(Move(duration, labels=0))
+    columns, steps = node_columns(batch, blank, positions, True)
+    by_token, by_duration = scores.split_with_sizes([classes, count], 3)
+    every = constant(tuple(range(count)), torch.int64, scores.device).expand(size, positions, -1)
+    tokens, skips = _picks(by_token, columns, batch), _picks(by_duration, every, batch)
+    # The arcs are [B, steps, 2, D, positions]: a blank of each duration, and then a label of each.
+    rows = size, tokens.shape[1]
+    arcs = tokens.view(*rows, 2, 1, positions) + skips.view(*rows, 1, count, positions)
+    arcs = arcs - sigma if sigma != 0 else arcs
+    # A label must land on a real frame, so it cannot take exactly the steps that are left.
+    spans = ((-(2**40),),) * count, tuple([(each + 1,) for each in durations])
+    left = steps[:, None] - torch.arange(rows[1], device=scores.device)
+    ends_path = left.view(*rows, 1, 1, 1) == constant(spans, torch.int64, scores.device)
+    arcs = arcs.masked_fill(ends_path, -math.inf).flatten(2)
+    moves = tuple([Move(each, labels) for labels in (0, 1) for each in durations])
     if omega > 0:
-        arcs, moves = _sometimes_plain(arcs, moves, tokens, omega)
-    totals = _totals(torch.cat(arcs, dim=2), moves, batch, scores)
-    return result_for(logits, reduce(totals, reduction, zero_infinity))
-
-
-def _sometimes_plain(
-    arcs: list[Tensor], moves: list[Move], tokens: Tensor, omega: float
-) -> tuple[list[Tensor], list[Move]]:
-    """Return the arcs or, with probability `omega`, only RNN-T's two, which score `tokens`.
-
-    One graph serves both, so the draw need not be read. That would synchronise a GPU, and break a
-    trace.
-    """
-    draw = torch.rand if omega < 1 else torch.zeros
-    is_plain = draw((), dtype=torch.float32, device=tokens.device) < omega
-    arcs, moves = [each.masked_fill(is_plain, -math.inf) for each in arcs], list(moves)
-    for move, plain in zip((Move(1, labels=0), Move(0, labels=1)), tokens.unbind(2), strict=True):
-        if move not in moves:
-            moves.append(move)
-            arcs.append(torch.full_like(plain, -math.inf))
-        at = moves.index(move)
-        arcs[at] = torch.where(is_plain, plain, arcs[at])
-    return arcs, moves
+        # One graph serves both losses, so the draw need not be read, which would synchronise a GPU.
+        draw = torch.rand if omega < 1 else torch.zeros
+        is_plain = draw((), dtype=torch.float32, device=scores.device) < omega
+        arcs = torch.cat(
+            [arcs.masked_fill(is_plain, -math.inf), tokens.where(is_plain, -math.inf)], 2
+        )
+        moves += BLANK_OR_LABEL
+    return result_for(logits, _loss(arcs, moves, batch, steps, positions, how))
 
 
 def multi_blank_rnnt_loss(
@@ -144,22 +132,24 @@ def multi_blank_rnnt_loss(
     >>> multi_blank_rnnt_loss(torch.zeros(1, 2, 1, 3), [[]], [2], [0], [2])  # -ln(1 / 9 + 1 / 3)
     tensor(0.8109)
     """
-    scores, reduction = read_grid(logits, "logits"), read_reduction(reduction)
+    scores = read_grid(logits, "logits")
+    how = reduction_for(scores, reduction, zero_infinity)
     durations, sigma = _read_durations(durations, least=1), number(sigma, "sigma")
-    frames, positions, classes = (Size(each, "logits") for each in scores.shape[1:])
-    blank = class_index(blank, "blank", classes.value, "logits", from_end=True)
+    _, frames, positions, classes = scores.shape
+    blank = class_index(blank, "blank", classes, "logits", from_end=True)
     if blank < len(durations):
         raise InputError(
             f"blank is class {blank}, but needs {len(durations)} classes below it, "
             "a big blank for each of the durations"
         )
-    limits = Limits(frames, positions, classes, blank, len(durations))
-    batch, _ = read_batch(scores, targets, logit_lengths, target_lengths, limits, validate)
     blanks = [blank - at for at in range(len(durations) + 1)]
-    arcs = _picks(scores, with_blanks(next_labels(batch.targets, positions.value), *blanks), batch)
-    moves = [*[Move(duration, labels=0) for duration in (1, *durations)], Move(0, labels=1)]
-    totals = _totals(arcs.flatten(2) - sigma, moves, batch, scores)
-    return result_for(logits, reduce(totals, reduction, zero_infinity))
+    room = Room(frames, positions, classes, classes, blanks, NAMES._replace(positions="logits"))
+    batch, _ = read_transcripts(scores, logit_lengths, targets, target_lengths, room, validate)
+    columns, steps = node_columns(batch, blank, positions, True)
+    big = constant(tuple(blanks[1:]), torch.int64, scores.device).expand(*columns.shape[:2], -1)
+    arcs = _picks(scores, torch.cat([columns, big], 2), batch) - sigma
+    moves = BLANK_OR_LABEL + tuple([Move(each, labels=0) for each in durations])
+    return result_for(logits, _loss(arcs, moves, batch, steps, positions, how))
 
 
 def _read_durations(durations: object, least: int) -> tuple[int, ...]:
@@ -174,84 +164,36 @@ def _read_durations(durations: object, least: int) -> tuple[int, ...]:
 
 
 def _picks(logits: Tensor, columns: Tensor, batch: Transcripts) -> Tensor:
-    """Return [B, steps, K, positions] log-probabilities, by anti-diagonal."""
-    pick = Pick(columns, batch.lengths, batch.target_lengths, skew=True, normalise=True)
-    log_probs = pick_log_probs(logits, pick).log_probs
-    return torch.unflatten(log_probs, 2, (columns.shape[2], columns.shape[1]))
+    """Return [B, steps, K * positions] log-probabilities, by anti-diagonal."""
+    return pick_log_probs(logits, Pick(columns, batch.lengths, batch.target_lengths, True, True))[0]
 
 
-def _totals(arcs: Tensor, moves: list[Move], batch: Transcripts, logits: Tensor) -> Tensor:
-    graphs = countdown_grid(batch.target_lengths, logits.shape[2], moves)
-    steps = batch.lengths + batch.target_lengths
-    return total_score(pad(arcs, (0, 1)), graphs, steps, validate=False, dtype=result_type(logits))
+def _loss(
+    arcs: Tensor,
+    moves: tuple[Move, ...],
+    batch: Transcripts,
+    steps: Tensor,
+    positions: int,
+    how: Reduction,
+) -> Tensor:
+    graphs = grid_period(moves).expand(None, batch.target_lengths, positions - 1)
+    query = make_query(pad(arcs, (0, 1)), graphs, steps, LOG, how.dtype == torch.float64)
+    return totals(query, how)[0]
 
 
-class _DurationLoss(ModuleWithExtras):
-    _least: int
-
-    def __init__(
-        self,
-        durations: Durations,
-        blank: int = -1,
-        reduction: str | int = "mean",
-        *,
-        sigma: float = 0.0,
-        zero_infinity: bool = False,
-        validate: bool = True,
-    ) -> None:
-        super().__init__(
-            durations=_read_durations(durations, self._least),
-            blank=blank,
-            reduction=read_reduction(reduction),
-            sigma=sigma,
-            zero_infinity=zero_infinity,
-            validate=validate,
-        )
-
-
-class TDTLoss(_DurationLoss):
+class TDTLoss(LossModule, function=tdt_loss, durations=partial(_read_durations, least=0)):
     """`tdt_loss` as a module.
 
     >>> TDTLoss([1, 2])(torch.zeros(1, 2, 1, 4), [[]], [2], [0])
     tensor(1.1632)
     """
 
-    _least = 0
-    _extras = ("omega",)
-    omega: float = 0.0
 
-    def __init__(
-        self,
-        durations: Durations,
-        blank: int = -1,
-        reduction: str | int = "mean",
-        *,
-        sigma: float = 0.0,
-        omega: float = 0.0,
-        zero_infinity: bool = False,
-        validate: bool = True,
-    ) -> None:
-        super().__init__(
-            durations, blank, reduction, sigma=sigma, zero_infinity=zero_infinity, validate=validate
-        )
-        self.omega = omega
-
-    def forward(
-        self, logits: Tensor, targets: Integers, logit_lengths: Integers, target_lengths: Integers
-    ) -> Tensor:
-        return self._call(tdt_loss, logits, targets, logit_lengths, target_lengths)
-
-
-class MultiBlankRNNTLoss(_DurationLoss):
+class MultiBlankRNNTLoss(
+    LossModule, function=multi_blank_rnnt_loss, durations=partial(_read_durations, least=1)
+):
     """`multi_blank_rnnt_loss` as a module.
 
     >>> MultiBlankRNNTLoss([2])(torch.zeros(1, 2, 1, 3), [[]], [2], [0])
     tensor(0.8109)
     """
-
-    _least = 1
-
-    def forward(
-        self, logits: Tensor, targets: Integers, logit_lengths: Integers, target_lengths: Integers
-    ) -> Tensor:
-        return self._call(multi_blank_rnnt_loss, logits, targets, logit_lengths, target_lengths)

@@ -6,38 +6,27 @@ Usually a state is a position: its blank stays and its label leaves, as `Pick` w
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
-from lattice._checks import number, one_of
-from lattice.engine.backends import result_type
-from lattice.engine.launches import grids, saves_launches
-from lattice.engine.picks import Picked
-from lattice.graphs.batch import GraphBatch
-from lattice.graphs.layouts.band import BandTensors
-from lattice.graphs.transducer import grid_batch, transducer_grid
-from lattice.kernels.interface import NO_COLUMN, Pick
-from lattice.losses.common.transcripts import Transcripts
-from lattice.losses.transducer.hat import pick_arcs
-from lattice.queries import total_score
-
-Tensor = torch.Tensor
-
-VARIANTS = ("regular", "modified", "constrained")
-
+from lattice._checks import flag, number, read_reduction
+from lattice.engine.call import Query, make_query, result_type
+from lattice.engine.jobs import NodePlaces
+from lattice.engine.picks import pick_log_probs
+from lattice.engine.queries.totals import totals
+from lattice.engine.transcripts import Transcripts
+from lattice.graphs.transducer import BLANK_OR_LABEL, grid_period
+from lattice.kernels.interface.jobs import Reduction
+from lattice.kernels.interface.sweeps import Pick
+from lattice.losses.transducer.checks import read_variant
+from lattice.losses.transducer.hat import pick_hat
+from lattice.semirings import LOG, Semiring
 
 _FEWEST_BY_FRAME = 256
 """With fewer positions, the memory that `Grid.by_frame` saves is not worth its extra pass."""
-
-
-class Layout(NamedTuple):
-    """What a batch's grids need besides their scores."""
-
-    columns: Tensor  # [B, positions, 2]: the classes of each position's blank and label
-    graphs: GraphBatch
-    steps: Tensor  # [B]
 
 
 class Grid(NamedTuple):
@@ -65,11 +54,18 @@ class Grid(NamedTuple):
     def steps(self) -> int:
         return self.frames + self.positions - 1 if self.skew else self.frames
 
-    def places(self, t: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+    @property
+    def places(self) -> NodePlaces:
+        step, states = 2 * self.states, self.states
+        if self.by_frame:
+            return NodePlaces(self.frames, self.positions, step + 1, step, states, 0)
+        return NodePlaces(self.frames, self.positions, step, step * self.skew + 1, 0, states)
+
+    def places_of(self, t: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         """Return the indices of node (t, u)'s blank and label in a sequence's flattened scores."""
-        stays = (t + u if self.skew else t) * (2 * self.states) + (t if self.by_frame else u)
-        leaves = stays + self.states
-        return (leaves, stays) if self.by_frame else (stays, leaves)
+        _, _, frame_stride, position_stride, blank, label = self.places
+        node = (t * frame_stride).add(u, alpha=position_stride)
+        return node + blank, node + label
 
     def pick(
         self,
@@ -77,50 +73,44 @@ class Grid(NamedTuple):
         columns: Tensor,
         batch: Transcripts,
         normalise: bool,
-        clamp: float = -1,
+        clamp: float = -1.0,
         hat_blank: int | None = None,
-    ) -> Picked:
-        """Return `pick_arcs` of each node's blank and label, laid out as scores."""
-        skew = self.skew and not self.by_frame
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return `pick_log_probs` of each node's blank and label, laid out as scores."""
+        skew = self.variant == "regular" and not self.by_frame
         pick = Pick(columns, batch.lengths, batch.target_lengths, skew, normalise)
-        picked = pick_arcs(logits, pick, hat_blank, clamp)
+        if hat_blank is None:
+            picks, gate = pick_log_probs(logits, pick, clamp)
+        else:
+            picks, gate = pick_hat(logits, pick, hat_blank, clamp)
         if not self.by_frame:
-            return picked
+            return picks, gate
         t, u = (torch.arange(each, device=logits.device) for each in (self.frames, self.positions))
-        places = torch.cat(self.places(t[:, None], u), dim=1).flatten()
+        places = torch.cat(self.places_of(t[:, None], u), dim=1).flatten()
         size, shape = logits.shape[0], (self.steps, 2 * self.states)
-        scores = picked.log_probs.new_full((size, math.prod(shape)), -math.inf)
-        scores = scores.scatter(1, places.expand(size, -1), picked.log_probs.flatten(1))
-        return picked._replace(log_probs=scores.view(size, *shape))
-
-    def lay_out(self, batch: Transcripts, blank: int) -> Layout:
-        """Return the layout of `batch`."""
-        lengths, targets, target_lengths = batch
-        last_states = lengths if self.by_frame else target_lengths
-        if saves_launches(targets) and len(targets) > 0:
-            sizes = self.positions, self.states, self.skew
-            columns, steps, *band = grids(
-                targets, lengths, target_lengths, last_states, blank, *sizes
-            )
-            return Layout(columns, grid_batch(BandTensors(*band)), steps)
-        return Layout(
-            columns=with_blanks(next_labels(targets, self.positions), blank),
-            graphs=transducer_grid(last_states, self.states - 1),
-            steps=lengths + target_lengths if self.skew else lengths,
-        )
+        scores = picks.new_full((size, math.prod(shape)), -math.inf)
+        return scores.scatter(1, places.expand(size, -1), picks.flatten(1)).view(size, *shape), gate
 
     def query(
-        self, scores: Tensor, batch: Transcripts, layout: Layout
-    ) -> tuple[Tensor, GraphBatch, Tensor]:
-        """Return the arcs' scores, the graphs and their numbers of steps."""
+        self,
+        scores: Tensor,
+        batch: Transcripts,
+        steps: Tensor,
+        precise: bool,
+        semiring: Semiring | None = None,
+    ) -> Query:
+        """Return the query about the arcs' float64 `scores`. `steps` are from `node_columns`."""
         if self.fastemit != 0 or self.delay_penalty != 0 or self.variant == "constrained":
             scores = self._with_options(scores, batch.lengths)
-        return scores, layout.graphs, layout.steps
+        last = batch.lengths if self.by_frame else batch.target_lengths
+        graphs = grid_period(BLANK_OR_LABEL).expand(None, last, scores.shape[2] // 2 - 1)
+        return make_query(scores, graphs, steps, semiring or LOG, precise)
 
-    def totals(self, scores: Tensor, batch: Transcripts, layout: Layout, like: Tensor) -> Tensor:
-        """Return [B] totals of the float64 `scores`, as precise as the user's tensor `like`."""
-        query = self.query(scores, batch, layout)
-        return total_score(*query, validate=False, dtype=result_type(like))
+    def loss(
+        self, scores: Tensor, batch: Transcripts, steps: Tensor, how: Reduction, gate: Any = None
+    ) -> Tensor:
+        """Return the loss of `query`. The `gate` is from `pick`."""
+        return totals(self.query(scores, batch, steps, how.dtype == torch.float64), how, gate)[0]
 
     def _with_options(self, scores: Tensor, lengths: Tensor) -> Tensor:
         stays, leaves = scores[:, :, : self.states], scores[:, :, self.states :]
@@ -142,24 +132,13 @@ def make_grid(
     frames: int, positions: int, variant: object, delay_penalty: object, fastemit: object = 0.0
 ) -> Grid:
     """Check the options of a grid, and choose what its states are."""
-    variant = one_of(variant, "variant", VARIANTS)
+    variant = read_variant(variant)
     is_tall = variant == "regular" and positions >= _FEWEST_BY_FRAME and positions > 2 * frames
-    return Grid(
-        frames=frames,
-        positions=positions,
-        variant=variant,
-        delay_penalty=number(delay_penalty, "delay_penalty"),
-        fastemit=number(fastemit, "fastemit", least=0),
-        by_frame=bool(is_tall),
-    )
+    options = number(delay_penalty, "delay_penalty"), number(fastemit, "fastemit", least=0)
+    return Grid(frames, positions, variant, *options, bool(is_tall))
 
 
-def next_labels(targets: Tensor, positions: int) -> Tensor:
-    """Return [B, positions]: the class that leaves each position, or `NO_COLUMN`."""
-    labels = targets[:, :positions].clamp(min=NO_COLUMN)
-    return pad(labels, (0, positions), value=NO_COLUMN)[:, :positions]
-
-
-def with_blanks(labels: Tensor, *blanks: int) -> Tensor:
-    """Return [..., K] columns to pick: the blanks, and then the label."""
-    return torch.stack([*(torch.full_like(labels, blank) for blank in blanks), labels], dim=-1)
+def reduction_for(like: Tensor, reduction: object, zero_infinity: object) -> Reduction:
+    """Check how a transducer's totals are reduced. The loss has the type that suits `like`."""
+    zero_infinity = flag(zero_infinity, "zero_infinity")
+    return Reduction(read_reduction(reduction), zero_infinity, None, result_type(like))

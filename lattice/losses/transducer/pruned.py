@@ -3,20 +3,23 @@
 import math
 
 import torch
+from torch import Tensor
 
-from lattice._checks import Integers, class_index, flag, integers, one_of, scores_tensor
+from lattice._checks import Integers, class_index, flag, integers, scores_tensor
 from lattice._tensors import moved
-from lattice.engine.backends import result_for, to_working_device
+from lattice.engine.call import result_for, to_working_device
+from lattice.engine.jobs import node_columns
+from lattice.engine.picks import pick_log_probs
+from lattice.engine.transcripts import Names, Room, read_transcripts
 from lattice.errors import InputError
-from lattice.kernels.interface import NO_COLUMN, Pick
-from lattice.losses.common.reduction import read_reduction, reduce
-from lattice.losses.transducer.checks import Limits, Size, read_batch
-from lattice.losses.transducer.grid import VARIANTS, make_grid
-from lattice.losses.transducer.hat import pick_arcs
-from lattice.losses.transducer.module import ModuleWithExtras
+from lattice.kernels.interface.sweeps import NO_COLUMN, Pick
+from lattice.losses.base import LossModule
+from lattice.losses.transducer.checks import read_variant
+from lattice.losses.transducer.grid import make_grid, reduction_for
+from lattice.losses.transducer.hat import pick_hat
 from lattice.losses.transducer.ranges import read_ranges
 
-Tensor = torch.Tensor
+_NAMES = Names("logits", "logit_lengths", positions="targets")
 
 
 def pruned_rnnt_loss(
@@ -50,7 +53,7 @@ def pruned_rnnt_loss(
     """
     scores = to_working_device(scores_tensor(logits, "logits", "B, T, R, V"))
     size, frames, width, classes = scores.shape
-    reduction = read_reduction(reduction)
+    how = reduction_for(scores, reduction, zero_infinity)
     blank = class_index(blank, "blank", classes, "logits", from_end=True)
     u = read_ranges(ranges, size, frames)
     if u.shape[2] != width or width == 0:
@@ -59,75 +62,37 @@ def pruned_rnnt_loss(
             "but they need the same number, 1 or more"
         )
     targets = integers(targets, "targets", floats=True)
-    room = Size((targets.shape[-1] if targets.dim() else 0) + 1, "targets")
-    limits = Limits(Size(frames, "logits"), room, Size(classes, "logits"), blank)
-    batch, _ = read_batch(scores, targets, logit_lengths, target_lengths, limits, validate, u)
+    positions = (targets.shape[-1] if targets.dim() else 0) + 1
+    room = Room(frames, positions, classes, classes, [blank], _NAMES)
+    batch, _ = read_transcripts(
+        scores, logit_lengths, targets, target_lengths, room, validate, ranges=u
+    )
 
-    positions, u = batch.targets.shape[1] + 1, moved(u, scores.device)
     grid = make_grid(frames, positions, variant, delay_penalty, fastemit)
-    t, last = torch.arange(frames, device=u.device)[:, None], batch.target_lengths[:, None, None]
-    is_node = (t < batch.lengths[:, None, None]) & (u >= 0) & (u < positions) & (u <= last)
-    is_node, u = is_node.flatten(1), u.clamp(0, positions - 1)
-    layout = grid.lay_out(batch, blank)
-    columns = layout.columns.gather(1, u.flatten(1)[..., None].expand(-1, -1, 2))
-    columns = columns.masked_fill(~is_node[..., None], NO_COLUMN)
+    u = moved(u, scores.device)
+    t, inside = torch.arange(frames, device=u.device)[:, None], u.clamp(0, positions - 1)
+    is_padding = (u != inside) | (u > batch.target_lengths[:, None, None])
+    is_padding = (is_padding | (t >= batch.lengths[:, None, None])).view(size, frames * width, 1)
+    columns, steps = node_columns(batch, blank, positions, grid.skew)
+    columns = columns.gather(1, inside.view(size, frames * width, 1).expand(-1, -1, 2))
     # A pick's columns depend only on the position, and here they change with the frame too. So all
     # of a sequence's nodes pass as the positions of one frame.
-    nodes = scores.flatten(1, 2)[:, None]
-    pick = Pick(columns, batch.lengths, batch.lengths * width - 1, skew=False, normalise=True)
-    picks = pick_arcs(nodes, pick, hat_blank=blank if flag(hat, "hat") else None).log_probs[:, 0]
+    nodes = scores.reshape(size, 1, frames * width, classes)
+    columns, last = columns.masked_fill(is_padding, NO_COLUMN), batch.lengths * width - 1
+    pick = Pick(columns, batch.lengths, last, skew=False, normalise=True)
+    picks, _ = pick_hat(nodes, pick, blank) if flag(hat, "hat") else pick_log_probs(nodes, pick)
 
-    # Padding is scattered to a spare step, past the end.
-    steps, step_size = grid.steps, 2 * grid.states
-    places = [
-        torch.where(is_node, each.flatten(1), steps * step_size) for each in grid.places(t, u)
-    ]
-    spread = picks.new_full((size, (steps + 1) * step_size), -math.inf)
-    spread = spread.scatter(1, torch.cat(places, dim=1), picks)
-    arcs = spread.view(size, steps + 1, step_size)[:, :steps]
-    totals = grid.totals(arcs, batch, layout, like=scores)
-    return result_for(logits, reduce(totals, reduction, zero_infinity))
+    # Padding is `-inf`, and is scattered to a spare step past the end.
+    places = torch.stack(grid.places_of(t, inside), 1).view(size, 2, frames * width)
+    places = places.masked_fill(is_padding.mT, grid.steps * 2 * grid.states).view(picks.shape)
+    nothing = picks.new_full((size, 1, (grid.steps + 1) * 2 * grid.states), -math.inf)
+    spread = nothing.scatter(2, places, picks).view(size, grid.steps + 1, 2 * grid.states)
+    return result_for(logits, grid.loss(spread, batch, steps, how))
 
 
-class PrunedRNNTLoss(ModuleWithExtras):
+class PrunedRNNTLoss(LossModule, function=pruned_rnnt_loss, variant=read_variant):
     """`pruned_rnnt_loss` as a module.
 
     >>> PrunedRNNTLoss()(torch.zeros(1, 2, 2, 3), [[0, 1]], [[[0, 1], [1, 2]]], [2], [2])
     tensor(4.3944)
     """
-
-    _extras = ("hat",)
-    hat: bool = False
-
-    def __init__(
-        self,
-        blank: int = -1,
-        reduction: str | int = "mean",
-        *,
-        variant: str = "regular",
-        fastemit: float = 0.0,
-        delay_penalty: float = 0.0,
-        hat: bool = False,
-        zero_infinity: bool = False,
-        validate: bool = True,
-    ) -> None:
-        super().__init__(
-            blank=blank,
-            reduction=read_reduction(reduction),
-            variant=one_of(variant, "variant", VARIANTS),
-            fastemit=fastemit,
-            delay_penalty=delay_penalty,
-            zero_infinity=zero_infinity,
-            validate=validate,
-        )
-        self.hat = hat
-
-    def forward(
-        self,
-        logits: Tensor,
-        targets: Integers,
-        ranges: Integers,
-        logit_lengths: Integers,
-        target_lengths: Integers,
-    ) -> Tensor:
-        return self._call(pruned_rnnt_loss, logits, targets, ranges, logit_lengths, target_lengths)

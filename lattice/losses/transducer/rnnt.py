@@ -2,14 +2,15 @@
 
 import torch
 
-from lattice._checks import Integers, class_index, flag, number, one_of, scores_tensor
-from lattice.engine.backends import result_for, to_working_device
+from lattice._checks import Integers, class_index, flag, number
+from lattice.engine.call import result_for
+from lattice.engine.jobs import node_columns
+from lattice.engine.transcripts import Room, Transcripts, read_transcripts
 from lattice.errors import InputError
-from lattice.losses.common.reduction import read_reduction, reduce
-from lattice.losses.common.transcripts import Transcripts, read_transcripts
-from lattice.losses.transducer.checks import NAMES
-from lattice.losses.transducer.grid import VARIANTS, make_grid
-from lattice.losses.transducer.module import ModuleWithExtras
+from lattice.kernels.interface.jobs import Reduction
+from lattice.losses.base import LossModule
+from lattice.losses.transducer.checks import NAMES, read_grid, read_variant
+from lattice.losses.transducer.grid import Grid, make_grid, reduction_for
 
 
 def rnnt_loss(
@@ -53,100 +54,44 @@ def rnnt_loss(
     >>> rnnt_loss(torch.zeros(1, 2, 2, 3), [[1]], [2], [1], blank=0)  # -ln(2 / 27)
     tensor(2.6027)
     """
-    scores, reduction = read_grid(logits, "logits"), read_reduction(reduction)
-    blank = class_index(blank, "blank", scores.shape[3], "logits", from_end=True)
-    batch = read_transcripts(scores, logit_lengths, targets, target_lengths, blank, NAMES, validate)
-    totals = transducer_totals(
-        scores,
-        batch,
-        blank,
-        normalise=flag(fused_log_softmax, "fused_log_softmax"),
-        variant=variant,
-        clamp=number(clamp, "clamp", finite=False),
-        fastemit=fastemit,
-        delay_penalty=delay_penalty,
-        hat=read_hat(hat, fused_log_softmax),
-    )
-    return result_for(logits, reduce(totals, reduction, zero_infinity))
+    scores = read_grid(logits, "logits")
+    _, frames, positions, classes = scores.shape
+    blank = class_index(blank, "blank", classes, "logits", from_end=True)
+    room = Room(frames, positions, classes, classes, [blank], NAMES)
+    batch, _ = read_transcripts(scores, logit_lengths, targets, target_lengths, room, validate)
+    grid = make_grid(frames, positions, variant, delay_penalty, fastemit)
+    normalise = flag(fused_log_softmax, "fused_log_softmax")
+    how = reduction_for(scores, reduction, zero_infinity)
+    options = number(clamp, "clamp", finite=False), read_hat(hat, normalise)
+    return result_for(logits, grid_loss(scores, batch, grid, blank, how, normalise, *options))
 
 
-def read_grid(logits: object, name: str) -> torch.Tensor:
-    """Check a transducer's scores, and return them on the working device."""
-    scores = scores_tensor(logits, name, "B, T, U + 1, V")
-    if scores.shape[2] == 0:
-        raise InputError(f"{name} has shape {list(scores.shape)}, but needs a row for u = 0")
-    return to_working_device(scores)
-
-
-def read_hat(hat: object, fused_log_softmax: object) -> bool:
+def read_hat(hat: object, normalise: bool) -> bool:
     """Return `hat`, which makes no sense for log-probabilities."""
-    if flag(hat, "hat") and not flag(fused_log_softmax, "fused_log_softmax"):
+    if flag(hat, "hat") and not normalise:
         raise InputError("hat is True, which needs logits, but fused_log_softmax is False")
     return bool(hat)
 
 
-def transducer_totals(
+def grid_loss(
     logits: torch.Tensor,
     batch: Transcripts,
+    grid: Grid,
     blank: int,
-    *,
+    how: Reduction,
     normalise: bool,
-    variant: str = "regular",
     clamp: float = -1.0,
-    fastemit: float = 0.0,
-    delay_penalty: float = 0.0,
     hat: bool = False,
 ) -> torch.Tensor:
-    """Return [B] totals, for tensors that are already checked."""
-    grid = make_grid(logits.shape[1], logits.shape[2], variant, delay_penalty, fastemit)
-    layout, hat_blank = grid.lay_out(batch, blank), blank if hat else None
-    picked = grid.pick(logits, layout.columns, batch, normalise, clamp, hat_blank)
-    totals = grid.totals(picked.log_probs, batch, layout, like=logits)
-    return totals + picked.gate if clamp > 0 else totals
+    """Return the loss of arguments that are already checked."""
+    columns, steps = node_columns(batch, blank, grid.positions, grid.skew)
+    scores, gate = grid.pick(logits, columns, batch, normalise, clamp, blank if hat else None)
+    return grid.loss(scores, batch, steps, how, gate)
 
 
-class RNNTLoss(ModuleWithExtras):
+class RNNTLoss(LossModule, function=rnnt_loss, variant=read_variant):
     """`rnnt_loss` as a module, in place of `torchaudio.transforms.RNNTLoss`.
 
     >>> RNNTLoss(blank=0)(torch.zeros(1, 2, 2, 3), [[1]], [2], [1])
     tensor(2.6027)
     """
-
-    _extras = ("hat",)
-    hat: bool = False
-
-    def __init__(
-        self,
-        blank: int = -1,
-        clamp: float = -1.0,
-        reduction: str | int = "mean",
-        fused_log_softmax: bool = True,
-        *,
-        variant: str = "regular",
-        fastemit: float = 0.0,
-        delay_penalty: float = 0.0,
-        hat: bool = False,
-        zero_infinity: bool = False,
-        validate: bool = True,
-    ) -> None:
-        super().__init__(
-            blank=blank,
-            clamp=clamp,
-            reduction=read_reduction(reduction),
-            fused_log_softmax=fused_log_softmax,
-            variant=one_of(variant, "variant", VARIANTS),
-            fastemit=fastemit,
-            delay_penalty=delay_penalty,
-            zero_infinity=zero_infinity,
-            validate=validate,
-        )
-        self.hat = hat
-
-    def forward(
-        self,
-        logits: torch.Tensor,
-        targets: Integers,
-        logit_lengths: Integers,
-        target_lengths: Integers,
-    ) -> torch.Tensor:
-        return self._call(rnnt_loss, logits, targets, logit_lengths, target_lengths)

@@ -3,27 +3,22 @@
 from typing import Any, overload
 
 import torch
+from torch import Tensor
 
-from lattice._checks import (
-    Integers,
-    class_index,
-    companion,
-    one_of,
-    scores_tensor,
-    whole,
-)
+from lattice._checks import Integers, class_index, companion, scores_tensor, whole
 from lattice._tensors import constant
-from lattice.engine.backends import result_for, result_type, to_working_device
+from lattice.engine.call import result_for, to_working_device
+from lattice.engine.jobs import node_columns, windows
+from lattice.engine.queries.totals import totals
+from lattice.engine.transcripts import Names, Room, read_transcripts
 from lattice.errors import InputError
-from lattice.losses.common.reduction import read_reduction, reduce
+from lattice.losses.base import LossModule
 from lattice.losses.transducer.additive import Shares, additive_log_probs
-from lattice.losses.transducer.checks import Limits, Size, fraction, read_batch, require_pair
-from lattice.losses.transducer.grid import VARIANTS, make_grid
-from lattice.losses.transducer.module import ModuleWithExtras
-from lattice.losses.transducer.ranges import best_ranges, range_width
-from lattice.queries import total_and_posteriors
+from lattice.losses.transducer.checks import fraction, read_variant, require_pair
+from lattice.losses.transducer.grid import make_grid, reduction_for
+from lattice.losses.transducer.ranges import range_width
 
-Tensor = torch.Tensor
+_NAMES = Names("am", "logit_lengths", positions="lm")
 
 
 @overload
@@ -81,10 +76,7 @@ def simple_rnnt_loss(  # type: ignore[misc]
     require_pair(am, lm, "am", "lm")
     if lm.shape[2] != classes:
         raise InputError(f"lm has {lm.shape[2]} classes, but am has {classes}")
-    grid, reduction = (
-        make_grid(frames, positions, variant, delay_penalty),
-        read_reduction(reduction),
-    )
+    grid = make_grid(frames, positions, variant, delay_penalty)
     blank = class_index(blank, "blank", classes, "am", from_end=True)
     shares = Shares(
         lm=fraction(lm_only_scale, "lm_only_scale"), am=fraction(am_only_scale, "am_only_scale")
@@ -97,66 +89,27 @@ def simple_rnnt_loss(  # type: ignore[misc]
     window = None if window is None else whole(window, "window", least=1)
     like = lm if lm.dtype == torch.float64 else am
     am, lm = to_working_device(am), to_working_device(lm)
-    limits = Limits(Size(frames, "am"), Size(positions, "lm"), Size(classes, "am"), blank)
-    batch, known = read_batch(am, targets, logit_lengths, target_lengths, limits, validate)
+    room = Room(frames, positions, classes, classes, [blank], _NAMES)
+    batch, known = read_transcripts(am, logit_lengths, targets, target_lengths, room, validate)
 
-    layout = grid.lay_out(batch, blank)
-    pairs = additive_log_probs(am, lm, layout.columns, batch, shares)
-    both = constant((0, 1), torch.int64, am.device).expand_as(layout.columns)
-    scores = grid.pick(pairs, both, batch, normalise=False).log_probs
+    how = reduction_for(like, reduction, zero_infinity)
+    (columns, steps) = node_columns(batch, blank, positions, grid.skew)
+    pairs = additive_log_probs(am, lm, columns, batch, shares)
+    both = constant((0, 1), torch.int64, am.device).expand_as(columns).contiguous()
+    scores, _ = grid.pick(pairs, both, batch, normalise=False)
     if window is None:
-        totals = grid.totals(scores, batch, layout, like)
-        return result_for(like, reduce(totals, reduction, zero_infinity))
+        return result_for(like, grid.loss(scores, batch, steps, how))
 
     width = range_width(window, grid, known.lengths, known.target_lengths)
-    totals, posteriors = total_and_posteriors(*grid.query(scores, batch, layout), validate=False)
-    ranges = best_ranges(posteriors.detach(), batch, grid, width)
-    loss = reduce(totals, reduction, zero_infinity, dtype=result_type(like))
+    # The best window is a matter of small differences, so the posteriors have float64's precision.
+    loss, posteriors = totals(grid.query(scores, batch, steps, True), how, with_posteriors=True)
+    ranges = windows(posteriors.detach(), grid.places, batch, width, width - 1 if grid.skew else 1)
     return result_for(like, loss), ranges.to(like.device)
 
 
-class SimpleRNNTLoss(ModuleWithExtras):
+class SimpleRNNTLoss(LossModule, function=simple_rnnt_loss, variant=read_variant):
     """`simple_rnnt_loss` as a module.
 
     >>> SimpleRNNTLoss()(torch.zeros(1, 2, 3), torch.zeros(1, 3, 3), [[0, 1]], [2], [2])
     tensor(3.2958)
     """
-
-    _extras = ("am_only_scale",)
-    am_only_scale: float = 0.0
-
-    def __init__(
-        self,
-        blank: int = -1,
-        reduction: str | int = "mean",
-        *,
-        lm_only_scale: float = 0.0,
-        am_only_scale: float = 0.0,
-        window: int | None = None,
-        variant: str = "regular",
-        delay_penalty: float = 0.0,
-        zero_infinity: bool = False,
-        validate: bool = True,
-    ) -> None:
-        super().__init__(
-            blank=blank,
-            reduction=read_reduction(reduction),
-            lm_only_scale=lm_only_scale,
-            window=window,
-            variant=one_of(variant, "variant", VARIANTS),
-            delay_penalty=delay_penalty,
-            zero_infinity=zero_infinity,
-            validate=validate,
-        )
-        self.am_only_scale = am_only_scale
-
-    def forward(
-        self,
-        am: Tensor,
-        lm: Tensor,
-        targets: Integers,
-        logit_lengths: Integers,
-        target_lengths: Integers,
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        function: Any = simple_rnnt_loss
-        return self._call(function, am, lm, targets, logit_lengths, target_lengths)

@@ -69,7 +69,7 @@ def test_best_paths_expectations_and_counts(target, layout, by_state, dtype, que
 
 @pytest.mark.parametrize(("target", "count"), [("sm_90", 10), ("sm_90", 1000), ("gfx942", 10)])
 def test_walks(target, count):
-    assert {"draw", "rank"} <= set(check(target, launches.walk, torch.float32, count).launches)
+    assert {"draw", "keep_best"} <= set(check(target, launches.walk, torch.float32, count).launches)
 
 
 @pytest.mark.parametrize("layout", ["ctc", "grid"])
@@ -128,12 +128,13 @@ def test_a_sample_for_other_targets(target):
 
 
 def test_a_stream_of_batches_compiles_few_variants():
-    from lattice.kernels.triton import band_sweep, convert, gradient, picks, tiled_sweep
+    from lattice.kernels.triton import band_sweep, convert, gradient, jit, picks, tiled_sweep
 
-    kernels = [band_sweep.band_sweep, tiled_sweep.tiled_sweep, convert.encode]
+    kernels = [band_sweep.band_sweep, tiled_sweep.tiled_sweep, convert.logs_to_words]
     kernels += [gradient.scale_frames, picks.pick_nodes, picks.unpick_nodes]
     for kernel in kernels:
         kernel.device_caches.clear()
+    jit._compiled.clear()
     rng = random.Random(0)
 
     def stream():
@@ -157,10 +158,12 @@ def test_the_key_of_a_compiled_kernel_follows_its_formats_source(tmp_path):
 
     def key(numbers):
         signature = {"logs": "*fp64", "words": "*i64", "count": "i64", "numbers": "constexpr"}
-        return triton.compiler.ASTSource(convert.encode, signature, {"numbers": numbers}).hash()
+        return triton.compiler.ASTSource(
+            convert.logs_to_words, signature, {"numbers": numbers}
+        ).hash()
 
     def edited(old, new):
-        source = Path(formats.FORMATS["split"].module.__file__).read_text()
+        source = Path(formats.FORMATS["split"].__file__).read_text()
         assert old in source
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.py"
         path.write_text(source.replace(old, new))

@@ -10,9 +10,10 @@ import torch
 import lattice
 from lattice import _tensors, losses
 from lattice.align import rnnt_align
+from lattice.engine.call import make_query
+from lattice.engine.prepared import Prepared
+from lattice.engine.validation import checked_graphs
 from lattice.graphs import topologies
-from lattice.graphs.batch import compiled_of
-from lattice.graphs.layouts.incoming import incoming_arcs
 from tests.support.backends import emulator_only, running_on
 from tests.support.emulator.device import recording
 from tests.support.losses import LFMMI
@@ -139,15 +140,15 @@ def test_a_first_call_does_not_synchronise_either():
 def test_concatenated_targets_make_graphs_no_wider_than_the_longest(monkeypatch, is_traced):
     from torch.utils.flop_counter import FlopCounterMode
 
-    from lattice.losses import topology
+    from lattice.losses import ctc
 
-    widths, total_score = [], topology.total_score
+    widths, totals = [], ctc.totals
 
-    def spy(scores, graphs, *arguments, **options):
-        widths.append(compiled_of(graphs).most_states)
-        return total_score(scores, graphs, *arguments, **options)
+    def spy(query, *arguments):
+        widths.append(query.call.graphs.structure.most_states)
+        return totals(query, *arguments)
 
-    monkeypatch.setattr(topology, "total_score", spy)
+    monkeypatch.setattr(ctc, "totals", spy)
     with FlopCounterMode(display=False) if is_traced else contextlib.nullcontext():
         done = record("ctc", batch=([1, 2, 2, 3, 3, 1, 2], *BATCH[1:]))
     assert (set(widths), len(done.synchronisations)) == ({2 * U + 1}, 1)
@@ -164,15 +165,18 @@ def stream(monkeypatch):
 
 
 def test_a_cached_copy_serves_its_own_stream_and_any_capture(stream):
-    batch = compiled_of(lattice.GraphBatch([LFMMI.numerator([1]), LFMMI.numerator([2, 3])]))
+    batch = lattice.GraphBatch([LFMMI.numerator([1]), LFMMI.numerator([2, 3])])
     with running_on("triton") as device:
-        there = batch.to(device)
+        scores, lengths = torch.zeros(2, T, V).to(device), torch.tensor([T, T]).to(device)
+        query = make_query(
+            scores, checked_graphs(batch, "graphs", scores), lengths, lattice.Leaky(1), False
+        )
 
         def cached():
-            tensors = batch.to(device).tensors
+            prepared = Prepared(*query)
             constant = _tensors.constant((7, 8, 9), torch.int8, device)
-            arcs = incoming_arcs(batch, device)
-            return [tensors.start, tensors.arcs.weight, there.leak(), arcs.weight, constant]
+            (_, start, _, arcs), leak = prepared.tensors, prepared.sweep.graphs.leak
+            return [start, arcs.weight, leak, prepared.incoming().weight, constant]
 
         def same(found):
             return {a is b for a, b in zip(found, first, strict=True)}

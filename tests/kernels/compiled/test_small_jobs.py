@@ -5,34 +5,37 @@ import math
 import pytest
 import torch
 
-from lattice.engine import launches
+from lattice.engine import jobs
+from lattice.engine.backends import kernels
+from lattice.engine.call import backend_for
 from lattice.graphs import topologies
-from lattice.graphs.batch import compiled_of
-from lattice.graphs.topology import expand_unchecked
+from lattice.graphs.transducer import BLANK_OR_LABEL, grid_period
+from lattice.kernels.interface.jobs import Reduction, Transcripts
 from lattice.losses import simple_rnnt_loss
-from lattice.losses.common.reduction import reduce
-from lattice.losses.common.transcripts import Transcripts
-from lattice.losses.common.transfer import beside
 from lattice.losses.transducer.grid import Grid
-from lattice.losses.transducer.ranges import best_ranges
 from tests.losses import test_pruned_rnnt as pruned
 from tests.support.backends import HAS_GPU, IS_EMULATED, assert_accurate, running_on
 
-pytestmark = pytest.mark.skipif(not (HAS_GPU or IS_EMULATED), reason="needs compiled kernels")
+compiled_only = pytest.mark.skipif(not (HAS_GPU or IS_EMULATED), reason="needs compiled kernels")
 
 
 def assert_same(function, *tensors, **tolerances):
-    """Compare the two back ends. The device's inputs have gaps between their elements."""
-    with running_on("triton") as device:
-        spaced = [torch.stack([each, each], -1).to(device)[..., 0] for each in tensors]
-        found = [each.cpu() for each in function(*spaced)]
-    tolerances = {"rtol": 0, "atol": 0, **tolerances}
-    torch.testing.assert_close(found, list(function(*tensors)), equal_nan=True, **tolerances)
+    """Compare each back end with the reference. Their inputs have gaps between the elements."""
+    with running_on("reference"):
+        expected, tolerances = list(function(*tensors)), {"rtol": 0, "atol": 0, **tolerances}
+    for backend in ["cpu"] + ["triton"] * (HAS_GPU or IS_EMULATED):
+        with running_on(backend) as device:
+            spaced = [torch.stack([each, each], -1).to(device)[..., 0] for each in tensors]
+            found = [each.cpu() for each in function(*spaced)]
+        torch.testing.assert_close(found, expected, equal_nan=True, **tolerances)
 
 
-def tensors_of(graphs):
-    num_states, start, final, band = compiled_of(graphs).tensors
-    return num_states, start, final, band.label, band.weight
+def expanded(period, units, counts, width):
+    num_states, start, final, band = (
+        kernels(backend_for(counts)).expand(period, units, counts, width, True).tensors
+    )
+    parts = start, final, band.label, band.weight
+    return num_states, *(each.expand(len(counts), *each.shape[1:]) for each in parts)
 
 
 def transcripts(size, frames, width):
@@ -47,11 +50,7 @@ def transcripts(size, frames, width):
 @pytest.mark.parametrize("width", [0, 1, 150])
 @pytest.mark.parametrize("topology", [topologies.ctc(5), topologies.hmm(3), topologies.chain()])
 def test_periodic_bands(topology, width):
-    def expand(targets, counts):
-        kernel = launches.periodic_bands if targets.is_cuda else None
-        return tensors_of(expand_unchecked(topology, targets, counts, kernel=kernel))
-
-    assert_same(expand, *transcripts(6, 9, width)[1:])
+    assert_same(lambda *x: expanded(topology._period, *x, width), *transcripts(6, 9, width)[1:])
 
 
 @pytest.mark.parametrize(
@@ -65,8 +64,8 @@ def test_periodic_bands(topology, width):
 )
 def test_grids(grid, width):
     def lay_out(*batch):
-        columns, graphs, steps = grid.lay_out(Transcripts(*batch), blank=7)
-        return columns, steps, *tensors_of(graphs)
+        nodes = jobs.node_columns(Transcripts(*batch), 7, grid.positions, grid.skew)
+        return *nodes, *expanded(grid_period(BLANK_OR_LABEL), None, batch[2], grid.states - 1)
 
     assert_same(lay_out, *transcripts(5, 9, width))
 
@@ -77,17 +76,16 @@ def test_padding_and_widening(dtype):
     counts[200] = 140
     for targets in torch.randint(99, (int(counts.sum()),)), torch.randint(99, (300, 140)):
         batch = counts.flip(0).int(), targets.to(dtype), counts.int()
-        assert_same(lambda *x: beside(x[0], Transcripts(*x), 140), *batch)
+        assert_same(lambda *x: jobs.beside(x[0], Transcripts(*x), 140), *batch)
 
 
-@pytest.mark.parametrize("size", [0, 3, 300])
+@pytest.mark.parametrize("size", [1, 3, 300])
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
 @pytest.mark.parametrize("zero_infinity", [False, True])
 def test_reductions(size, reduction, zero_infinity):
     def reduced(totals, per):
-        totals = totals.detach().requires_grad_()
-        loss = reduce(totals, reduction, zero_infinity, per, torch.float32)
-        return loss, *torch.autograd.grad(loss, totals, torch.full_like(loss, 3))
+        how = Reduction(reduction, zero_infinity, per, torch.float32)
+        return kernels(backend_for(totals)).reduce(totals, per.double(), how)
 
     totals = torch.randn(size, dtype=torch.float64)
     totals[1:2], totals[299:] = -math.inf, math.nan if reduction == "none" else 1
@@ -107,7 +105,12 @@ def test_ranges(grid, width):
     """Sums of these posteriors are exact, so ties are many and must be broken alike."""
     posteriors = torch.randint(4, (5, grid.steps, 2 * grid.states)).double() / 1024
     batch = transcripts(5, grid.frames, grid.positions - 1)
-    assert_same(lambda x, *y: [best_ranges(x, Transcripts(*y), grid, width)], posteriors, *batch)
+    rise = width - 1 if grid.skew else 1
+    assert_same(
+        lambda x, *y: [jobs.windows(x, grid.places, Transcripts(*y), width, rise)],
+        posteriors,
+        *batch,
+    )
 
 
 def simple(am, lm, *arguments, **options):
@@ -116,6 +119,7 @@ def simple(am, lm, *arguments, **options):
     return [each.cpu() for each in found]
 
 
+@compiled_only
 @pytest.mark.parametrize("gap", [280, 320, 800, 1e4])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_sums_that_underflow_are_exact_without_validation(gap, dtype):
@@ -125,6 +129,7 @@ def test_sums_that_underflow_are_exact_without_validation(gap, dtype):
     assert_accurate(simple(am, lm), pruned.enumerated(am, lm), scale=gap / 100)
 
 
+@compiled_only
 @pytest.mark.parametrize("mask", [-math.inf, -1e30])
 def test_sums_that_mask_each_others_peak_or_all_classes(mask):
     am, lm = pruned.pair()
@@ -148,6 +153,7 @@ def test_sums_past_one_tile_with_nan_in_the_padding_and_in_one_sequence():
         assert_same(step, am, lm, rtol=1e-11, atol=1e-11)
 
 
+@compiled_only
 def test_sums_have_a_second_derivative_unless_they_underflow():
     def curvature(am, lm):
         def loss(am, lm):

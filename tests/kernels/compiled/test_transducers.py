@@ -36,4 +36,6 @@ def test_the_simple_loss_and_its_ranges(target, dtype):
         loss, _ = simple_rnnt_loss(am, lm, [[1, 2, 3]] * 2, [3, 2], [3, 1], window=3)
         loss.backward()
 
-    assert {"pick_sums", "add_picks", "connect_windows"} <= set(check(target, step).launches)
+    assert {"exponentiate_rows", "add_picks", "connect_windows"} <= set(
+        check(target, step).launches
+    )

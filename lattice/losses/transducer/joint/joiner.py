@@ -8,20 +8,20 @@ import math
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from lattice._checks import class_index, scores_tensor
 from lattice._torch import is_transformed
-from lattice.engine.backends import backend_for, to_working_device, use_backend
+from lattice.engine.call import pinned_kernels, to_working_device
+from lattice.engine.picks import pick_log_probs
 from lattice.errors import InputError
-from lattice.kernels.interface import Pick
-from lattice.losses.transducer.grid import with_blanks
-from lattice.losses.transducer.hat import pick_arcs
+from lattice.kernels.interface.sweeps import Pick
+from lattice.losses.transducer.hat import pick_hat
 from lattice.losses.transducer.joint.heap import Heap
 from lattice.losses.transducer.joint.joiner_state import HeldFunction, HeldModule
 
-Tensor = torch.Tensor
 Joiner = Callable[[Tensor, Tensor], Tensor]
 
 OUTPUT = "joiner(...)"
@@ -39,7 +39,7 @@ class TileJoiner:
         hat: bool,
         validate: bool,
     ) -> None:
-        self.blank, self.hat, self.backend = blank, hat, backend_for(encoded)
+        self.blank, self.hat, self.pinned = blank, hat, pinned_kernels(encoded)
         self.types = encoded.dtype, predicted.dtype
         self.may_synchronise = validate and not encoded.is_cuda
         self.heap = Heap()
@@ -98,11 +98,11 @@ class TileJoiner:
             widest = max(encoded.shape[2:].numel(), predicted.shape[2:].numel(), logits.shape[3])
             self.heap.note(logits.nbytes // logits.shape[3] * widest)
         blank = class_index(self.blank, "blank", logits.shape[3], OUTPUT, from_end=True)
-        with use_backend(self.backend):
-            pick = Pick(
-                with_blanks(labels, blank), lengths, last_positions, skew=False, normalise=True
-            )
-            return pick_arcs(to_working_device(logits), pick, blank if self.hat else None).log_probs
+        with self.pinned():
+            columns = torch.stack([torch.full_like(labels, blank), labels], 2)
+            pick = Pick(columns, lengths, last_positions, skew=False, normalise=True)
+            logits = to_working_device(logits)
+            return (pick_hat(logits, pick, blank) if self.hat else pick_log_probs(logits, pick))[0]
 
     def _if_same(self, picks: Tensor, first: Tensor) -> Tensor:
         """Refuse a replay that differs. Where that would synchronise, make its gradient NaN."""

@@ -8,13 +8,11 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lattice._torch import BatchNorm, version_of
+from lattice._torch import BatchNorm, versions_of
 from lattice.errors import InputError
-
-Tensor = torch.Tensor
 
 
 class HeldModule:
@@ -129,7 +127,7 @@ def _tensors(module: nn.Module, kind: str) -> dict[str, Tensor]:
 
 def _versions(tensors: dict[str, Tensor]) -> dict[str, int]:
     return {
-        name: version_of(each)
+        name: versions_of(each)[0]
         for name, each in tensors.items()
         if not nn.parameter.is_lazy(each) and not each.is_inference()
     }
@@ -137,5 +135,5 @@ def _versions(tensors: dict[str, Tensor]) -> dict[str, int]:
 
 def _changed(tensors: dict[str, Tensor], versions: dict[str, int]) -> str | None:
     return next(
-        (name for name, each in versions.items() if version_of(tensors[name]) != each), None
+        (name for name, each in versions.items() if versions_of(tensors[name]) != [each]), None
     )

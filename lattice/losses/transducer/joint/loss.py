@@ -3,24 +3,24 @@
 import math
 
 import torch
+from torch import Tensor
 
-from lattice._checks import Integers, class_index, flag, one_of, whole
+from lattice._checks import Integers, class_index, flag, read_reduction, whole
 from lattice._tensors import widened
 from lattice._torch import break_trace, is_batched, is_eager
-from lattice.engine.backends import result_for, to_working_device
+from lattice.engine.call import result_for, to_working_device
+from lattice.engine.jobs import beside, node_columns
+from lattice.engine.queries.totals import totals
+from lattice.engine.transcripts import Names, Room, Transcripts, as_given, read_transcripts
 from lattice.engine.validation import on_host
 from lattice.errors import InputError
-from lattice.losses.common.reduction import read_reduction, reduce
-from lattice.losses.common.transcripts import Transcripts, as_given
-from lattice.losses.common.transfer import beside
-from lattice.losses.transducer.checks import NAMES, Limits, Size, check_grid, read_joiner_inputs
-from lattice.losses.transducer.grid import VARIANTS, Grid, Layout, make_grid, next_labels
+from lattice.losses.base import LossModule
+from lattice.losses.transducer.checks import read_joiner_inputs, read_variant
+from lattice.losses.transducer.grid import Grid, make_grid, reduction_for
 from lattice.losses.transducer.joint.joiner import OUTPUT, Joiner, TileJoiner
 from lattice.losses.transducer.joint.tiles import Tile, cut
-from lattice.losses.transducer.module import ModuleWithExtras
-from lattice.queries import posteriors
 
-Tensor = torch.Tensor
+_NAMES = Names("encoded", "logit_lengths", positions="predicted", classes=OUTPUT)
 
 _CPU_TILE, _GPU_TILE = 2**10, 2**15
 
@@ -72,10 +72,10 @@ def joint_rnnt_loss(
 
     def compute() -> Tensor:
         like = to_working_device(encoded.new_empty(size, 0, 0))
-        given = known = as_given(size, logit_lengths, targets, target_lengths, NAMES)
+        given = known = as_given(size, logit_lengths, targets, target_lengths, _NAMES)
         batch = beside(like, given, given.targets.shape[1])
         if is_eager(*given):  # The tiles and the checks then share one synchronisation.
-            known = Transcripts(*map(torch.from_numpy, on_host(*given)))
+            known = Transcripts(*on_host(*given))
         lengths = known.lengths.clamp(0, frames)
         heights = known.target_lengths.clamp(0, positions - 1) + 1
         tiles = list(cut(encoded, predicted, lengths.tolist(), heights.tolist(), nodes))
@@ -88,18 +88,18 @@ def joint_rnnt_loss(
         output = join.output
         assert output is not None
 
-        classes = Size(output.shape[1], OUTPUT)
-        column = class_index(blank, "blank", *classes, from_end=True)
-        limits = Limits(Size(frames, "encoded"), Size(positions, "predicted"), classes, column)
+        classes = output.shape[1]
+        column = class_index(blank, "blank", classes, OUTPUT, from_end=True)
         if flag(validate, "validate"):
-            check_grid(*known, None, limits)
-        layout = grid.lay_out(batch, column)
+            room = Room(frames, positions, classes, classes, [column], _NAMES)
+            read_transcripts(like.new_empty(size, device="cpu"), *known, room, True)
+        steps = batch.lengths + batch.target_lengths if grid.skew else batch.lengths
         is_cut = any(tile.first_frame or tile.first_position for tile in tiles)
         may_read = (validate or like.is_cpu) and not is_batched(picks[0])
         if is_cut and picks[0].requires_grad and may_read:
-            picks = _detach_negligible(picks, places, batch, grid, layout, output.dtype)
-        totals = grid.totals(_assemble(picks, places, shape), batch, layout, like=output)
-        return result_for(output, reduce(totals, reduction, zero_infinity))
+            picks = _detach_negligible(picks, places, batch, grid, steps, output.dtype)
+        how = reduction_for(output, reduction, zero_infinity)
+        return result_for(output, grid.loss(_assemble(picks, places, shape), batch, steps, how))
 
     if not torch.compiler.is_compiling():
         return compute()
@@ -112,18 +112,17 @@ def _join_tiles(
     join: TileJoiner, tiles: list[Tile], batch: Transcripts, grid: Grid
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Return each tile's picks, and their places in the whole batch's flattened scores."""
-    device, labels = batch.lengths.device, next_labels(batch.targets, grid.positions)
+    device = batch.lengths.device
+    labels = node_columns(batch, 0, grid.positions, False).columns[..., 1]
     count = torch.arange(max(grid.frames, grid.positions), device=device)
     picks, places = [], []
     for encoded, predicted, sequences, frame, position in tiles:
         members = sequences.to(device)
-        t, u = (
-            slice(frame, frame + encoded.shape[1]),
-            slice(position, position + predicted.shape[1]),
-        )
+        t = slice(frame, frame + encoded.shape[1])
+        u = slice(position, position + predicted.shape[1])
         ends = batch.lengths[members] - frame, batch.target_lengths[members] - position
         picks.append(join(encoded, predicted, labels[members, u], *ends).flatten())
-        place = torch.cat(grid.places(count[t, None], count[u]), dim=1)
+        place = torch.cat(grid.places_of(count[t, None], count[u]), dim=1)
         places.append((members[:, None, None] * (grid.steps * 2 * grid.states) + place).flatten())
     return picks, places
 
@@ -147,13 +146,13 @@ def _detach_negligible(
     places: list[Tensor],
     batch: Transcripts,
     grid: Grid,
-    layout: Layout,
+    steps: Tensor,
     dtype: torch.dtype,
 ) -> list[Tensor]:
     """Cut off the tiles that the likely paths avoid. The first stays, even without a path."""
     with torch.no_grad():
         scores = _assemble(picks, places, (len(batch.lengths), grid.steps, 2 * grid.states))
-        shares = posteriors(*grid.query(scores, batch, layout), validate=False)
+        shares = totals(grid.query(scores, batch, steps, True), with_posteriors=True)[1]
         if grid.variant == "constrained":  # A label also reads the next position's blank.
             shares[:, :, 1 : grid.states] += shares[:, :, grid.states : -1]
         masses = torch.stack([shares.take(place).sum() for place in places])
@@ -161,49 +160,9 @@ def _detach_negligible(
     return [each.detach() if cut else each for each, cut in zip(picks, is_negligible, strict=True)]
 
 
-class JointRNNTLoss(ModuleWithExtras):
+class JointRNNTLoss(LossModule, function=joint_rnnt_loss, variant=read_variant):
     """`joint_rnnt_loss` as a module. The joiner stays a part of the model, and goes to `forward`.
 
     >>> JointRNNTLoss()(torch.zeros(1, 2, 3), torch.zeros(1, 2, 3), torch.add, [[1]], [2], [1])
     tensor(2.6027)
     """
-
-    _extras = ("hat",)
-    hat: bool = False
-
-    def __init__(
-        self,
-        blank: int = -1,
-        reduction: str | int = "mean",
-        *,
-        variant: str = "regular",
-        fastemit: float = 0.0,
-        delay_penalty: float = 0.0,
-        hat: bool = False,
-        zero_infinity: bool = False,
-        tile_size: int | None = None,
-        validate: bool = True,
-    ) -> None:
-        super().__init__(
-            blank=blank,
-            reduction=read_reduction(reduction),
-            variant=one_of(variant, "variant", VARIANTS),
-            fastemit=fastemit,
-            delay_penalty=delay_penalty,
-            zero_infinity=zero_infinity,
-            tile_size=tile_size,
-            validate=validate,
-        )
-        self.hat = hat
-
-    def forward(
-        self,
-        encoded: Tensor,
-        predicted: Tensor,
-        joiner: Joiner,
-        targets: Integers,
-        logit_lengths: Integers,
-        target_lengths: Integers,
-    ) -> Tensor:
-        arguments = encoded, predicted, joiner, targets, logit_lengths, target_lengths
-        return self._call(joint_rnnt_loss, *arguments)

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lattice._tensors import moved, rows_at, widened
-
-Tensor = torch.Tensor
 
 _MOST_PADDING = 1.25
 """Sequences share a tile while its nodes are at most this many times the real ones."""

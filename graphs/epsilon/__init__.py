@@ -1,0 +1,1 @@
+"""Folding epsilon arcs away, and finding them again on the paths of the folded graph."""

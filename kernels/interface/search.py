@@ -1,0 +1,203 @@
+"""The pruned search: what it is given, what it finds, and what a back end offers for it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+NONE = -1
+"""No output, no word, or no event."""
+UNLISTED = -2
+"""A word that the vocabulary lacks, and that only its spelling names."""
+
+
+def record(**fields: str) -> "np.dtype[np.void]":
+    return np.dtype(list(fields.items()), align=True)
+
+
+STATE = record(
+    first="i4",  # Arcs `first` to `end` take a step, sorted by label. States may share them.
+    end="i4",
+    epsilons_end="i4",  # Its epsilons run from `end` to here.
+    level="i4",  # No epsilon lowers it. The states of a cycle of epsilons have the same.
+    rounds="i4",  # The most epsilons to follow, in one step, among the states of that level.
+    best_weight="f8",  # of the arcs that take a step
+    final="f8",
+)
+ARC = record(dst="i4", label="i4", output="i4", weight="f8")
+
+
+class SearchGraph(NamedTuple):
+    """The last state is the start. Its arcs have label 0, and are taken before the first step."""
+
+    states: Array  # [S + 1] STATE
+    arcs: Array  # [A] ARC
+    is_silence: Array  # [C] bool: whether a step on that label belongs to no word
+    loops_write: bool  # If not, an arc from a state to itself has no output, whatever it says.
+
+
+class Automaton(NamedTuple):
+    """Scores words one by one. A word that has no arc at a state is tried at `shorter`.
+
+    One that has none at state 0 scores 0, and stays there.
+    """
+
+    first: Array  # [S + 1] int32: where each state's arcs begin
+    word: Array  # [A] int32, rising within a state
+    weight: Array  # [A] float64
+    dst: Array  # [A] int32
+    shorter: Array  # [S] int32
+    back_off: Array  # [S] float64: the weight of going to `shorter`
+
+
+NODE = record(
+    first_child="i4",  # The next node's is the end of its children.
+    first_word="i4",  # Likewise, for the words that are spelled by the way to this node.
+    advance="f8",  # A guess at the word's score, which is paid early and taken back at its end.
+)
+OUTSIDE = 1
+"""The node of every spelling that a tree lacks. The root is node 0."""
+
+
+class Tree(NamedTuple):
+    """Spellings, in which words with the same beginning share nodes."""
+
+    nodes: Array  # [N + 1] NODE
+    letter: Array  # [N] int32: the last on the way to each node, rising among siblings
+    word: Array  # [E] int32
+    weight: Array  # [E] float64: of spelling the word that way
+
+
+class Spelling(NamedTuple):
+    """How the graph's P outputs spell words. If P is 0, each output is a whole word."""
+
+    ends_word: Array  # [P] bool: whether the word before ends here, ahead of the output's letters
+    first: Array  # [P + 1] int32: where each output's letters begin
+    letters: Array  # int32
+    tree: Tree
+    letter_weight: float  # Any other spelling is a word too, with this weight for each letter.
+    unlisted_guess: float  # about what such a word scores besides
+
+
+class Scoring(NamedTuple):
+    """What each of W words scores. Entry W serves all others."""
+
+    model: Automaton
+    model_word: Array  # [W + 1] int32: the word as the language model numbers it
+    bonus: Array  # [W + 1] float64: what it scores besides
+    model_weight: float
+    end: int  # the model's word for the end of a sentence
+    start: int  # the model's first state
+    start_score: float
+
+
+class Hotwords(NamedTuple):
+    phrases: Automaton  # Its weights are the bonuses.
+    tree: Tree  # The spellings of the phrases' words, which may be numbered from W on.
+    model_word: Array  # int32: as in `Scoring`, for those from W on
+    bonus: Array  # float64: likewise
+    gain: float  # the most that one output can add to a score through these
+
+
+class Problem(NamedTuple):
+    """Everything that a search is given, but for the scores."""
+
+    graph: SearchGraph
+    spelling: Spelling
+    scoring: Scoring
+    hotwords: Hotwords
+    gain: float  # An arc is not tried if it is outside the beam even with this much for its output.
+    beam: float
+    max_active: int
+
+
+CANDIDATE = record(
+    score="f8",
+    # Where it is. Candidates that agree in these five have the same future.
+    state="i4",
+    node="i4",  # in `Spelling.tree`
+    hot_node="i4",  # in `Hotwords.tree`
+    history="i4",  # the state of `Scoring.model`
+    phrase="i4",  # the state of `Hotwords.phrases`
+    # How it came there.
+    letters="i4",  # of the word that is being spelled
+    event="i4",  # its last in the trace
+    end="i4",  # one more than its last step that was not silence
+    sounded="i4",  # how many such steps it has taken since its last output
+    heard="f4",  # the sum of their labels' probabilities
+    shape="u8",  # a hash of its outputs and rivals, without their steps
+)
+
+EVENT = record(
+    before="i4",  # the event before this one, which is stored before it
+    rival="i4",  # in a meeting, the last event of the way that lost
+    output="i4",  # or MEETING, or NONE at the end of the sequence
+    word="i4",  # that ended here, or NONE
+    step="i4",  # at which the output was written, or after which the ways met
+    end="i4",  # the candidate's until then; in a meeting, the rival's
+    sounded="i4",  # likewise; in a meeting, the rival's less the winner's
+    heard="f4",  # likewise
+    serial="i4",  # tells it from the other events of its step, however the trace is moved
+    deficit="f8",  # how far behind the rival was; for an output, the closest that differs there
+)
+MEETING = -2
+
+
+class Search(Protocol):
+    """A search through one sequence. Its results do not depend on how the steps are fed.
+
+    A way is an int32 array of events, the last first, with the meetings among them.
+    """
+
+    complete_within: float
+    """No rival that was less than this behind has been dropped."""
+
+    @property
+    def steps(self) -> int:
+        """How many it has taken."""
+
+    @property
+    def best(self) -> Any:
+        """The best CANDIDATE, or None if none has survived."""
+
+    def advance(self, frames: Array, is_stopped: Callable[[], bool] = bool) -> None:
+        """Take a step for each row of `frames`: [T, C] contiguous float64, below `+inf`."""
+
+    def finish(self) -> bool:
+        """End the search, which leaves one candidate at most. Return whether its state is final."""
+
+    def passes(self, step: int, serial: int) -> bool:
+        """Return whether the best way has the event with that `step` and `serial`."""
+
+    def best_way(self, step: int = ..., serial: int = ...) -> Array:
+        """Return the best candidate's way, back to the start or to an event that it `passes`."""
+
+    def events_on(self, way: Array) -> Array:
+        """Return the outputs of `way` in order, with the meetings at which it was the rival.
+
+        An output's deficit is its lead over the closest rival that differs there.
+        """
+
+    def collect(self) -> Array:
+        """Drop the events on no way within the beam, and the furthest rivals. Return the rest."""
+
+
+class Searcher(Protocol):
+    """A back end's part in decoding."""
+
+    def start(self, problem: Problem, most_rivals: float, check: Callable[[int], None]) -> Search:
+        """Begin a search, whose trace keeps the closest rivals, and some for each candidate.
+
+        `check` is given each number of candidates or events before there is room for it.
+        """
+
+    def total_weight(self, automaton: Automaton, state: int, words: Array) -> float:
+        """Return what `words` score, from `state` on."""
+
+    def in_parallel(
+        self, work: Callable[[Callable[[], bool]], None], most: int, steps: int
+    ) -> None:
+        """Call `work` on 1 to `most` threads. Its argument tells whether to give up."""

@@ -1,0 +1,96 @@
+"""Totals and posteriors, and the losses that are made of totals."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lattice._torch import is_transformed
+from lattice.engine.call import Call, Query, needs_gradient, posteriors_width
+from lattice.engine.gradients import gradients, save_sweep, saved_sweep
+from lattice.engine.operators.operator import Gradients, operator
+from lattice.engine.operators.refusal import refuse, save_shapes
+from lattice.engine.prepared import Prepared, Totals, empty_totals
+from lattice.engine.queries.expectations import second_derivatives
+from lattice.kernels.interface.jobs import Reduction
+
+_AS_THEY_ARE = Reduction("", False, None, torch.float64)
+
+
+def totals(
+    query: Query,
+    reduction: Reduction = _AS_THEY_ARE,
+    offsets: Tensor | None = None,
+    with_posteriors: bool = False,
+) -> tuple[Tensor, Any]:
+    """Return the [B] float64 totals or their loss, and the [B, T, C] posteriors if they are wanted.
+
+    Both are differentiable. Where a gradient may be wanted, both sweeps run at once. `offsets` [B]
+    are added to the totals.
+    """
+    scores, weights, call = query
+    if reduction.kind and (is_transformed() or scores.shape[0] == 0):
+        # `vmap` joins its batches into one, so their sums must be taken outside the operator.
+        total, posteriors = totals(query, _AS_THEY_ARE, offsets, with_posteriors)
+        return reduction.loss(total), posteriors
+    counts = weights is not None and needs_gradient(weights)
+    if with_posteriors:
+        width = scores.shape[2]
+    else:
+        width = posteriors_width(query) if counts or needs_gradient(scores) else 0
+    found = _totals(scores, weights, offsets, call, reduction, width, counts, not with_posteriors)
+    return found[:2]
+
+
+def _empty(
+    scores: Tensor, weights: Tensor | None, _: object, call: Call, reduction: Reduction, *sizes: Any
+) -> Totals:
+    found = empty_totals(scores, weights, call, *sizes[:2])
+    if not reduction.kind:
+        return found
+    loss = scores.new_empty(
+        found.total.shape if reduction.kind == "none" else (), dtype=reduction.dtype
+    )
+    return found._replace(total=loss, factors=found.total)
+
+
+def _save(ctx: Any, result: Totals, scores: Tensor, weights: Tensor | None, *given: Any) -> None:
+    ctx.has_posteriors = result.values is not None
+    if ctx.has_posteriors:
+        save_sweep(ctx, result, scores, weights, given[1], given[-1])
+    else:
+        save_shapes(ctx, None, scores, weights, given[0])
+
+
+def _backward(ctx: Any, by_total: Any, by_values: Any, by_counts: Any) -> Gradients:
+    """The gradient by the total is saved. One by the posteriors or counts needs another sweep."""
+    if not ctx.has_posteriors:
+        return refuse(ctx, by_total, what="posteriors saved for this total")
+    is_first_order = by_values is None and by_counts is None
+    is_read_again = not is_first_order or (ctx.call.normalise and torch.is_grad_enabled())
+    saved = saved_sweep(ctx, to_sweep_again=is_read_again)
+    first: Any = (None, None, None)
+    if by_total is not None:
+        upstream = by_total if saved.factors is None else saved.factors * by_total
+        first = (*gradients(ctx, saved, upstream), upstream if ctx.needs_input_grad[2] else None)
+    if is_first_order:
+        return tuple(first)
+    second = gradients(ctx, *second_derivatives(saved, by_values, by_counts))
+    return (*[b if a is None else a + b for a, b in zip(first, second, strict=False)], first[2])
+
+
+@operator(_empty, _backward, _save, outputs=3)
+def _totals(
+    scores: Tensor,
+    weights: Tensor | None,
+    offsets: Tensor | None,
+    call: Call,
+    reduction: Reduction,
+    width: int,
+    counts: bool,
+    hidden: bool,
+) -> Totals:
+    """If the posteriors are `hidden` from the caller, the backward pass may overwrite them."""
+    prepared = Prepared(scores, weights, call, counts)
+    # A tracer takes each result for a new tensor of exactly the shape that `_empty` gives.
+    return prepared.totals(width, hidden and prepared.batch is call.graphs, offsets, reduction)

@@ -1,1 +1,0 @@
-"""What several losses share: their module, their transcripts and their reduction."""
