@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lattice._tensors import Cache, kept, kept_on, moved, tensor_on
+from lattice._tensors import Cache, kept_on, moved, tensor_on
 from lattice.graphs.core.arcs import stack
 from lattice.graphs.core.plain import PlainGraph
 from lattice.graphs.epsilon.stand_ins import StandIn
@@ -219,7 +219,7 @@ def _repeated(part: Tensor, rows: int) -> Tensor:
 def _by_destination(graph: PlainGraph, states: int) -> Iterator[NDArray[Any]]:
     """Yield the fields of `Incoming`, one at a time so that they are not all held twice."""
     arcs = graph.arcs
-    order = kept(graph.shape_cache, "order", lambda: np.argsort(arcs.dst, kind="stable"))
+    order = np.argsort(arcs.dst, kind="stable")
     yield np.concatenate([[0], np.bincount(arcs.dst, minlength=states).cumsum()])
     for field in arcs.src, arcs.dst, arcs.label:
         yield field[order]

@@ -21,6 +21,7 @@ class LossModule(torch.nn.Module):
     before an option existed has it all the same.
     """
 
+    forward: Callable[..., Tensor]
     _function: ClassVar[Any]
     _option_names: ClassVar[tuple[str, ...]]
     _shown_if_set: ClassVar[tuple[str, ...]] = ("hat", "omega", "am_only_scale")  # in `repr`
