@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lattice._checks import flag, require_known_format
+from lattice._checks import flag, instance, require_known_format
 from lattice._tensors import moved
+from lattice._torch import is_eager
 from lattice.errors import InputError
 from lattice.graphs.core.building import untraced
 from lattice.graphs.expand.periodic import Period
 from lattice.graphs.from_tensors import listed_batch
-from lattice.graphs.graph import FORMAT_VERSION, Graph, require_graph
+from lattice.graphs.graph import FORMAT_VERSION, Graph
 from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.dense import Dense
 from lattice.graphs.layouts.sparse import Sparse
@@ -49,8 +50,7 @@ class GraphBatch:
 
     @untraced
     def __init__(self, graphs: Iterable[Graph]) -> None:
-        if not isinstance(graphs, Iterable):
-            raise InputError(f"graphs must be a list of Graphs, but is {type(graphs).__name__}")
+        instance(graphs, Iterable, "graphs", "list of Graphs")
         self._graphs = tuple(graphs)
         structure, self._learned = _structure_of(self._graphs, "graphs")
         self._batch, self._size = Batch(structure.with_handle()), len(self._graphs)
@@ -64,6 +64,8 @@ class GraphBatch:
         graphs: Sequence[Graph] | None = None,
     ) -> "GraphBatch":
         """Wrap tensors that nobody will change. Without a `size`, one graph serves any batch."""
+        if weights is not None and is_eager(weights) and weights.is_inference():
+            weights = torch.inference_mode(False)(weights.clone)()  # Autograd may save them later.
         new = GraphBatch.__new__(GraphBatch)
         new._batch = Batch(batch.structure, batch.labels, batch.sizes, {})
         new._weights, new._watches = weights, [each for each in watches if each is not None]
@@ -153,18 +155,16 @@ class GraphBatch:
         target = self._device if device == self._device else torch.empty(0, device=device).device
         if target == self._device:
             return self
-        structure, *tensors, _ = self._batch
-        there = [
-            None if each is None else moved(each, target) for each in (*tensors, self._weights)
-        ]
-        batch = Batch(structure, there[0], there[1], {})
-        return self._with(_batch=batch, _weights=there[2], _device=target)
+        structure, *tensors = *self._batch[:3], self._weights
+        labels, sizes, weights = (None if each is None else moved(each, target) for each in tensors)
+        batch = Batch(structure, labels, sizes, {})
+        return self._with(_batch=batch, _weights=weights, _device=target)
 
     def detach(self) -> "GraphBatch":
         """Return the batch with its weights as constants, which never go out of date."""
         if self._learned:
-            batch = GraphBatch(graph.detach() for graph in self).to(self._device)
-            return batch._with(_serves_all=self._serves_all)
+            batch = GraphBatch(graph.detach() for graph in self._as_graphs(range(len(self))))
+            return batch.to(self._device)._with(_serves_all=self._serves_all)
         weights = None if self._weights is None else self._weights.detach()
         return self._with(_weights=weights, _watches=())
 
@@ -250,7 +250,7 @@ def _structure_of(graphs: Sequence[Graph], name: str) -> tuple[OfGraphs, Sequenc
     is_one, is_learned = not torch.compiler.is_compiling(), False
     for at, graph in enumerate(graphs):
         if not isinstance(graph, Graph):
-            require_graph(graph, f"{name}[{at}]")
+            instance(graph, Graph, f"{name}[{at}]")
         is_one, is_learned = is_one and graph is graphs[0], is_learned or bool(graph._learned)
     graphs = graphs[:1] if is_one else graphs
     plain = [graph._plain for graph in graphs]

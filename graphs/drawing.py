@@ -6,9 +6,10 @@ import subprocess
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
+from lattice._checks import instance
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import EPSILON
-from lattice.graphs.graph import Graph, require_graph
+from lattice.graphs.graph import Graph
 
 if TYPE_CHECKING:
     import graphviz
@@ -34,7 +35,7 @@ def draw(
     An arc reads `label:output/weight`, without the parts that it lacks. An arrow from nowhere
     marks a start state and a double ring a final one. Weights of 0 are left out.
     """
-    require_graph(graph, "graph")
+    instance(graph, Graph, "graph")
     try:
         import graphviz
     except ImportError as error:

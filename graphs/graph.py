@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from lattice._checks import require_known_format
+from lattice._checks import instance, require_known_format
 from lattice._tensors import Result, kept
 from lattice.errors import InputError
 from lattice.graphs.core import values
@@ -136,8 +136,7 @@ class Graph:
         `start` and `final` are each a state, a list of states or `{state: weight}`. Weights that
         are left out are 0. The highest state that is named sets the number of states.
         """
-        if not isinstance(arcs, Iterable):
-            raise InputError(f"arcs must be a list of tuples, but is {type(arcs).__name__}")
+        instance(arcs, Iterable, "arcs", "list of tuples")
         given = [_four_fields(arc, at) for at, arc in enumerate(arcs)]
         src, dst, label, weight = map(list, zip(*given, strict=True)) if given else ([], [], [], [])
         ends = values.indices(src, "src"), values.indices(dst, "dst")
@@ -397,12 +396,6 @@ class Graph:
 
     def _leak_array(self) -> FloatArray:
         return self._now().occupancy() if self._plain.leak is None else self._plain.leak
-
-
-def require_graph(graph: object, name: str) -> None:
-    """Refuse anything but a `Graph`."""
-    if not isinstance(graph, Graph):
-        raise InputError(f"{name} must be a Graph, but is {type(graph).__name__}")
 
 
 def unchecked_graph(arcs: Arcs, output_labels: IntArray | None, like: Graph) -> Graph:

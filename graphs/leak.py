@@ -3,9 +3,10 @@
 import numpy as np
 import torch
 
+from lattice._checks import instance
 from lattice.graphs.core.arcs import EPSILON
 from lattice.graphs.core.building import untraced
-from lattice.graphs.graph import Graph, builds_graph, require_graph
+from lattice.graphs.graph import Graph, builds_graph
 
 
 @untraced
@@ -19,7 +20,7 @@ def leak_distribution(graph: Graph) -> torch.Tensor:
     >>> leak_distribution(Graph.from_arcs([(0, 1, 0), (1, 1, 1)], final=1))
     tensor([0.0100, 0.9900], dtype=torch.float64)
     """
-    require_graph(graph, "graph")
+    instance(graph, Graph, "graph")
     return graph._tensor(graph._now().occupancy())
 
 
@@ -33,7 +34,7 @@ def for_chunks(graph: Graph) -> Graph:
     >>> for_chunks(Graph.from_arcs([(0, 1, 0), (1, 1, 1)], final=1)).final
     tensor([0., 0.], dtype=torch.float64)
     """
-    require_graph(graph, "graph")
+    instance(graph, Graph, "graph")
     leak = graph._leak_array()
     if graph._plain.has_epsilons:
         graph = Graph(**graph._now().without_epsilons()._asdict(), symbols=graph.symbols).to(

@@ -73,16 +73,17 @@ def chain_unchecked(
 
 
 def places_on_chain(path: IntArray, lengths: IntArray, states: int) -> IntArray:
-    """Return where the terms of [B, T] paths lie among a chain's weights and [B, T, S] scores.
+    """Return where the terms of [B, T] paths lie among a chain's weights and the paths' scores.
 
     That is each step's arc, each step's score, and the final weight. Padding gets a weight of 0.
     """
     (size, steps), first_arc = path.shape, 2 * states + 2
     places = np.empty((size, 2 * steps + 1), np.int64)
     places[:, 0], places[:, 1:steps] = states * states, states * path[:, :-1]
-    places[:, steps:-1] = states * np.arange(states + 1, states + 1 + path.size).reshape(path.shape)
+    places[:, :steps] += path + first_arc
+    first_score = first_arc + states * (states + 1)
+    places[:, steps:-1] = np.arange(first_score, first_score + path.size).reshape(path.shape)
     by_step = places[:, :-1].reshape(size, 2, steps)
-    by_step += (path + first_arc)[:, None]
     np.copyto(by_step, states, where=np.arange(steps) >= lengths[:, None, None])
     places[:, -1] = path[np.arange(size), lengths - 1] + (states + 1)
     return places

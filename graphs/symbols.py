@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
+from lattice._checks import instance
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import EPSILON, LARGEST_INDEX
 
@@ -22,8 +23,7 @@ class SymbolTable(Mapping[str, int]):
     def __init__(
         self, symbols: Iterable[str] | Mapping[str, int], *, epsilon: str = "<eps>"
     ) -> None:
-        if not isinstance(symbols, Iterable):
-            raise InputError(f"symbols must be a list or a dict, but is {type(symbols).__name__}")
+        instance(symbols, Iterable, "symbols", "list or a dict")
         pairs: Iterable[tuple[Any, Any]]
         if isinstance(symbols, Mapping):
             pairs = symbols.items()

@@ -111,9 +111,12 @@ class Topology:
         has_values = not any(each.is_meta or is_batched(each) for each in (units, lengths))
         if flag(validate, "validate") and has_values and not torch.compiler.is_compiling():
             self._check(as_array(units), as_array(lengths))
-        counts, table = moved(lengths, units.device).clone(), weight_table(self, units.device)
+        counts, (_, table, watches) = (
+            moved(lengths, units.device).clone(),
+            parts_of(self, units.device),
+        )
         batch, weights = self._period.expand(units.clone(), counts, width, table)
-        return GraphBatch._of(batch, weights, size, watches_of(self))
+        return GraphBatch._of(batch, weights, size, watches)
 
     def _check(self, targets: Any, lengths: Any) -> None:
         width = targets.shape[1]
@@ -180,14 +183,11 @@ def period_in(topology: Topology) -> Period:
     return topology._period
 
 
-def weight_table(topology: Topology, device: torch.device) -> torch.Tensor | None:
-    """Return the `table` that its period needs, unless its weights are all numbers."""
-    return None if topology._period.tables else topology._unit.weight_table(device)
-
-
-def unit_of(topology: Topology) -> Unit:
-    """Return the checked description of the topology's unit."""
-    return topology._unit
+def parts_of(topology: Topology, device: torch.device) -> tuple[Unit, Any, list[Watch]]:
+    """Return its unit, the `table` that its period needs if it has tensors, and their watches."""
+    unit = topology._unit
+    watches = [each.watch for each in unit.tensors() if each.watch is not None]
+    return unit, None if topology._period.tables else unit.weight_table(device), watches
 
 
 def weight_parts(owner: Graph | Topology) -> list[Weight]:
@@ -195,13 +195,8 @@ def weight_parts(owner: Graph | Topology) -> list[Weight]:
     return owner._weight_parts()
 
 
-def watches_of(topology: Topology) -> list[Watch]:
-    return [each.watch for each in topology._weight_parts() if each.watch is not None]
-
-
 def retaken(owner: Any, parameters: Sequence[torch.Tensor | None]) -> Any:
     """Return a graph or a topology with its `weight_parts` taken from `parameters`, if any."""
     pairs = zip(owner._weight_parts(), parameters, strict=True)
-    return owner._with_weight_parts(
-        [own if new is None else own.taken_from(new) for own, new in pairs]
-    )
+    parts = [own if new is None else own.taken_from(new) for own, new in pairs]
+    return owner._with_weight_parts(parts)

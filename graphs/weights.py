@@ -6,7 +6,6 @@ copy goes out of date once its parameter is trained, so a `Watch` then refuses t
 
 import copy
 import inspect
-import operator
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -45,17 +44,20 @@ always saves tensors, so autograd itself refuses to go through it a second time.
 def _out_of_date(cause: str) -> InputError:
     return InputError(
         f"this graph's weights came from a parameter, but {cause}. A graph, batch or topology "
-        "keeps the values that it was built with: build it in `forward`, or call `replace` there. "
-        "To go on with those values as constants, `detach()` it"
+        "keeps the values that it was built with: build it in `forward`, just before its use (a "
+        "`Graph` by `replace`). To go on with those values as constants, `detach()` it"
     )
 
 
 class Watch:
     """Tells whether the copy `values` still stands for the parameters that it came from."""
 
-    def __init__(self, values: Tensor, parameters: Sequence[Tensor]) -> None:
+    def __init__(
+        self, values: Tensor, parameters: Sequence[Tensor], slices: Sequence[Tensor] = ()
+    ) -> None:
         # Comparing a parameter's bytes should cost no more than copying the values did.
-        self._most_compared = max(4 * values.numel(), 1024)
+        self._small = [each for each in parameters if each.numel() <= max(4 * values.numel(), 1024)]
+        self._compared = [*self._small, *slices]
         self._parameters, self._has_gradient = parameters, values.requires_grad
         self._seen = self._fingerprints()
         self._owners = list(_owners(parameters))
@@ -67,14 +69,18 @@ class Watch:
 
     def _fingerprints(self) -> list[Any]:
         """Fused optimisers and `.data` leave the version alone, so on a CPU the bytes count too."""
-        found: list[Any] = [versions_of(*self._parameters)]
-        for each in self._parameters:
-            if each.is_cpu and is_eager(each) and each.numel() <= self._most_compared:
-                found.append(
-                    each.detach().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
-                )
-            found.append((each.device, each.dtype))
-        return found
+        known = [each.detach() for each in self._compared if each.is_cpu and is_eager(each)]
+        return [
+            versions_of(*self._parameters),
+            [(each.device, each.dtype) for each in self._parameters],
+            [each.contiguous().view(-1).view(torch.uint8).numpy().tobytes() for each in known],
+        ]
+
+    def replacements(self) -> Iterator[tuple[str, Tensor | None]]:
+        """Yield the name of each parameter that its module has exchanged, and what it has now."""
+        for owner, name, parameter in self._owners:
+            if owner() is not None and (present := getattr(owner(), name, None)) is not parameter:
+                yield name, present
 
     def _on_gradient(self, _: Tensor) -> None:
         if self._is_cut:
@@ -85,28 +91,24 @@ class Watch:
     def _stale_cause(self) -> str | None:
         if self._cause is None and self._fingerprints() != self._seen:
             return "that has changed since"
-        for owner, name, parameter in self._owners:
-            if (module := owner()) is not None and operator.attrgetter(name)(
-                module
-            ) is not parameter:
-                return f"its module's `{name}` has been replaced since"
+        for name, _ in self.replacements():
+            return f"its module's `{name}` has been replaced since"
         return self._cause
 
     def check(self, is_recording: bool) -> None:
         """Refuse a use of the copy that would not be a use of the parameters."""
+        if is_recording and not self._has_gradient and any(map(requires_grad, self._parameters)):
+            raise _out_of_date("it was built while that was frozen, or without gradients")
         if is_in_backward():  # An activation checkpoint is repeating a use that was checked.
             return
         if is_transformed():
             raise _out_of_date("it was built outside this torch.func transform")
         if cause := self._stale_cause():
             raise _out_of_date(cause)
-        if is_recording and not self._has_gradient and any(map(requires_grad, self._parameters)):
-            raise _out_of_date("it was built while that was frozen, or without gradients")
 
     def stored(self) -> list[Any]:
         """Return the arguments of `restored`. A module pickled with them keeps its parameters."""
-        small = [each for each in self._parameters if each.numel() <= self._most_compared]
-        return [small, self._stale_cause()]
+        return [self._small, self._stale_cause()]
 
     @staticmethod
     def restored(values: Tensor, parameters: list[Tensor], cause: str | None) -> "Watch":
@@ -124,9 +126,11 @@ def watch_over(values: Tensor, *given: Tensor) -> Watch | None:
         return None
     nodes = zip(range(_NODES_SEARCHED), _history(values), strict=False)
     found = [node.variable for _, node in nodes if hasattr(node, "variable")]
-    found += [parameter for each in given if (parameter := parameter_of(each)) is not None]
+    pairs = [(each, base) for each in given if (base := parameter_of(each)) is not None]
+    found += [base for _, base in pairs]
+    slices = [each.detach() for each, base in pairs if each.numel() < base.numel()]
     distinct = list({id(each): each for each in found}.values())
-    return Watch(values, distinct) if distinct or values.requires_grad else None
+    return Watch(values, distinct, slices) if distinct or values.requires_grad else None
 
 
 def late_watch(values: Tensor | None) -> Watch | None:
@@ -146,9 +150,10 @@ def _owners(parameters: Sequence[Tensor]) -> Iterator[tuple[Any, str, Tensor]]:
     while frame is not None:
         module = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
         if isinstance(module, torch.nn.Module) and hasattr(module, "training"):
-            for name, own in module.named_parameters():
-                if any(own is each for each in parameters):
-                    yield weakref.ref(module), name, own
+            for part in module.modules():
+                for name, own in part.named_parameters(recurse=False):
+                    if any(own is each for each in parameters):
+                        yield weakref.ref(part), name, own
         frame = frame.f_back
 
 
@@ -171,15 +176,23 @@ class Weight(NamedTuple):
         refuse_tangent(parameter, "a weight")
         flat, places = parameter.flatten(), self.places
         values = flat.clone() if places is None else flat[moved(places, flat.device)]
-        return Weight(values, watch_over(values, parameter), parameter, places)
+        lasting = parameter if _is_parameter(parameter) else None  # A parametrised one is not.
+        return Weight(values, watch_over(values, parameter), lasting, places)
+
+    def present(self) -> Tensor | None:
+        """Return its parameter, or what a module has put in the place of that."""
+        if self.parameter is not None and self.watch is not None:
+            for _, replacement in self.watch.replacements():
+                return replacement
+        return self.parameter
 
     def detached(self) -> "Weight":
         return Weight(self.values.detach(), None)
 
     def stored(self) -> list[Any]:
         """Return the arguments of `restored_weight`, for a pickle."""
-        if self.parameter is not None:
-            return [self.parameter, self.places, None]
+        if (parameter := self.present()) is not None:
+            return [parameter, self.places, None]
         values = self.values.detach().requires_grad_(self.values.requires_grad)
         return [values, None, None if self.watch is None else self.watch.stored()]
 

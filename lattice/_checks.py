@@ -1,7 +1,7 @@
 """Checks of types, shapes and options. They read no tensor's values, so they always run."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any, cast
 
@@ -16,6 +16,13 @@ Integers = torch.Tensor | Sequence[Any] | int
 
 _FLOATING = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _REDUCTIONS = ("none", "mean", "sum")
+
+
+def instance(value: object, kind: Any, name: str, what: str | None = None) -> Any:
+    """Return `value` if it is of that `kind`, which an error calls `what`, or else by its name."""
+    if not isinstance(value, kind):
+        raise InputError(f"{name} must be a {what or kind.__name__}, but is {type(value).__name__}")
+    return value
 
 
 def floating(value: object, name: str, *axes: str) -> torch.Tensor:
@@ -176,6 +183,13 @@ def one_of(value: object, name: str, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}")
     return value
+
+
+def word_list(words: object) -> list[str]:
+    """Return a list of words, given that or a string with spaces between them."""
+    given = words.split() if isinstance(words, str) else words
+    listed = instance(given, Iterable, "words", "string or a list")
+    return [instance(word, str, f"the word {word!r}", "string") for word in listed]
 
 
 def read_reduction(reduction: object) -> str:

@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from lattice._checks import instance
 from lattice.graphs.algebra.draft import Draft, finish, outputs, pick, trimmed
 from lattice.graphs.algebra.tables import merged, output_table
 from lattice.graphs.core.arcs import EPSILON, IntArray, ranges
-from lattice.graphs.graph import Graph, builds_graph, require_graph
+from lattice.graphs.graph import Graph, builds_graph
 from lattice.graphs.symbols import SymbolTable
 from lattice.limits import require_within
 
@@ -67,8 +68,8 @@ def compose(first: Graph, second: Graph) -> Graph:
     >>> compose(rename, six_five).label
     tensor([1, 0])
     """
-    require_graph(first, "first")
-    require_graph(second, "second")
+    instance(first, Graph, "first")
+    instance(second, Graph, "second")
     between = _table_between(first, second)
     left = first._remember("moves as first", lambda: _first_moves(first))
     right = second._remember("moves as second", lambda: _second_moves(second))

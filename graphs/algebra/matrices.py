@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from scipy import sparse
 
+from lattice._checks import instance
 from lattice.errors import InputError, warn
 from lattice.graphs.algebra.draft import draft_of, log_sum, possible
 from lattice.graphs.core import values
 from lattice.graphs.core.arcs import EPSILON, IntArray
 from lattice.graphs.core.building import require_readable, untraced
-from lattice.graphs.graph import Graph, builds_graph, require_graph
+from lattice.graphs.graph import Graph, builds_graph
 
 
 @untraced
@@ -26,7 +27,7 @@ def to_matrix(graph: Graph, *, label: int | None = None, log: bool = False) -> A
     array([[0., 2.],
            [0., 1.]])
     """
-    require_graph(graph, "graph")
+    instance(graph, Graph, "graph")
     draft, size = draft_of(graph), graph.num_states
     if label is not None:
         draft = draft.select(draft.label == values.indices([label], "label", low=EPSILON)[0])

@@ -6,11 +6,12 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
+from lattice._checks import instance
 from lattice.errors import InputError
 from lattice.graphs.algebra.draft import Draft, draft_of, finish, possible
 from lattice.graphs.algebra.tables import common, output_table
 from lattice.graphs.core.arcs import EPSILON, Arcs, IntArray, stable_order
-from lattice.graphs.graph import Graph, builds_graph, require_graph, unchecked_graph
+from lattice.graphs.graph import Graph, builds_graph, unchecked_graph
 
 
 @builds_graph
@@ -88,7 +89,7 @@ def closure(graph: Graph) -> Graph:
     >>> closure(Graph.from_arcs([(0, 1, 7)], final=1)).label
     tensor([ 7, -1, -1])
     """
-    require_graph(graph, "graph")
+    instance(graph, Graph, "graph")
     draft, size = draft_of(graph), graph.num_states
     ends, begins = possible(draft.final), possible(draft.start)
     draft = _joined(draft, ends, np.full_like(ends, size), np.full_like(begins, size), begins)
@@ -100,7 +101,7 @@ def _listed(graphs: tuple[Graph | Iterable[Graph], ...]) -> list[Graph]:
     items = graphs[0] if len(graphs) == 1 and isinstance(graphs[0], Iterable) else graphs
     listed = []
     for at, graph in enumerate(items):
-        require_graph(graph, f"graphs[{at}]")
+        instance(graph, Graph, f"graphs[{at}]")
         assert isinstance(graph, Graph)
         listed.append(graph)
     if not listed:

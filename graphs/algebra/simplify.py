@@ -3,11 +3,12 @@
 import numpy as np
 import torch
 
+from lattice._checks import instance
 from lattice.graphs.algebra.draft import Draft, draft_of, finish, outputs, summed, trimmed
 from lattice.graphs.core.arcs import EPSILON, join
 from lattice.graphs.epsilon.folding import fold_epsilons
 from lattice.graphs.epsilon.routes import require_foldable
-from lattice.graphs.graph import Graph, builds_graph, require_graph
+from lattice.graphs.graph import Graph, builds_graph
 
 
 @builds_graph
@@ -19,7 +20,7 @@ def connect(graph: Graph) -> Graph:
     >>> connect(Graph.from_arcs([(0, 1, 0), (0, 2, 1)], final=2))
     Graph(2 states, 1 arcs)
     """
-    require_graph(graph, "graph")
+    instance(graph, Graph, "graph")
     draft, kept = trimmed(draft_of(graph))
     leak = None if graph._plain.leak is None else graph._plain.leak[kept]
     return finish(
@@ -42,7 +43,7 @@ def remove_epsilon(graph: Graph) -> Graph:
     >>> graph.label, graph.output_labels
     (tensor([4]), tensor([9]))
     """
-    require_graph(graph, "graph")
+    instance(graph, Graph, "graph")
     arcs, written = graph._arcs, outputs(graph)
     if not (arcs.label == EPSILON).any():
         return graph

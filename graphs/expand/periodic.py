@@ -107,22 +107,19 @@ class Period:
 
     def compiled(self, units: Tensor | None, counts: Tensor, width: int, _: bool) -> CompiledBatch:
         """This defines `Jobs.expand`."""
-        return CompiledBatch(
-            self.tensors(units, counts, width), Periodic(self, width).most_labels, None, {}, {}
-        )
+        most_labels = Periodic(self, width).most_labels
+        return CompiledBatch(self.tensors(units, counts, width), most_labels, None, {}, {})
 
     def empty(self, size: int, width: int, device: torch.device) -> Any:
         """Return unset tensors for `Jobs.expand`. All graphs share the start weights."""
         shape, like = Periodic(self, width), self.tables(device)
         states = size, shape.most_states
         weight = like.final.new_empty(*states, len(self.offsets))
-        band = Band(
-            self.offsets, like.label.new_empty(*states, like.label.shape[2]), weight, self.by_state
-        )
+        label = like.label.new_empty(*states, like.label.shape[2])
+        band = Band(self.offsets, label, weight, self.by_state)
         ends = weight.new_empty(1, shape.most_states), weight.new_empty(states)
-        return CompiledBatch(
-            GraphTensors(like.label.new_empty(size), *ends, band), shape.most_labels, None, {}, {}
-        )
+        tensors = GraphTensors(label.new_empty(size), *ends, band)
+        return CompiledBatch(tensors, shape.most_labels, None, {}, {})
 
     def tensors(
         self,

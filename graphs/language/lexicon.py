@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
-from lattice._checks import require_known_format
+from lattice._checks import require_known_format, word_list
 from lattice.errors import InputError
 from lattice.graphs.core.building import untraced
 from lattice.graphs.graph import FORMAT_VERSION, Graph, Symbols
@@ -124,12 +124,7 @@ class Lexicon:
 
     def _encode(self, words: Words, lacking: list[str] | None = None) -> list[int]:
         """Return the label of each word. Those that `unknown` stands for are added to `lacking`."""
-        if not isinstance(words, Iterable):
-            raise InputError(f"words must be a string or a list, but is {type(words).__name__}")
-        listed = words.split() if isinstance(words, str) else list(words)
-        for word in listed:
-            if not isinstance(word, str):
-                raise InputError(f"the word {word!r} must be a string")
+        listed = word_list(words)
         known = self.words._labels
         return [known[word] if word in known else self._label(word, lacking) for word in listed]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lattice._checks import flag, require_known_format, whole
+from lattice._checks import flag, instance, require_known_format, whole
 from lattice.errors import InputError, warn
 from lattice.graphs import topologies
 from lattice.graphs.algebra.composition import compose
@@ -15,7 +15,7 @@ from lattice.graphs.algebra.tables import merged, output_table
 from lattice.graphs.batch import GraphBatch
 from lattice.graphs.core.arcs import IntArray
 from lattice.graphs.core.building import untraced
-from lattice.graphs.graph import FORMAT_VERSION, Graph, builds_graph, require_graph
+from lattice.graphs.graph import FORMAT_VERSION, Graph, builds_graph
 from lattice.graphs.language.contexts import shortened_ngram
 from lattice.graphs.language.intersection import intersect
 from lattice.graphs.language.lexicon import Lexicon, Words
@@ -60,10 +60,8 @@ class LFMMIGraphs:
         smooth: bool = False,
         max_states: int | None = None,
     ) -> None:
-        if not isinstance(lexicon, Lexicon):
-            raise InputError(f"lexicon must be a Lexicon, but is {type(lexicon).__name__}")
-        if not (topology is None or isinstance(topology, Topology)):
-            raise InputError(f"topology must be a Topology, but is {type(topology).__name__}")
+        instance(lexicon, Lexicon, "lexicon")
+        instance(topology, Topology | None, "topology", "Topology")
         topology = topologies.chain() if topology is None else topology
         smooth = flag(smooth, "smooth")
         max_states = None if max_states is None else whole(max_states, "max_states", least=1)
@@ -150,7 +148,7 @@ class LFMMIGraphs:
         if grammar is None:
             arcs = [(0, 0, word, -math.log(len(words))) for word in range(len(words))]
             grammar = Graph.from_arcs(arcs, final=0)
-        require_graph(grammar, "grammar")
+        instance(grammar, Graph, "grammar")
         if grammar.symbols is not None:
             merged(words, grammar.symbols, ("lexicon.words", "grammar.symbols"))
         if (label := int(grammar._arcs.label.max(initial=0))) >= len(words):

@@ -1,7 +1,7 @@
 """The arc map of graphs on the host, whose arcs a layout reorders."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lattice._tensors import Cache, kept_on, moved, tensor_on
+from lattice._tensors import Cache, Result, kept_on, moved, tensor_on
 from lattice.graphs.core.arcs import stack
 from lattice.graphs.core.plain import PlainGraph
 from lattice.graphs.epsilon.stand_ins import StandIn
@@ -34,7 +34,7 @@ class GraphMap(ArcMap):
         self._of, self._labels, self._target = structure, labels, target
         self.graphs = structure.graphs
 
-    def _kept(self, cache: Cache, key: Any, compute: Any) -> Any:
+    def _kept(self, cache: Cache, key: Any, compute: Callable[[], Result]) -> Result:
         return kept_on(self._target.device, cache, key, compute)
 
     def _moved(self, tensor: Tensor) -> Tensor:
@@ -83,8 +83,7 @@ class GraphMap(ArcMap):
             arcs = numbered.arcs.reweighted(lambda n: (n + 2 * states).where(n >= 0, empty).long())
             return numbered._replace(arcs=arcs).map(self._moved)
 
-        tensors: GraphTensors = self._kept(self._of.shape_cache, ("arc map", layouts), compute)
-        return tensors
+        return self._kept(self._of.shape_cache, ("arc map", layouts), compute)
 
     @functools.cached_property
     def _constants(self) -> tuple[Tensor, Tensor]:
@@ -96,19 +95,14 @@ class GraphMap(ArcMap):
             masks = self._of.learned or [0] * len(self.graphs)
             for row, graph, mask in zip(table, self.graphs, masks, strict=True):
                 learned = [np.zeros(0, np.int64)]
-                for bit, (name, begin) in enumerate(
-                    zip(FIELDS, (0, states, 2 * states), strict=True)
-                ):
-                    own = getattr(graph.arcs, name)
+                for bit, name in enumerate(FIELDS):
+                    own, begin = getattr(graph.arcs, name), bit * states
                     row[begin : begin + len(own)] = own
                     learned += [begin + np.arange(len(own))] * (mask >> bit & 1)
                 places.append(np.concatenate(learned))
             return self._moved(torch.from_numpy(table)), self._moved(stack(places, empty + 1))
 
-        found: tuple[Tensor, Tensor] = self._kept(
-            self._of.cache, ("table", self._of.learned), compute
-        )
-        return found
+        return self._kept(self._of.cache, ("table", self._of.learned), compute)
 
     def _table(self, weights: Tensor | None) -> Tensor:
         constants, places = self._constants

@@ -53,7 +53,7 @@ def _sides(left: Tensor, right: Tensor, batch: Transcripts, sums: Sums) -> tuple
 
 
 def pick_sums(first: Tensor, second: Tensor, columns: Tensor, batch: Transcripts) -> Sums:
-    """See `Jobs.pick_sums`, and `pick_nodes` for the normalisers. Padding is `-inf`."""
+    """See `Jobs.pick_sums`, and `pick_sum_nodes` for the normalisers. Padding is `-inf`."""
     (size, frames, classes) = first.shape
     positions = second.shape[1]
     sums = empty_sums(first, second)
@@ -62,7 +62,7 @@ def pick_sums(first: Tensor, second: Tensor, columns: Tensor, batch: Transcripts
     for side, own in zip((left, right), tops, strict=True):
         launch(exponentiate_rows, programs=own.numel(), threads=_THREADS, **_side(side), tops=own)
     launch(
-        pick_nodes,
+        pick_sum_nodes,
         programs=size * triton.cdiv(frames * positions, _NODES.value),
         threads=_THREADS,
         **_rows("left", left.values),
@@ -122,7 +122,7 @@ def _load(places: tl.tensor, mask: tl.tensor) -> Any:
 
 
 @kernel
-def pick_nodes(
+def pick_sum_nodes(
     left: tl.tensor,  # [B, T, V]
     left_batch_stride: tl.int64,
     left_row_stride: tl.int64,

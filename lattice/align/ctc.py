@@ -83,7 +83,7 @@ def forced_align(
 
 @check_operator
 def _check_alignment(labels: torch.Tensor, total: torch.Tensor, batch: Transcripts) -> torch.Tensor:
-    if not math.isfinite(sum(totals := total.tolist())):
+    if not all(map(math.isfinite, totals := total.tolist())):
         at = int(total.isfinite().int().argmin())
         frames, tokens, counts = arrays_on_host(*batch)
         repeats = int((np.diff(tokens[at, : counts[at]]) == 0).sum())

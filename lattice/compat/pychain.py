@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from lattice._checks import Integers, flag, integers, number, one_of, scores_tensor
+from lattice._checks import Integers, flag, instance, integers, number, one_of, scores_tensor
 from lattice._tensors import widened
 from lattice.errors import InputError
 from lattice.graphs import for_chunks, read_fst
@@ -97,9 +97,8 @@ class ChainGraphBatch:
 
 
 def _read_batch(graphs: object, name: str, leak: float) -> tuple[GraphBatch, Leaky]:
-    if not isinstance(graphs, ChainGraphBatch):
-        raise InputError(f"{name} must be a ChainGraphBatch, but is {type(graphs).__name__}")
-    return graphs._graphs, Leaky(0.0 if graphs.log_domain else leak)
+    batch = instance(graphs, ChainGraphBatch, name)
+    return batch._graphs, Leaky(0.0 if batch.log_domain else leak)
 
 
 class ChainFunction:
@@ -137,9 +136,7 @@ class ChainLoss(torch.nn.Module):
         self, den_graph: ChainGraph, leaky_coefficient: float = _DEFAULT_LEAK, avg: bool = True
     ) -> None:
         super().__init__()
-        if not isinstance(den_graph, ChainGraph):
-            raise InputError(f"den_graph must be a ChainGraph, but is {type(den_graph).__name__}")
-        self.den_graph = den_graph
+        self.den_graph: ChainGraph = instance(den_graph, ChainGraph, "den_graph")
         self.leaky_coefficient = number(leaky_coefficient, "leaky_coefficient", least=0)
         self.avg = flag(avg, "avg")
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lattice._checks import companion, flag, floating, integers, one_of, whole
+from lattice._checks import companion, flag, floating, instance, integers, one_of, whole
 from lattice._tensors import moved, rows_at, widened
 from lattice._torch import is_eager
 from lattice.engine.call import Query, make_query, result_for, to_working_device
@@ -69,25 +69,22 @@ class CRF(nn.Module):
         one_of(reduction, "reduction", ("none", "sum", "mean", "token_mean"))
         scores = self._scores(emissions)
         tags = self._by_sequence(integers(tags, "tags", meta=scores.is_meta), "tags", emissions)
-        query, places = self._query(scores, emissions, mask, tags, LOG)
+        query, (_, tags, places) = self._query(scores, emissions, mask, tags, LOG)
         # In float64, the gradients of the tags' score and of the total cancel without rounding.
-        terms = torch.cat([cast(Tensor, query.weights).view(-1), query.scores.flatten()])
+        weights = cast(Tensor, query.weights)
+        terms = torch.cat([weights.view(-1), query.scores.gather(2, tags).view(-1)])
         own, total = rows_at(terms, places.view(-1)).view(places.shape).sum(1), totals(query)[0]
         likelihood = own - total
         if not (own.is_cpu and is_eager(own) and math.isfinite(sum(own.tolist()))):
             likelihood = torch.where((own == -math.inf) & ~total.isnan(), -math.inf, likelihood)
 
         likelihood = likelihood if reduction == "none" else likelihood.sum()
-        if reduction in ("mean", "token_mean"):
-            count = (
-                max(tags.shape[0], 1)
-                if reduction == "mean"
-                else query.call.lengths.sum().clamp(min=1)
-            )
-            likelihood = likelihood / count
-        return result_for(
-            scores, likelihood, torch.promote_types(scores.dtype, self.transitions.dtype)
-        )
+        if reduction == "mean":
+            likelihood = likelihood / max(tags.shape[0], 1)
+        elif reduction == "token_mean":
+            likelihood = likelihood / query.call.lengths.sum().clamp(min=1)
+        dtype = torch.promote_types(scores.dtype, self.transitions.dtype)
+        return result_for(scores, likelihood, dtype)
 
     def decode(self, emissions: Tensor, mask: Tensor | None = None) -> list[list[int]]:
         """Return each sequence's likeliest tags. They are -1 if no tags are possible, or on NaN."""
@@ -103,14 +100,16 @@ class CRF(nn.Module):
         mask: Tensor | None,
         tags: Tensor | None,
         semiring: Semiring,
-    ) -> tuple[Query, Tensor]:
-        """Return the query about the chain, and the `places` of [B, T] `tags`."""
+    ) -> tuple[Query, "_Tagging"]:
         x = to_working_device(scores)
         if mask is not None:
             mask = self._by_sequence(mask, "mask", emissions)
-        lengths, places = _read_tagging(x.detach(), mask, tags, self.batch_first)
-        chain = chain_unchecked(self.transitions, self.start_transitions, self.end_transitions)
-        return make_query(x, chain, lengths, semiring, x.dtype == torch.float64), places
+        tagging = _read_tagging(x.detach(), mask, tags, self.batch_first)
+        moves, start, end = self.transitions, self.start_transitions, self.end_transitions
+        if (shapes := (*moves.shape, *start.shape, *end.shape)) != (self.num_tags,) * 4:
+            raise InputError(f"the CRF's parameters have sizes {shapes} for {self.num_tags} tags")
+        chain = chain_unchecked(moves, start, end)
+        return make_query(x, chain, tagging.lengths, semiring, x.dtype == torch.float64), tagging
 
     def _scores(self, emissions: Tensor) -> Tensor:
         """Return [B, T, num_tags]."""
@@ -127,8 +126,7 @@ class CRF(nn.Module):
 
     def _by_sequence(self, given: Tensor, name: str, emissions: Tensor) -> Tensor:
         """Return [B, T]."""
-        if not isinstance(given, Tensor):
-            raise InputError(f"{name} must be a tensor, but is {type(given).__name__}")
+        instance(given, Tensor, name, "tensor")
         if given.shape != emissions.shape[:2]:
             raise InputError(
                 f"{name} has shape {list(given.shape)}, but must have the first two axes "
@@ -139,15 +137,14 @@ class CRF(nn.Module):
 
 class _Tagging(NamedTuple):
     lengths: Tensor  # [B]
-    places: (
-        Tensor  # [B, 2 T + 1]: of the tags' terms, among the chain's weights and then the scores
-    )
+    tags: Tensor  # [B, T, 1], with 0 for padding
+    places: Tensor  # [B, 2 T + 1]: see `places_on_chain`
 
 
 def _empty_tagging(scores: Tensor, *_: object) -> _Tagging:
     size, steps = scores.shape[:2]
-    lengths = scores.new_empty(size, dtype=torch.int64)
-    return _Tagging(lengths, lengths.new_empty(size, 2 * steps + 1))
+    shapes = (size,), (size, steps, 1), (size, 2 * steps + 1)
+    return _Tagging(*[scores.new_empty(each, dtype=torch.int64) for each in shapes])
 
 
 @operator(_empty_tagging, vmap=one_by_one)
@@ -159,13 +156,12 @@ def _read_tagging(
     is_on = np.ones((size, steps), bool) if mask is None else mask.bool().numpy()
     lengths, given = is_on.sum(1), is_on * (0 if tags is None else tags.numpy())
 
+    ends = lengths.clip(1)[:, None]
+
     def first(is_wrong: np.ndarray) -> str:
         return ", ".join(map(str, np.argwhere(is_wrong)[0][:: 1 if batch_first else -1]))
 
-    if (
-        mask is not None
-        and (is_hole := ~is_on & (np.arange(steps) < lengths.clip(1)[:, None])).any()
-    ):
+    if mask is not None and (is_hole := ~is_on & (np.arange(steps) < ends)).any():
         raise InputError(
             f"mask[{first(is_hole)}] is 0, but a sequence's mask must be one or more ones and "
             "then zeros: move the steps that count to its front"
@@ -175,5 +171,5 @@ def _read_tagging(
             f"tags[{first(is_unknown)}] is {given[is_unknown][0]}, but there are {count} tags "
             f"(0 to {count - 1}), and the mask does not leave that step out"
         )
-    found = lengths, places_on_chain(given, lengths, count)
+    found = lengths, given[..., None].copy(), places_on_chain(given, lengths, count)
     return _Tagging(*[moved(torch.from_numpy(each), scores.device) for each in found])

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from lattice._checks import Integers, length_vector, number, require_known_format, whole
+from lattice._checks import Integers, instance, length_vector, number, require_known_format, whole
 from lattice.decode.decoding import Decoding, Setup, in_blocks
 from lattice.decode.hotwords import (
     NO_HOTWORDS,
@@ -29,7 +29,7 @@ from lattice.engine.backends import searcher
 from lattice.engine.validation import require_lengths
 from lattice.errors import InputError, warn
 from lattice.graphs.core.arcs import EPSILON, LARGEST_INDEX, Arcs
-from lattice.graphs.graph import Graph, require_graph
+from lattice.graphs.graph import Graph
 from lattice.graphs.io.textfiles import FilePath
 from lattice.kernels.interface.search import NONE, Array, Problem, SearchGraph, Spelling
 from lattice.limits import limit_on, size_limits
@@ -88,7 +88,7 @@ class Decoder:
         hotword_weight: float | None = None,
         silence: Iterable[int] = (),
     ) -> None:
-        require_graph(graph, "graph")
+        instance(graph, Graph, "graph")
         weights = read_weights(lm_weight, word_score)
         self._set_limits(beam, max_active, hotword_weight)
         if not isinstance(silence, Iterable):

@@ -7,7 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from lattice._checks import number
+from lattice._checks import instance, number
 from lattice.decode.scoring import INDIFFERENT, automaton
 from lattice.decode.tree import BARE, build_tree
 from lattice.decode.vocabulary import Vocabulary
@@ -50,8 +50,7 @@ def read_hotwords(given: GivenHotwords, default: float | None) -> dict[str, floa
     """Return each hotword's bonus."""
     if given is None or isinstance(given, str):
         given = [given] if given else []
-    if not isinstance(given, Iterable):
-        raise InputError(f"hotwords must be a list or a dict, but is {type(given).__name__}")
+    instance(given, Iterable, "hotwords", "list or a dict")
     bonuses = {}
     for each in given.items() if isinstance(given, Mapping) else given:
         if isinstance(each, str):

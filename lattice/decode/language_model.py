@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lattice._checks import require_known_format
+from lattice._checks import require_known_format, word_list
 from lattice.engine.backends import searcher
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import FloatArray, IntArray
@@ -71,12 +71,7 @@ class LanguageModel:
 
         `words` is a list, or a string with spaces between them.
         """
-        if not isinstance(words, Iterable):
-            raise InputError(f"words must be a string or a list, but is {type(words).__name__}")
-        listed = words.split() if isinstance(words, str) else list(words)
-        for word in listed:
-            if not isinstance(word, str):
-                raise InputError(f"the word {word!r} must be a string")
+        listed = word_list(words)
         numbers = self._find([*listed, END])
         numbers[numbers < 0] = self._unknown
         return self._start_weight + searcher().total_weight(self._automaton, self._start, numbers)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from lattice._checks import Integers, length_vector, read_reduction, scores_tensor
+from lattice._checks import Integers, instance, length_vector, read_reduction, scores_tensor
 from lattice._tensors import columns_at, rows_at, tensor_on, widened
 from lattice.decode.hypothesis import Hypothesis
 from lattice.decode.tokens import is_unspaced_script
@@ -101,10 +101,8 @@ def _require_batch(value: object, name: str, size: int) -> None:
 
 def _columns(hypotheses: object, name: str, classes: int) -> dict[int, int]:
     """Number the columns that one sequence's hypotheses use, with the blank as 0."""
-    if not isinstance(hypotheses, (list, tuple)):
-        raise InputError(f"{name} must be a list, but is {type(hypotheses).__name__}")
     used = []
-    for each in hypotheses:
+    for each in instance(hypotheses, (list, tuple), name, "list"):
         if not isinstance(each, Hypothesis) or each._blank is None:
             raise InputError(f"{name} holds {each!r:.40}, but needs what a ctc_decoder returned")
         used += [each._blank, *each.output_labels]

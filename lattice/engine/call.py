@@ -50,7 +50,7 @@ def make_query(
         lengths = moved(lengths, scores.device)
     if weights is not None:
         weights = moved(weights, scores.device)
-    backend, budget = choice.name or ("triton" if is_cuda else "cpu"), chosen_budget.bytes
+    backend, budget = backend_for(scores), chosen_budget.bytes
     budget = (GPU_BUDGET if is_cuda else CPU_BUDGET) if budget is None else budget
     call = Call(lengths, batch, semiring, precise, normalise, backend, budget)
     is_readable = normalise or scores.dtype.itemsize > 2

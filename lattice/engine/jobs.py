@@ -98,7 +98,5 @@ def _windows(
 ) -> Tensor:
     (size, steps, columns), flat = posteriors.shape, posteriors.contiguous()
     shape, strides = (size, *places[:2]), (steps * columns, *places[2:4])
-    stays, leaves = [
-        flat.as_strided(shape, strides, flat.storage_offset() + at) for at in places[4:]
-    ]
-    return kernels(backend).windows(stays, leaves, batch, width, rise)
+    arcs = [flat.as_strided(shape, strides, flat.storage_offset() + at) for at in places[4:]]
+    return kernels(backend).windows(arcs[0], arcs[1], batch, width, rise)

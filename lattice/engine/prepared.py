@@ -70,9 +70,8 @@ class Prepared:
             graphs, self.arc_map = kept_on(target.device, batch.cache, key, compile_batch)
         self.tensors = _, start, final, arcs = graphs.tensors
         self.sweeps = sweeps[type(arcs)]
-        self.sweep = Sweep(
-            scores, lengths, graphs, start, final, semiring, precise, counts, classes
-        )
+        mode = semiring, precise, counts
+        self.sweep = Sweep(scores, lengths, graphs, start, final, *mode, classes)
         self._is_small = _MOST_BYTES * size * (steps + 1) * start.shape[1] <= budget
 
     def incoming(self) -> Incoming | None:

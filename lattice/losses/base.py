@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lattice._checks import read_reduction
+from lattice.errors import InputError
 from lattice.graphs.graph import Graph
 from lattice.graphs.topology import Topology, retaken, weight_parts
 
@@ -24,11 +25,12 @@ class LossModule(torch.nn.Module):
     forward: Callable[..., Tensor]
     _function: ClassVar[Any]
     _option_names: ClassVar[tuple[str, ...]]
-    _shown_if_set: ClassVar[tuple[str, ...]] = ("hat", "omega", "am_only_scale")  # in `repr`
+    _checks: ClassVar[dict[str, Callable[[Any], Any]]]
 
     def __init_subclass__(
         cls, function: Callable[..., Any] | None = None, **checks: Callable[[Any], Any]
     ) -> None:
+        super().__init_subclass__(**({} if function else checks))
         if function is None:  # A user's subclass inherits everything.
             return
         own, given = Parameter("self", Parameter.POSITIONAL_OR_KEYWORD), signature(function)
@@ -38,30 +40,27 @@ class LossModule(torch.nn.Module):
             return self._call(*args, **named)
 
         if "forward" not in vars(cls):
-            inputs = [
-                each for each in every if each.default is each.empty and each.name not in checks
-            ]
+            inputs = [p for p in every if p.default is p.empty and p.name not in checks]
             vars(forward)["__signature__"] = given.replace(parameters=[own, *inputs])
             # `torch.compile` limits the traces of each code object, so each class gets its own.
             forward.__code__ = forward.__code__.replace(co_name=f"{cls.__name__}.forward")
             cls.forward = forward
         options = [each for each in every if each.name not in signature(cls.forward).parameters]
-        constructor = Signature([own, *options])
+        names = tuple(each.name for each in options)
+        defaults = {each.name: each.default for each in options if each.default is not each.empty}
 
         def initialise(self: LossModule, /, *args: Any, **named: Any) -> None:
-            bound = constructor.bind(self, *args, **named)
-            bound.apply_defaults()
-            torch.nn.Module.__init__(self)
-            for name, value in list(bound.arguments.items())[1:]:
+            if not torch.compiler.is_compiling():  # That cannot follow `bind`.
+                signature(cls.__init__).bind(self, *args, **named)
+            super(cls, self).__init__()
+            for name, value in (defaults | dict(zip(names, args, strict=False)) | named).items():
                 setattr(self, name, checks[name](value) if name in checks else value)
 
-        vars(initialise)["__signature__"] = constructor
+        vars(initialise)["__signature__"] = Signature([own, *options])
         cls.__init__ = initialise  # type: ignore[assignment]
-        cls._function = staticmethod(function)
-        cls._option_names = tuple(each.name for each in options)
-        for each in options:
-            if each.default is not each.empty:
-                setattr(cls, each.name, each.default)
+        cls._function, cls._option_names, cls._checks = staticmethod(function), names, checks
+        for name, default in defaults.items():
+            setattr(cls, name, default)
 
     def __init__(self, *args: Any, **options: Any) -> None:
         """`__init_subclass__` gives each loss its own, with the signature of its options."""
@@ -81,9 +80,7 @@ class LossModule(torch.nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
-        usual = [name for name in self._option_names if name not in self._shown_if_set]
-        rare = [name for name in self._shown_if_set if getattr(self, name, None)]
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in usual + rare)
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._option_names)
 
 
 class OwnsWeights(LossModule):
@@ -97,7 +94,8 @@ class OwnsWeights(LossModule):
 
     def _own(self, owner: Graph | Topology) -> None:
         """One without parameters leaves `weights` alone: it may be computed from them."""
-        vars(self)[self._option_names[0]] = owner
+        name = self._option_names[0]
+        vars(self)[name] = self._checks[name](owner)
         found = {id(each.parameter): each.parameter for each in weight_parts(owner)}.values()
         # A graph's frozen parameters are no part of the module's state.
         held = [each for each in found if isinstance(each, torch.nn.Parameter)]
@@ -115,10 +113,15 @@ class OwnsWeights(LossModule):
         owner = self.__dict__[self._option_names[0]]
         if not self._numbers:
             return owner
-        pairs = zip(self._numbers, weight_parts(owner), strict=True)
-        return retaken(
-            owner, [part.parameter if at < 0 else self.weights[at] for at, part in pairs]
-        )
+        now = []
+        for at, part in zip(self._numbers, weight_parts(owner), strict=True):
+            now.append(part.present() if at < 0 else self.weights[at])
+            if now[-1] is part.parameter and part.present() is not part.parameter:
+                raise InputError(
+                    f"the model has replaced the parameter that is this loss's weights[{at}]: "
+                    f"give the loss a new `{self._option_names[0]}`"
+                )
+        return retaken(owner, now)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

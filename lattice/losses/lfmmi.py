@@ -1,12 +1,14 @@
 """Lattice-free maximum mutual information."""
 
 import math
+from functools import partial
 
 import torch
 
 from lattice._checks import (
     Integers,
     flag,
+    instance,
     length_vector,
     number,
     read_reduction,
@@ -19,7 +21,7 @@ from lattice.engine.call import make_query, result_for, to_working_device
 from lattice.engine.queries.totals import totals
 from lattice.engine.validation import checked_graphs
 from lattice.graphs.batch import Graphs
-from lattice.graphs.graph import Graph, require_graph
+from lattice.graphs.graph import Graph
 from lattice.losses.base import OwnsWeights
 from lattice.losses.lfmmi_guards import (
     LIMIT,
@@ -71,7 +73,7 @@ def lfmmi_loss(
     >>> lfmmi_loss(torch.zeros(1, 2, 2), [2], [zero_one], anything)  # ln 2 for each frame
     tensor(0.6932)
     """
-    graphs = num_graphs, _require_denominator(den_graph)
+    graphs = num_graphs, instance(den_graph, Graph, "den_graph")
     semirings = LOG, Leaky(number(leaky_coefficient, "leaky_coefficient", least=0))
     options = l2, xent, out_of_range, failure_loss, xent_scores, validate
     return mmi_loss(scores, lengths, graphs, semirings, read_reduction(reduction), *options)
@@ -135,12 +137,9 @@ def mmi_loss(
     return result_for(scores, losses if reduction == "none" else losses.sum())
 
 
-def _require_denominator(graph: Graph) -> Graph:
-    require_graph(graph, "den_graph")
-    return graph
-
-
-class LFMMILoss(OwnsWeights, function=lfmmi_loss, den_graph=_require_denominator):
+class LFMMILoss(
+    OwnsWeights, function=lfmmi_loss, den_graph=partial(instance, kind=Graph, name="den_graph")
+):
     """`lfmmi_loss` as a module. The denominator follows the scores to any device by itself.
 
     >>> anything = Graph.from_arcs([(0, 0, 0), (0, 0, 1)], final=0)

@@ -1,13 +1,15 @@
 """Training with any topology."""
 
+from functools import partial
+
 import torch
 
-from lattice._checks import Integers, scores_tensor
+from lattice._checks import Integers, instance, scores_tensor
 from lattice.engine.call import result_for, to_working_device
 from lattice.engine.transcripts import Names, Room, read_transcripts
 from lattice.engine.validation import watched
 from lattice.errors import InputError
-from lattice.graphs.topology import Topology, period_in, unit_of, watches_of, weight_table
+from lattice.graphs.topology import Topology, parts_of, period_in
 from lattice.losses.base import OwnsWeights
 from lattice.losses.ctc import periodic_loss
 
@@ -46,7 +48,8 @@ def topology_loss(
     tensor(4.)
     """
     x = to_working_device(scores_tensor(scores, "scores", "B, T, C"))
-    (_, frames, classes), unit = x.shape, unit_of(_require_topology(topology))
+    _, frames, classes = x.shape
+    unit, table, watches = parts_of(instance(topology, Topology, "topology"), x.device)
     if topology.num_columns(0) > classes:
         raise InputError(
             f"the topology's blank is {topology.blank}, but scores has {classes} classes"
@@ -54,18 +57,13 @@ def topology_loss(
     room = Room(frames, 0, classes, unit.most_units(classes), unit.reserved(), _NAMES)
     batch, _ = read_transcripts(x, lengths, targets, target_lengths, room, validate, True)
     options = reduction, zero_infinity, fused_log_softmax, delay_penalty
-    table = weight_table(topology, x.device)
-    table = None if table is None else watched(table, watches_of(topology))
+    table = None if table is None else watched(table, watches)
     return result_for(scores, periodic_loss(x, batch, period_in(topology), table, *options))
 
 
-def _require_topology(topology: object) -> Topology:
-    if not isinstance(topology, Topology):
-        raise InputError(f"topology must be a Topology, but is {type(topology).__name__}")
-    return topology
-
-
-class TopologyLoss(OwnsWeights, function=topology_loss, topology=_require_topology):
+class TopologyLoss(
+    OwnsWeights, function=topology_loss, topology=partial(instance, kind=Topology, name="topology")
+):
     """`topology_loss` as a module. Parameters among the topology's weights become the module's.
 
     >>> from lattice.graphs import topologies
@@ -74,4 +72,3 @@ class TopologyLoss(OwnsWeights, function=topology_loss, topology=_require_topolo
     """
 
     topology = property(OwnsWeights._rebuilt, OwnsWeights._own)
-    _shown_if_set = ("fused_log_softmax",)

@@ -208,3 +208,10 @@ def test_ten_iterations_of_the_manuals_baum_welch_agree_with_hmmlearn():
     )
     for found, expected in zip(model, fitted, strict=True):
         np.testing.assert_allclose(found.numpy(), expected, rtol=0, atol=1e-9)
+
+
+def test_parameters_of_the_wrong_size_are_refused():
+    crf = CRF(3)
+    crf.start_transitions.data, crf.end_transitions.data = torch.zeros(4), torch.zeros(2)
+    with pytest.raises(InputError, match="sizes"):
+        crf(torch.zeros(2, 1, 3), torch.zeros(2, 1, dtype=torch.int64))

@@ -8,6 +8,7 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import lattice
 from lattice import Graph, GraphBatch, InputError, Leaky, total_score
@@ -356,3 +357,73 @@ def test_a_second_derivative_has_the_leak_of_the_forward_pass(build):
         return torch.autograd.grad(shares.square().sum(), scores)
 
     torch.testing.assert_close(second(3.0), second(0.0))
+
+
+def test_a_slice_of_a_large_parameter_is_watched():
+    weight = nn.Parameter(torch.zeros(2000, 3), False)
+    graph = G.replace(weight=weight[7])
+    weight.data.add_(1)
+    with pytest.raises(InputError, match=STALE):
+        total_of(graph)
+
+
+def test_a_checkpoint_does_not_hide_a_graph_that_recorded_nothing():
+    weight = nn.Parameter(torch.zeros(3))
+    with torch.no_grad():
+        graph = G.replace(weight=weight)
+    total = checkpoint(total_score, X.clone().requires_grad_(), graph, use_reentrant=True)
+    with pytest.raises(InputError, match=STALE):
+        total.backward()
+
+
+@every_kept
+def test_a_stale_graph_can_be_detached_in_a_copy(build):
+    (before := (model := Keeper(build))()).backward()
+    twin = copy.deepcopy(model)
+    twin.kept[0] = twin.kept[0].detach()
+    torch.testing.assert_close(twin(), before)
+
+
+def test_a_constant_chain_from_inference_mode_can_be_trained_through():
+    with torch.inference_mode():
+        chain = markov_chain(torch.zeros(2, 2))
+    total_score(scores := X.clone().requires_grad_(), chain).backward()
+    torch.testing.assert_close(scores.grad, X.softmax(2))
+
+
+class Sharer(nn.Module):
+    """Shares a parameter with its loss."""
+
+    def __init__(self, is_trained):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(3), is_trained)
+        self.loss = LFMMILoss(G.replace(weight=self.weight))
+
+    def forward(self):
+        return self.loss(X, [3], G)
+
+
+def test_a_loss_follows_a_frozen_parameter_that_its_model_replaces():
+    model, other = Sharer(False), Sharer(False)
+    model.load_state_dict(other.state_dict(), assign=True)
+    for each in model, copy.deepcopy(model):
+        torch.testing.assert_close(each(), other())
+
+
+def test_a_loss_refuses_a_trained_parameter_that_only_its_model_has_replaced():
+    model = Sharer(True)
+    model.weight = nn.Parameter(torch.zeros(3))
+    with pytest.raises(InputError, match="new `den_graph`"):
+        model()
+    model.loss.den_graph = G.replace(weight=model.weight)
+    model().backward()
+    assert model.weight.grad.any()
+
+
+def test_a_loss_is_not_silently_cut_off_from_its_parametrised_weights():
+    loss = Sharer(True).loss
+    nn.utils.parametrize.register_parametrization(loss.weights, "0", nn.Tanh())
+    loss.den_graph = loss.den_graph
+    loss(X, [3], G).backward()
+    with pytest.raises(InputError, match=STALE):
+        loss(X, [3], G)

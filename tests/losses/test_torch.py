@@ -154,7 +154,8 @@ def test_every_question_compiles_with_learned_weights(compiled, container):
 
     def results(function, x):
         torch.manual_seed(0)
-        value = function(x, container([constant[0].replace(weight=weight), constant[1]]))
+        learned = container([constant[0].replace(weight=weight), constant[1]])
+        value = function(x, learned)
         return value, torch.autograd.grad(value.sum(), (x, weight))
 
     function = compiled(answers, backend="aot_eager")
@@ -434,3 +435,24 @@ def test_wav2vec2_trains_the_same_with_our_ctc(monkeypatch):
     )
     torch.testing.assert_close(step(), expected, rtol=1e-4, atol=1e-4)
     assert calls
+
+
+def test_a_module_can_be_built_in_compiled_code(compiled):
+    arguments = torch.randn(5, 1, 4), torch.tensor([[1]]), torch.tensor([5]), torch.tensor([1])
+    built = compiled(lambda *given: CTCLoss(3, reduction="sum")(*given), backend="eager")
+    assert_same(built(*arguments), ctc_loss(*arguments, 3, "sum"))
+
+
+def test_a_module_cooperates_with_other_base_classes():
+    class Base(torch.nn.Module):
+        def __init_subclass__(cls, tag):
+            cls.tag = tag
+
+        def __init__(self):
+            super().__init__()
+            self.is_ready = True
+
+    class Both(CTCLoss, Base, tag=3):
+        pass
+
+    assert (Both(blank=1).is_ready, Both.tag, Both(blank=1).blank) == (True, 3, 1)

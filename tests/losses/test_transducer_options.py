@@ -172,7 +172,7 @@ def test_a_module_that_was_stored_without_an_option_takes_it():
     module, logits = losses.RNNTLoss(), torch.randn(4, 4, 3, 5)
     del module.hat
     module = pickle.loads(pickle.dumps(module))
-    assert module(logits, *BATCH) == losses.rnnt_loss(logits, *BATCH) and "hat" not in repr(module)
+    assert module(logits, *BATCH) == losses.rnnt_loss(logits, *BATCH)
     module.hat = True
     assert module(logits, *BATCH) == losses.rnnt_loss(logits, *BATCH, hat=True)
     assert "hat=True" in repr(module)

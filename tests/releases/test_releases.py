@@ -28,8 +28,11 @@ def assert_as_recorded(release, loaded):
     recorded = record(release, "samples")
     for name, sample in loaded.items():
         found = samples.describe(sample)
-        texts = {re.sub(r"\w+ layout", "", each["text"]) for each in (found, recorded[name])}
-        assert len(texts) == 1, texts  # A layout is never stored.
+        # A layout is never stored, and a module may show options that it did not.
+        texts = (re.sub(r"\w+ layout", "", each["text"]) for each in (found, recorded[name]))
+        shown, stored = (re.split(r"[(),\n]", text) for text in texts)
+        kept = [part for part in shown if part in stored or "=" not in part]
+        assert sorted(kept) == sorted(stored), name
         assert found["numbers"] == pytest.approx(recorded[name]["numbers"], abs=1e-11), name
 
 

@@ -6,10 +6,10 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
-from lattice._checks import flag
+from lattice._checks import flag, instance
 from lattice.errors import InputError, warn
 from lattice.graphs.core.building import untraced
-from lattice.graphs.graph import Graph, builds_graph, require_graph
+from lattice.graphs.graph import Graph, builds_graph
 from lattice.graphs.io.charsets import TextDecoder
 from lattice.graphs.io.openfst import binary, tables
 from lattice.graphs.io.openfst import text as text_form
@@ -102,7 +102,7 @@ def write_fst(
     ...     pathlib.Path(folder, "one.txt").read_text().splitlines()
     ['0\\t1\\t3\\t3\\t0.5', '1\\t0.0']
     """
-    require_graph(graph, "graph")
+    instance(graph, Graph, "graph")
     require_path(path)
     if arc_type not in _ARC_TYPES:
         raise InputError(f"arc_type is {arc_type!r}, but must be one of {', '.join(_ARC_TYPES)}")
@@ -152,8 +152,7 @@ def write_symbols(symbols: SymbolTable, path: FilePath) -> None:
     ...     pathlib.Path(folder, "words.txt").read_text().split()
     ['<eps>', '0', 'yes', '1', 'no', '2']
     """
-    if not isinstance(symbols, SymbolTable):
-        raise InputError(f"symbols must be a SymbolTable, but is {type(symbols).__name__}")
+    instance(symbols, SymbolTable, "symbols")
     require_path(path)
     save(tables.text_bytes(symbols), path)
 

@@ -1,4 +1,4 @@
-"""The fused log-softmax and pick, and its gradient. `Pick` in `interface.py` defines the terms.
+"""The fused log-softmax and pick, and its gradient. `interface.picks.Pick` defines the terms.
 
 `launch.py` has the back end's two functions. `tiles.py` divides the logits among threads,
 `kernels.py` works on one tile, `softmax.py` on one node, and `short.py` on several that are short.

@@ -48,10 +48,8 @@ def _empty(
     found = empty_totals(scores, weights, call, *sizes[:2])
     if not reduction.kind:
         return found
-    loss = scores.new_empty(
-        found.total.shape if reduction.kind == "none" else (), dtype=reduction.dtype
-    )
-    return found._replace(total=loss, factors=found.total)
+    shape = found.total.shape if reduction.kind == "none" else ()
+    return found._replace(total=scores.new_empty(shape, dtype=reduction.dtype), factors=found.total)
 
 
 def _save(ctx: Any, result: Totals, scores: Tensor, weights: Tensor | None, *given: Any) -> None:

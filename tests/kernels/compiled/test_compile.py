@@ -75,9 +75,11 @@ def test_walks(target, count):
 @pytest.mark.parametrize("layout", ["ctc", "grid"])
 def test_a_band_of_1024_states_is_swept_in_registers_with_two_barriers_a_step(layout):
     from lattice.kernels.triton.band_sweep import band_sweep
+    from lattice.kernels.triton.jit import _compiled
 
     with compiling_for("sm_90"):  # Unloading a kernel needs a driver.
         band_sweep.device_caches.clear()
+        _compiled.clear()
     driver = check("sm_90", launches.sweep, layout, None, 0.0, torch.float32, 1024, "gradient")
     assert driver.launches[-3:] == ["band_sweep", "band_sweep", "scale_frames"]
     halves = [variant for variant in driver.variants if variant.name == "band_sweep"]
