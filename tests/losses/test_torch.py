@@ -439,7 +439,12 @@ def test_wav2vec2_trains_the_same_with_our_ctc(monkeypatch):
 
 def test_a_module_can_be_built_in_compiled_code(compiled):
     arguments = torch.randn(5, 1, 4), torch.tensor([[1]]), torch.tensor([5]), torch.tensor([1])
-    built = compiled(lambda *given: CTCLoss(3, reduction="sum")(*given), backend="eager")
+
+    def built(*given):
+        loss = CTCLoss(3, reduction="sum")
+        return loss(*given)
+
+    built = compiled(built, backend="eager")
     assert_same(built(*arguments), ctc_loss(*arguments, 3, "sum"))
 
 
