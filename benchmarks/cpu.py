@@ -11,6 +11,7 @@ import torch
 
 import lattice
 from benchmarks import floors, measure, workloads
+from benchmarks.everyday import everyday
 from benchmarks.first_use import first_use
 from benchmarks.language import real_size
 from benchmarks.logits import FUSED_CTC, logits
@@ -236,7 +237,7 @@ def describe_machine() -> str:
 
 
 def main() -> None:
-    every = peers, logits, small, hmm, scaling, real_size, questions, first_use
+    every = peers, logits, small, everyday, hmm, scaling, real_size, questions, first_use
     tables: dict[str, Callable[[int], None]] = {each.__name__: each for each in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(tables), default=list(tables))

@@ -7,6 +7,7 @@
 | `formats/` | The number formats, one module each |
 | `plan/` | A compiled batch of graphs, regrouped for vectors |
 | `sweep/` | The forward and backward sweeps and the trace back, for any format and layout |
+| `band/` | A first try for bands, in plain float64 |
 | `dense/` | The sweeps of the dense layout, as matrix products |
 | `walks/` | Drawing paths and ranking them, on a walk back through alpha |
 | `gradient.py` | From posteriors to the gradient by the scores |
@@ -22,15 +23,18 @@ from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.dense import Dense
 from lattice.graphs.layouts.sparse import Sparse
 from lattice.kernels.cpu import launch
+from lattice.kernels.cpu.band.launch import first_try
 from lattice.kernels.cpu.dense import maxima, sums
 from lattice.kernels.cpu.gradient import spread
 from lattice.kernels.cpu.jobs import expand, first_bad_label, node_columns, reduce, windows
 from lattice.kernels.cpu.picks.launch import pick, unpick
 from lattice.kernels.cpu.picks.logits import spread_less_softmax
+from lattice.kernels.cpu.picks.sums import pick_sums, unpick_sums
 from lattice.kernels.cpu.walks.launch import best_back, draw_back
 from lattice.kernels.reference.jobs import pad
-from lattice.kernels.reference.sums import pick_sums, unpick_sums
-from lattice.semirings import Log, Tropical
+from lattice.semirings import Leaky, Log, Tropical
+
+FIRST_TRIES = {Log: {Band: first_try}, Leaky: {Band: first_try}}
 
 
 def sweeps_for(semiring: type) -> dict[type, Any]:

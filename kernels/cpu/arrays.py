@@ -25,7 +25,7 @@ _MOST_KEPT = 2**22
 STORED_AS: dict[torch.dtype, Any] = {
     torch.float64: np.float64,
     torch.float32: np.float32,
-    torch.float16: np.float16,
+    torch.float16: np.uint16,  # See `simd/halves.py`.
     torch.bfloat16: np.int16,
 }
 
@@ -39,14 +39,24 @@ class _Kept(threading.local):
 _kept = _Kept()
 
 
+def as_array(tensor: torch.Tensor) -> Array:
+    """Return an array that shares `tensor`, of the type `STORED_AS[tensor.dtype]`."""
+    if tensor.itemsize != 2:
+        return tensor.numpy(force=True)
+    bits: Array = (
+        tensor.detach().resolve_neg().view(torch.int16).numpy().view(STORED_AS[tensor.dtype])
+    )
+    return bits
+
+
 def flat(tensor: torch.Tensor) -> Array:
     """Return all the memory that `tensor` spans. With its strides, that serves any layout."""
-    array = tensor.numpy(force=True)
+    array = as_array(tensor)
     if array.flags.c_contiguous or (array.ndim > 1 and array.swapaxes(0, 1).flags.c_contiguous):
         return array.ravel("K")
     strides = tensor.stride()
     last = sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
-    return tensor.as_strided((last + 1,), (1,)).numpy(force=True)
+    return as_array(tensor.as_strided((last + 1,), (1,)))
 
 
 def packed(tensor: torch.Tensor) -> Array:
@@ -77,7 +87,7 @@ def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
     if array.size == 0:  # Its strides would be 0, which are not those of a new tensor.
         return torch.empty(array.shape, dtype=dtype, device="cpu")
     tensor = torch.from_numpy(array)
-    return tensor.view(dtype) if dtype == torch.bfloat16 else tensor
+    return tensor.view(dtype) if dtype.itemsize == 2 else tensor
 
 
 def on_huge_pages(shape: Sequence[int], dtype: Any) -> Array:

@@ -80,7 +80,7 @@ def _list_band(
 def read_out(totals: Array, trace: TraceTask, fields: tuple[Array, ...]) -> Backtrace:
     """Return the paths, once `trace` is filled."""
     arcs = trace.arcs
-    labels, states = arcs.copy(), arcs.copy()
+    labels, states = np.empty_like(arcs), np.empty_like(arcs)
     _read_out[None](*fields, labels, states, arcs)
     wrap: Any = torch.from_numpy if arcs.size else lambda each: as_tensor(each, torch.int64)
     return Backtrace(

@@ -1,6 +1,7 @@
 """The sweeps, the walks back through them, and the fused log-softmax."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -154,6 +155,9 @@ class Pick(NamedTuple):
     last_positions: torch.Tensor  # [B] int64: later positions are padding
     skew: bool
     normalise: bool  # False if the logits are log-probabilities already
+    # The classes in this range are left out of the softmax. A pick of one is its logit as it is.
+    apart_begin: int = 0
+    apart_end: int = 0
 
     def picked_shape(self, logits: torch.Tensor) -> tuple[int, int, int]:
         size, frames, positions, _ = logits.shape
@@ -199,8 +203,33 @@ class Sweeps(Protocol):
         """
 
 
+Swept = tuple[torch.Tensor, Any, Any, Any, Any, Any]
+"""A sweep's totals, and then what is None unless wanted: the `values`, `all_counts` and `columns`
+of `Posteriors`, and the normalisers and shifts of `Normalised`."""
+
+Exactly = Callable[[Sweep], Swept]
+
+
+class FirstTry(Protocol):
+    """A quicker way to a whole sweep's results, which knows where it has failed."""
+
+    def __call__(
+        self,
+        sweep: Sweep,
+        width: int,
+        are_logits: bool,
+        reserve: bool,
+        budget: int,
+        exactly: Exactly,
+    ) -> Swept | None:
+        """Return None to decline. `exactly` serves for sequences that fail.
+
+        The other arguments are as in `Sweeps`, but a `width` of 0 asks for the totals alone.
+        """
+
+
 class Backend(Jobs, Protocol):
-    """A package with these functions."""
+    """A package with these functions. It may also have `FIRST_TRIES`, by semiring and layout."""
 
     def sweeps_for(self, semiring: type[Semiring]) -> dict[type[Layout], Sweeps]:
         """Return the layouts that it can sweep, with their kernels. The first that suits is used.

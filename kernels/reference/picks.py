@@ -17,7 +17,11 @@ class _Nodes:
         k = torch.arange(pick.columns.shape[2], device=logits.device)
         real = (t < pick.lengths.view(-1, 1, 1, 1)) & (u <= pick.last_positions.view(-1, 1, 1, 1))
         columns = pick.columns[:, None].expand(size, frames, -1, -1)  # [B, T, U, K]
-        self.logits = torch.where(real, logits.double(), 0.0)
+        self.logits = self.in_softmax = torch.where(real, logits.double(), 0.0)
+        self.is_apart = (columns >= pick.apart_begin) & (columns < pick.apart_end)
+        if pick.apart_end:
+            apart = torch.arange(pick.apart_begin, pick.apart_end, device=logits.device)
+            self.in_softmax = self.logits.index_fill(3, apart, -math.inf)
         self.is_column = real & (columns >= 0) & (columns < classes)
         self.is_picked = self.is_column | (real & (columns == TOP_LOGIT))
         self.columns = columns * self.is_column
@@ -29,13 +33,14 @@ def pick(logits: torch.Tensor, pick: Pick) -> tuple[torch.Tensor, torch.Tensor]:
     top = torch.zeros_like(nodes.logits[..., :1])
     mass = torch.ones_like(top)
     if pick.normalise:
-        top = nodes.logits.amax(3, keepdim=True)
+        top = nodes.in_softmax.amax(3, keepdim=True)
         top = torch.where(top == -math.inf, 0.0, top)
-        mass = (nodes.logits - top).exp().sum(3, keepdim=True)
+        mass = (nodes.in_softmax - top).exp().sum(3, keepdim=True)
         mass = torch.where(mass == 0, 1.0, mass)  # A node that is all -inf stays so.
     chosen = torch.where(nodes.is_column, nodes.logits.gather(3, nodes.columns), top)
+    chosen = torch.where(nodes.is_apart, chosen, chosen - top - mass.log())
     picked = nodes.logits.new_full(pick.picked_shape(logits), -math.inf)
-    picked[nodes.place] = torch.where(nodes.is_picked, chosen - top - mass.log(), -math.inf)
+    picked[nodes.place] = torch.where(nodes.is_picked, chosen, -math.inf)
     return picked, torch.cat([top, mass], dim=3)
 
 
@@ -52,9 +57,9 @@ def unpick(
     result = nodes.logits.new_zeros(nodes.logits.shape)
     result = result.scatter_add(3, nodes.columns, torch.where(nodes.is_column, by_pick, 0.0))
     if pick.normalise:
-        by_node = by_pick.sum(3, keepdim=True)
-        is_void = (by_node == 0) & ~nodes.logits.amax(3, keepdim=True).isfinite()
-        result = result - by_node * torch.where(is_void, 0.0, nodes.logits).softmax(3)
+        by_node = by_pick.masked_fill(nodes.is_apart, 0.0).sum(3, keepdim=True)
+        is_void = (by_node == 0) & ~nodes.in_softmax.amax(3, keepdim=True).isfinite()
+        result = result - by_node * torch.where(is_void, 0.0, nodes.in_softmax).softmax(3)
     if limit is not None:
         result = result.clamp(-limit.view(-1, 1, 1, 1), limit.view(-1, 1, 1, 1))
     return result.to(logits.dtype)

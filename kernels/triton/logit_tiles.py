@@ -90,6 +90,22 @@ def load_tiles(places: tl.tuple, masks: tl.tuple) -> Any:
 
 
 @helper
+def without(tiles: tl.tuple, begin: tl.tensor, apart: tl.tuple) -> Any:
+    """Return the tiles from class `begin` on, with `-inf` for the range of classes `apart`."""
+    WIDTH: tl.constexpr = tiles[0].shape[1]
+    masked = ()  # type: Any
+    for part in tl.static_range(len(tiles)):
+        column = begin + tl.arange(part * WIDTH, part * WIDTH + WIDTH)[None, :]
+        masked += (tl.where(is_among(column, apart), -INFINITY, tiles[part]),)
+    return masked
+
+
+@helper
+def is_among(column: tl.tensor, classes: tl.tuple) -> Any:
+    return (column >= classes[0]) & (column < classes[1])
+
+
+@helper
 def load_logits(logits: tl.tensor, mask: tl.tensor) -> Any:
     """Read logits, and widen half types to float32."""
     x = tl.load(logits, mask, other=-INFINITY)
@@ -123,6 +139,7 @@ def normaliser(
     PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
     VECTOR: tl.constexpr,
+    apart: Any = None,  # a range of classes to leave out
 ) -> Any:
     """Return each row's maximum, and the sum of its exponentials relative to that, in one pass.
 
@@ -134,6 +151,8 @@ def normaliser(
     begin, count = classes * 0, tl.where(is_real, classes, 0)
     while begin < classes:
         x = load_tiles(*tiles_at(rows, class_stride, begin, count, PARTS, WIDTH, VECTOR))
+        if apart is not None:
+            x = without(x, begin, apart)
         largest = x[0]
         for part in tl.static_range(1, PARTS):
             largest = tl.maximum(largest, x[part])

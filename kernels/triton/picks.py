@@ -16,12 +16,14 @@ from lattice.kernels.interface.sweeps import TOP_LOGIT, Pick
 from lattice.kernels.triton.jit import INFINITY, helper, kernel, launch
 from lattice.kernels.triton.logit_tiles import (
     exponential,
+    is_among,
     load_logits,
     load_tiles,
     normaliser,
     store_rounded,
     tiles_at,
     tiling_for,
+    without,
 )
 
 _TOP_LOGIT = tl.constexpr(TOP_LOGIT)
@@ -77,7 +79,10 @@ def _launch(function: Any, logits: torch.Tensor, pick: Pick, **own: Any) -> None
         positions=positions,
         classes=classes,
         skew=int(pick.skew),
+        apart_begin=pick.apart_begin,
+        apart_end=pick.apart_end,
         **own,
+        APART=pick.apart_end > 0,
         K=pick.columns.shape[2],
         NORMALISE=pick.normalise,
     )
@@ -119,10 +124,13 @@ def pick_nodes(
     positions: tl.int64,  # U
     classes: tl.int64,  # V
     skew: tl.int64,  # 1 if node (t, u) belongs to step t + u, and 0 if to step t
+    apart_begin: tl.int64,
+    apart_end: tl.int64,
     picked: tl.tensor,  # [B, steps, K * U] float64: the result
     normalisers: tl.tensor,  # [B, T, U, 2] float64: each node's maximum and sum of exponentials
     K: tl.constexpr,
     NORMALISE: tl.constexpr,
+    APART: tl.constexpr,  # whether any class is
     PARTS: tl.constexpr,  # This and the rest are a `Tiling`.
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -133,8 +141,11 @@ def pick_nodes(
     )
     nodes = logits + sequence * batch_stride + frame * frame_stride + position * position_stride
     top, mass = tl.zeros((ROWS,), tl.float64), tl.full((ROWS,), 1, tl.float64)
+    apart = apart_begin, apart_end
     if NORMALISE:
-        top, mass = normaliser(nodes, class_stride, classes, is_real, PARTS, WIDTH, VECTOR)
+        top, mass = normaliser(
+            nodes, class_stride, classes, is_real, PARTS, WIDTH, VECTOR, apart if APART else None
+        )
     own = normalisers + 2 * ((sequence * frames + frame) * positions + position)
     tl.store(own, top, position < positions)
     tl.store(own + 1, mass, position < positions)
@@ -144,6 +155,8 @@ def pick_nodes(
         is_column = (column >= 0) & (column < classes)
         logit = load_logits(nodes + column * class_stride, is_column).to(tl.float64)
         value = tl.where(is_column, logit - top, 0) - log_mass
+        if APART:
+            value = tl.where(is_among(column, apart), logit, value)
         value = tl.where(is_column | (column == _TOP_LOGIT), value, -INFINITY)
         tl.store(picked + first_pick + k * positions, value, position < positions)
     # A skew leaves U - 1 steps of each position without a node. The frames take them in turn.
@@ -170,6 +183,8 @@ def unpick_nodes(
     positions: tl.int64,  # U
     classes: tl.int64,  # V
     skew: tl.int64,  # 1 if node (t, u) belongs to step t + u, and 0 if to step t
+    apart_begin: tl.int64,
+    apart_end: tl.int64,
     by_picks: tl.tensor,  # [B, steps, K * U] float64: the gradient by the picks
     normalisers: tl.tensor,  # [B, T, U, 2] float64: each node's maximum and sum of exponentials
     limits: tl.tensor,  # [B] float64: what the gradient is clipped to
@@ -177,6 +192,7 @@ def unpick_nodes(
     gradient: tl.tensor,  # [B, T, U, V], contiguous: the result
     K: tl.constexpr,
     NORMALISE: tl.constexpr,
+    APART: tl.constexpr,  # whether any class is
     PARTS: tl.constexpr,  # This and the rest are a `Tiling`.
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -188,9 +204,13 @@ def unpick_nodes(
     )
     nodes = logits + sequence * batch_stride + frame * frame_stride + position * position_stride
     node = (sequence * frames + frame) * positions + position
-    by_node = tl.zeros((ROWS,), kind)
+    own_columns = columns + (sequence * positions + position) * K
+    by_node, apart = tl.zeros((ROWS,), kind), (apart_begin, apart_end)
     for k in tl.static_range(K):
-        by_node += tl.load(by_picks + first_pick + k * positions, is_real, other=0).to(kind)
+        counts = is_real
+        if APART:
+            counts &= ~is_among(tl.load(own_columns + k, is_real, other=-1), apart)
+        by_node += tl.load(by_picks + first_pick + k * positions, counts, other=0).to(kind)
     # A node whose picks have no gradient is not read at all.
     is_read = by_node != 0
     top = tl.load(normalisers + 2 * node, is_read, other=0).to(kind)
@@ -203,6 +223,8 @@ def unpick_nodes(
     while begin < classes:
         if NORMALISE:
             x = load_tiles(*tiles_at(nodes, class_stride, begin, to_read, PARTS, WIDTH, VECTOR))
+            if APART:
+                x = without(x, begin, apart)
         places, masks = tiles_at(out, 1, begin, to_write, PARTS, WIDTH, VECTOR)
         for part in tl.static_range(PARTS):
             value = tl.zeros((ROWS, WIDTH), kind)
@@ -213,7 +235,6 @@ def unpick_nodes(
 
     # The classes that were picked are written again, with their picks' own gradients.
     tl.debug_barrier()
-    own_columns = columns + (sequence * positions + position) * K
     chosen, by_pick = (), ()  # type: Any, Any
     for k in tl.static_range(K):
         chosen += (tl.load(own_columns + k, is_real, other=-1),)
@@ -224,13 +245,17 @@ def unpick_nodes(
         entry, others = tl.zeros((ROWS,), kind), tl.zeros((ROWS,), kind)
         for j in tl.static_range(K):
             entry += tl.where(chosen[j] == chosen[k], by_pick[j], 0)
-            others += tl.where(chosen[j] == chosen[k], 0, by_pick[j])
+            is_other = chosen[j] != chosen[k]
+            if APART:
+                is_other &= ~is_among(chosen[j], apart)
+            others += tl.where(is_other, by_pick[j], 0)
         if NORMALISE:
             # This is `entry * (1 - softmax) - others * softmax`, arranged so that nothing
             # cancels when the class is very likely.
             logit = load_logits(nodes + chosen[k] * class_stride, is_column & is_read)
             share = exponential(logit - top)
-            entry = (entry * (excess + (1 - share)) - others * share) * inverse
+            normalised = (entry * (excess + (1 - share)) - others * share) * inverse
+            entry = tl.where(is_among(chosen[k], apart), entry, normalised) if APART else normalised
         store_rounded(out + chosen[k], _clipped(entry, limit), is_column)
 
 

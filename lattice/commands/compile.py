@@ -9,6 +9,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 
 import torch
 
@@ -25,14 +26,18 @@ Query = Callable[..., torch.Tensor]
 _STEPS, _CLASSES = 4, 40
 _TARGETS = [[1]], [_STEPS], [1]
 
+_SHIFTS = 0.0, -torch.inf
+"""Scores without a path fail a first try, and so need the exact kernels."""
+
 
 def _ctc(scores: Callable[..., torch.Tensor]) -> None:
-    for fused in False, True:
-        ctc_loss(scores(_STEPS, 1, _CLASSES), *_TARGETS, fused_log_softmax=fused).backward()
+    for fused, shift in product((False, True), _SHIFTS):
+        ctc_loss(scores(_STEPS, 1, _CLASSES) + shift, *_TARGETS, fused_log_softmax=fused).backward()
 
 
 def _transducers(scores: Callable[..., torch.Tensor]) -> None:
-    rnnt_loss(scores(1, _STEPS, 2, _CLASSES), *_TARGETS).backward()
+    for shift in _SHIFTS:
+        rnnt_loss(scores(1, _STEPS, 2, _CLASSES) + shift, *_TARGETS).backward()
     # A pick is compiled for its number of columns. These are the usual durations.
     logits = scores(1, _STEPS, 2, _CLASSES + 5)
     tdt_loss(logits, *_TARGETS, durations=[0, 1, 2, 3, 4]).backward()
@@ -73,9 +78,8 @@ def _chains(scores: Callable[..., torch.Tensor]) -> None:
 
 def _on_every_layout(query: Query, scores: Callable[..., torch.Tensor]) -> None:
     """A shared graph's kernel also depends on whether the batch is tiny, small or large."""
-    for graph in _kinds_of_graph():
-        for size in 1, 4, 16:
-            query(scores(size, _STEPS, _CLASSES), graph).sum().backward()
+    for graph, size, shift in product(_kinds_of_graph(), (1, 4, 16), _SHIFTS):
+        query(scores(size, _STEPS, _CLASSES) + shift, graph).sum().backward()
 
 
 def _kinds_of_graph() -> Iterator[Graph]:

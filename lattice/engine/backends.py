@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 from lattice._checks import one_of
-from lattice.graphs.layouts.layout import Layout
 from lattice.kernels.interface.search import Searcher
-from lattice.kernels.interface.sweeps import Backend, Sweeps
+from lattice.kernels.interface.sweeps import Backend, FirstTry, Sweeps
 from lattice.kernels.loading import collection_paused
 
 NARROWING = "cpu"
@@ -48,10 +47,11 @@ def use_backend(name: str) -> Iterator[None]:
 @functools.cache
 def offered(
     name: str, semiring: Any
-) -> tuple[Backend, dict[type[Layout], Sweeps], tuple[type[Layout], ...]]:
-    """Return a back end, its `sweeps_for` the semiring, and the layouts among those."""
-    sweeps = kernels(name).sweeps_for(semiring)
-    return kernels(name), sweeps, tuple(sweeps)
+) -> tuple[Backend, dict[Any, Sweeps], Any, dict[Any, FirstTry]]:
+    """Return a back end, its `sweeps_for` the semiring, their layouts, and its `first_tries`."""
+    backend = kernels(name)
+    sweeps, tries = backend.sweeps_for(semiring), getattr(backend, "FIRST_TRIES", {})
+    return backend, sweeps, tuple(sweeps), tries.get(semiring, {})
 
 
 def searcher() -> Searcher:

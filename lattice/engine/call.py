@@ -15,6 +15,9 @@ from lattice.engine.operators.packing import AnyBatch
 from lattice.graphs.structure.base import Batch
 from lattice.semirings import Semiring
 
+_FEW_CLASSES = 100
+"""With no more logits in a frame, it is quicker to keep a posterior for each than to list some."""
+
 
 class Call(NamedTuple):
     """An operator's arguments that have no gradient."""
@@ -95,7 +98,7 @@ def posteriors_width(query: Query) -> int:
     most: int | None = structure.most_labels  # type: ignore[union-attr]
     if most is None or query.call.backend != NARROWING or has_saved_tensor_hooks():
         return classes
-    return most if most < classes else classes
+    return classes if query.call.normalise and classes <= _FEW_CLASSES else min(most, classes)
 
 
 def needs_gradient(tensor: Tensor | None) -> bool:

@@ -77,12 +77,12 @@ def gradients(ctx: Any, sweep: SavedSweep, upstream: Tensor) -> Gradients:
         may_overwrite = ctx.owns_values and _is_free(sweep.values, upstream)
         by_what = _by_logits if sweep.call.normalise else _by_scores
         by_scores = by_what(sweep, upstream, may_overwrite)
-    if needs[1] and sweep.weights is not None:
-        by_weights = _by_weights(sweep.counts, upstream, sweep.weights.shape[0] == 1)
+    if needs[1] and sweep.weights is not None and sweep.counts is not None:
+        by_weights = weighted_counts(sweep.counts, upstream, sweep.weights.shape[0] == 1)
     return by_scores, by_weights
 
 
-def _by_weights(counts: Tensor, upstream: Tensor, is_shared: bool) -> Tensor:
+def weighted_counts(counts: Tensor, upstream: Tensor, is_shared: bool) -> Tensor:
     """Return the [B, L] counts times `upstream`, added up if the weights are shared."""
     if upstream.is_cpu and is_eager(upstream) and all(upstream.tolist()):  # Nothing needs a mask.
         return upstream[None] @ counts if is_shared else upstream[:, None] * counts
@@ -114,7 +114,7 @@ def _by_logits(sweep: SavedSweep, upstream: Tensor, may_overwrite: bool) -> Tens
         factors = torch.where(values.detach().sum(2) == 0, 0.0, upstream[:, None])
         # The gradient of picking each frame's largest logit, as a constant, is minus the softmax.
         grid, pick = widened(logits)[:, None], likeliest(logits, call.lengths)
-        softmax = unpick(grid, factors[:, None], None, normalisers[:, None], pick, -1, call.backend)
+        softmax = unpick(grid, factors[:, None], None, normalisers[:, None], pick, call.backend)
         return (spread(sweep, values, upstream) + softmax.squeeze(1)).to(logits.dtype)
     shape = _shape_of(logits, logits.dtype)
     return _spread_less_softmax(

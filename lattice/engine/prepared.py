@@ -1,6 +1,7 @@
 """From an operator's arguments to a back end's kernels and their `Sweep`."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from lattice.engine.operators.packing import unpack
 from lattice.graphs.layouts.layout import Incoming, Layout
 from lattice.graphs.structure.base import Batch, Target
 from lattice.kernels.interface.jobs import Reduction
-from lattice.kernels.interface.sweeps import Backtrace, Posteriors, Sweep
+from lattice.kernels.interface.sweeps import Backtrace, Posteriors, Sweep, Swept
 from lattice.kernels.reference.sweeps import end_counts
 from lattice.semirings import Folding
 
@@ -59,7 +60,7 @@ class Prepared:
         size, steps, classes = scores.shape
         self.batch = batch = batch if type(batch) is Batch else unpack(batch, size)
         self.call, self.weights = call, None if weights is None else weights.detach()
-        self.backend, sweeps, usual = offered(name, semiring.kind)
+        self.backend, sweeps, usual, first_tries = offered(name, semiring.kind)
         how = folding or semiring.folding, semiring.leak > 0, counts
         target = Target(layouts or usual, self.backend.expand, scores.device, *how)
         if batch.cache is None:
@@ -69,7 +70,7 @@ class Prepared:
             compile_batch = lambda: batch.structure.compile(batch, self.weights, target)  # noqa: E731
             graphs, self.arc_map = kept_on(target.device, batch.cache, key, compile_batch)
         self.tensors = _, start, final, arcs = graphs.tensors
-        self.sweeps = sweeps[type(arcs)]
+        self.sweeps, self.first_try = sweeps[type(arcs)], first_tries.get(type(arcs))
         mode = semiring, precise, counts
         self.sweep = Sweep(scores, lengths, graphs, start, final, *mode, classes)
         self._is_small = _MOST_BYTES * size * (steps + 1) * start.shape[1] <= budget
@@ -95,22 +96,16 @@ class Prepared:
         Posteriors that are `hidden` from the caller may lie in the memory of their gradient. With
         `whole_table`, the counts are those of every place, and not only of the weights.
         """
-        sweep, sweeps, budget = self.sweep, self.sweeps, self.call.budget
-        shifts = normalisers = values = columns = counts = factors = None
-        if self.call.normalise:
-            kept = width or min(sweep.classes, sweep.graphs.most_labels)
-            sweep, shifts, normalisers = sweeps.normalise(sweep, kept, hidden)
-        if width == 0:
-            total = sweeps.total(sweep)
-        else:
-            if self._is_small:
-                found = sweeps.posteriors(sweep, width, budget, sweep.counts)
-            else:
-                found = posteriors_within_budget(sweeps, sweep, width, budget)
-            total, values, columns = found[:3]
-            if sweep.counts:
-                counts = self.arc_map.scatter(self._all_counts(sweep, found))
-                counts = counts if whole_table else self.arc_map.weights_of(counts)
+        sweep, call, found, factors = self.sweep, self.call, None, None
+        if self.first_try is not None:
+            exactly = partial(self._exactly, width, False)
+            found = self.first_try(sweep, width, call.normalise, hidden, call.budget, exactly)
+        total, values, counts, columns, normalisers, shifts = found or self._exactly(
+            width, hidden, sweep
+        )
+        if counts is not None:
+            counts = self.arc_map.scatter(counts)
+            counts = counts if whole_table else self.arc_map.weights_of(counts)
         if shifts is not None:
             offsets = shifts if offsets is None else shifts.add_(offsets)
         if reduction is not None and reduction.kind:
@@ -118,6 +113,20 @@ class Prepared:
         elif offsets is not None:
             total = total.add_(offsets)
         return Totals(total, values, counts, columns, normalisers, factors)
+
+    def _exactly(self, width: int, hidden: bool, sweep: Sweep) -> Swept:
+        sweeps, budget, shifts, normalisers = self.sweeps, self.call.budget, None, None
+        if self.call.normalise:
+            kept = width or min(sweep.classes, sweep.graphs.most_labels)
+            sweep, shifts, normalisers = sweeps.normalise(sweep, kept, hidden)
+        if width == 0:
+            return sweeps.total(sweep), None, None, None, normalisers, shifts
+        if self._is_small:
+            found = sweeps.posteriors(sweep, width, budget, sweep.counts)
+        else:
+            found = posteriors_within_budget(sweeps, sweep, width, budget)
+        counts = self._all_counts(sweep, found) if sweep.counts else None
+        return found.total, found.values, counts, found.columns, normalisers, shifts
 
     def _all_counts(self, sweep: Sweep, found: Posteriors) -> Tensor:
         """Return `Posteriors.all_counts`, also where the back end has not."""

@@ -9,6 +9,7 @@ import torch
 
 import lattice
 from lattice import Graph, GraphBatch, InputError, Leaky, Log, Tropical, total_score
+from lattice.engine.queries import totals
 from lattice.graphs import from_matrix, markov_chain
 from tests.support.backends import assert_accurate, running_on
 from tests.support.layouts import layout_of
@@ -347,3 +348,49 @@ def test_a_chain_pickles_and_lists_its_arcs_row_by_row():
 def test_bad_input_is_named(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+@pytest.mark.parametrize("states", [1, 3, 4, 9, 15, 16])
+@pytest.mark.parametrize("is_chain", [True, False])
+def test_few_states_tie_as_the_reference_does(states, is_chain):
+    scores, matrix = torch.randint(2, (5, 30, states)).float(), torch.randint(2, (states, states))
+    scores[3, 7, 0], scores[4, 9] = math.nan, -INF
+    arcs = [(s, d, d, float(matrix[s, d])) for s, d in torch.ones_like(matrix).nonzero().tolist()]
+    shuffled = Graph.from_arcs([arcs[at] for at in torch.randperm(len(arcs))], final=range(states))
+    graph, lengths = markov_chain(matrix.float()) if is_chain else shuffled, [30, 0, 1, 20, 30]
+    found = lattice.best_path(scores, graph, lengths)
+    with running_on("reference"):
+        expected = lattice.best_path(scores, graph, lengths)
+    assert torch.equal(found.states, expected.states)
+    torch.testing.assert_close(found.score, expected.score, equal_nan=True)
+
+
+@pytest.mark.parametrize("is_chain", [True, False])
+def test_many_short_sequences_count_a_shared_graph_in_parts(is_chain, monkeypatch):
+    scores, matrix = torch.randn(9, 2, 12).double(), torch.randn(12, 12).double()
+    scores[4, 0, 0] = math.nan
+    upstream = torch.randn(9).double().index_fill(0, torch.tensor(4), 0)
+    src, dst = torch.ones(12, 12).nonzero().T
+
+    def derivatives():
+        leaves, lengths = (
+            [x.clone().requires_grad_() for x in (scores, matrix)],
+            torch.arange(9) % 3,
+        )
+        arcs = {"src": src, "dst": dst, "label": src, "weight": leaves[1].flatten()}
+        graph = (
+            markov_chain(leaves[1])
+            if is_chain
+            else Graph(**arcs, start=scores[0, 0], final=scores[0, 1])
+        )
+        total, shares = lattice.total_and_posteriors(leaves[0], graph, lengths)
+        first = torch.autograd.grad(total, leaves, upstream, create_graph=True)
+        return first, torch.autograd.grad(first[1].square().sum() + shares[2, 0, 0], leaves)
+
+    expected, sizes, whole = derivatives(), [], totals.weighted_counts
+    monkeypatch.setattr(totals, "_MOST_COUNTS", 300)
+    monkeypatch.setattr(
+        totals, "weighted_counts", lambda x, *a, **k: sizes.append(len(x)) or whole(x, *a, **k)
+    )
+    torch.testing.assert_close(derivatives(), expected)
+    assert max(sizes) == (1 if is_chain else 2)

@@ -337,7 +337,9 @@ def python(*arguments, **environment):
 @pytest.mark.slow
 def test_garbage_with_numbas_bounds_checking_on():
     files = "tests/losses/test_contract.py", "tests/engine/test_contract.py", __file__
+    files += ("tests/kernels/test_cpu_band.py",)
     chosen = "cpu and (garbage_without or empty or without_arcs or (larger and float32) or overrun)"
+    chosen += " or guards_edge"
     if FULL:  # Each number format and layout takes seconds more to compile.
         files += "tests/engine/test_best_path.py", "tests/engine/test_expectations.py"
         chosen = f"({chosen}) or (cpu and larger)"

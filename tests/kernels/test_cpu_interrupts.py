@@ -120,8 +120,8 @@ def test_a_trace_back_stops(monkeypatch, thread_count):
 
 
 def test_a_pick_stops_on_every_thread(monkeypatch, thread_count):
-    begun, ended, pick_tile = [], [], picks.pick_tile[False, 2]
-    logits = torch.zeros(1, 1, 3, 2**16, dtype=torch.float16).expand(1, 2000, -1, -1)
+    begun, ended, pick_tile = [], [], picks.pick_tile[torch.float16, 2]
+    logits = torch.zeros((), dtype=torch.float16).expand(1, 2000, 3, 2**16)
 
     def counted(tile, *rest):
         begun.append(tile.begin)
@@ -132,7 +132,7 @@ def test_a_pick_stops_on_every_thread(monkeypatch, thread_count):
         finally:
             ended.append(tile.begin)
 
-    monkeypatch.setattr(picks, "pick_tile", {(False, 2): counted})
+    monkeypatch.setattr(picks, "pick_tile", {(torch.float16, 2): counted})
     with pytest.raises(KeyboardInterrupt):
         rnnt_loss(logits, torch.tensor([[1, 2]]), [2000], [2], blank=0)
     seen = len(begun)

@@ -8,7 +8,6 @@ import torch
 
 from lattice import InputError, losses
 from lattice.align import rnnt_align
-from lattice.engine import picks
 from tests.support.backends import assert_accurate, value_and_gradient
 from tests.support.paths import enumerated_transducer
 from tests.support.transducers import hat_log_probs
@@ -45,9 +44,8 @@ def hat_losses(logits, blank, kind, **options):
     ("blank", "variant", "offset"),
     [(0, "regular", 0), (2, "modified", 40), (-1, "constrained", -1000), (2, "regular", 1000)],
 )
-def test_hat_for_any_blank_however_far_from_the_labels(kind, blank, variant, offset, monkeypatch):
+def test_hat_for_any_blank_however_far_from_the_labels(kind, blank, variant, offset):
     """Shifting all the labels' logits changes nothing, though a full softmax would lose them."""
-    monkeypatch.setattr(picks, "_CPU_TILE", 100)
     logits = torch.randn(4, 4, 3, 11) * 3
     logits[..., torch.arange(11) != blank % 11] -= offset
     logits[0, 1, 1, blank], logits[3, 1, 0, blank] = -math.inf, 60

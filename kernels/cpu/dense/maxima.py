@@ -12,6 +12,7 @@ import torch
 from lattice.graphs.layouts.layout import Incoming
 from lattice.kernels.cpu import paths, threads
 from lattice.kernels.cpu.arrays import Array, aligned
+from lattice.kernels.cpu.dense import pointers
 from lattice.kernels.cpu.dense.logs import times
 from lattice.kernels.cpu.dense.matrix import pack_weights
 from lattice.kernels.cpu.dense.product import Rows, multiply
@@ -70,9 +71,37 @@ def row_bytes(sweep: Sweep) -> int:
 
 def best_path(sweep: Sweep, incoming: Incoming | None, budget: float) -> Backtrace:
     trace, fields = paths.make_trace(sweep, incoming)
-    return paths.read_out(
-        _run(make_task(sweep), trace, budget / row_bytes(sweep)).total, trace, fields
-    )
+    run = _run_few if sweep.start.shape[1] <= pointers.MOST_STATES else _run
+    task = run(make_task(sweep), trace, budget / row_bytes(sweep))
+    return paths.read_out(task.total, trace, fields)
+
+
+def _run_few(task: Task, trace: TraceTask, affordable_rows: float) -> Task:
+    steps = int(task.lengths[task.order[0]]) + 1
+
+    def work(counter: Array, _: int) -> None:
+        noted = np.empty(pointers.ROOM + steps * task.weight.shape[2] + LANES, np.int32)
+        weights, rows = np.empty((2, pointers.ROOM))
+        _work_on_few[task.scores.itemsize](task, trace, weights, noted, rows, counter)
+
+    run_in_groups(task, work, affordable_rows / steps)
+    return task
+
+
+@Launcher
+@kernel
+def _work_on_few(
+    task: Task, trace: TraceTask, weights: Array, noted: Array, rows: Array, counter: Array
+) -> None:
+    while True:
+        sequence = take_ticket(counter)
+        if sequence >= len(task.order):
+            return
+        pointers.list_arcs(task, trace, sequence, weights, noted)
+        at = pointers.forward(task, sequence, weights, noted, rows, counter)
+        last = _end(task, rows, sequence, at)
+        if math.isfinite(task.total[sequence]) and not threads.is_stopped(counter):
+            pointers.trace_back(task, trace, sequence, noted, last)
 
 
 def _run(task: Task, trace: TraceTask = NO_TRACE, affordable_rows: float = math.inf) -> Task:
@@ -127,7 +156,7 @@ def _forward(task: Task, trace: TraceTask, scratch: _Scratch, sequences: Array) 
             sequence, at = sequences[member], after.at + member * stride
             _finish_step(task, scratch, sequence, step, at)
             if step == task.lengths[sequence]:
-                last = _end(task, scratch, sequence, at)
+                last = _end(task, scratch.alpha, sequence, at)
                 if len(trace.first) and math.isfinite(task.total[sequence]):
                     _trace_back(task, trace, scratch, sequence, at, last)
 
@@ -150,11 +179,11 @@ def _finish_step(task: Task, scratch: _Scratch, sequence: int, step: int, at: in
 
 
 @inline
-def _end(task: Task, scratch: _Scratch, sequence: int, at: int) -> int:
+def _end(task: Task, rows: Array, sequence: int, at: int) -> int:
     """Write the total, given the last row's place. Returns the lowest best final state."""
     top, best = -math.inf, 0
     for state in range(task.weight.shape[1]):
-        alpha, final = read(scratch.alpha, at + state), task.final[own(task.final, sequence), state]
+        alpha, final = read(rows, at + state), task.final[own(task.final, sequence), state]
         value = alpha + (final if final < math.inf else math.inf)
         if value > top:
             top, best = value, state

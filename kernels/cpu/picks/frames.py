@@ -11,7 +11,6 @@ from lattice.kernels.cpu.picks.softmax import LANES
 from lattice.kernels.cpu.picks.tiles import LogitTile
 from lattice.kernels.cpu.simd import memory
 from lattice.kernels.cpu.simd.memory import read, write
-from lattice.kernels.interface.sweeps import LARGE_LOGIT
 
 
 class Frames(NamedTuple):
@@ -37,7 +36,7 @@ def _locate(tile: LogitTile, frames: Frames, frame: int) -> tuple[int, int, int]
 
 @Launcher
 @kernel
-def normalise_tile(tile: LogitTile, frames: Frames, lengths: Array) -> None:
+def normalise_tile(tile: LogitTile, frames: Frames, lengths: Array, large: float) -> None:
     """Fill the tile's part of `frames.normalisers`, and of the scores `frames.narrow`."""
     mode = simd.set_float_mode(simd.NO_DENORMALS)
     logits, classes, columns, scores = tile.logits, frames.classes, frames.columns, frames.narrow
@@ -47,7 +46,7 @@ def normalise_tile(tile: LogitTile, frames: Frames, lengths: Array) -> None:
         top, mass = 0.0, 1.0
         if step < read(lengths, sequence):
             top, mass = softmax.normaliser(logits, begin, classes, tile.strides[1])
-            offset = (top if abs(top) > LARGE_LOGIT else 0.0) + 0 * mass  # NaN if the sum is.
+            offset = (top if abs(top) > large else 0.0) + 0 * mass  # NaN if the sum is.
             out = sequence * frames.batch_stride + step * frames.step_stride
             if frames.time_major:  # The next frames' scores lie far apart.
                 for at in range(0, frames.step_stride, LANES):
@@ -71,14 +70,14 @@ def normalise_tile(tile: LogitTile, frames: Frames, lengths: Array) -> None:
 
 @Launcher
 @kernel
-def add_up_shifts(normalisers: Array, shifts: Array) -> None:
+def add_up_shifts(normalisers: Array, large: float, shifts: Array) -> None:
     """Fill `shifts` [B] from `normalisers` [B, T, 2]. A product of many sums needs only one log."""
     for sequence in range(len(shifts)):
         shift, product = 0.0, 1.0
         for step in range(normalisers.shape[1]):
             top, mass = normalisers[sequence, step, 0], normalisers[sequence, step, 1]
             if not math.isnan(mass):
-                shift -= 0.0 if abs(top) > LARGE_LOGIT else top
+                shift -= 0.0 if abs(top) > large else top
                 product *= mass
             if product > 1e250:
                 shift, product = shift - math.log(product), 1.0
@@ -88,23 +87,25 @@ def add_up_shifts(normalisers: Array, shifts: Array) -> None:
 @Launcher
 @kernel
 def gradient_tile(
-    tile: LogitTile, frames: Frames, origin: int, upstream: Array, out: Array, first: int
+    tile: LogitTile, frames: Frames, origin: int, upstream: Array, out: Array
 ) -> None:
-    """Write the gradient by the tile's logits to `out`, from frame `first` on. It may be those.
+    """Write the gradient by the tile's logits to their frames of `out`.
 
     If all columns are in use, `out` may be their posteriors instead. The posteriors are
     `frames.narrow`, where those of the very first frame would be at `origin`.
     """
     mode = simd.set_float_mode(simd.NO_DENORMALS)
-    logits = tile.logits
-    classes = frames.classes
-    columns = frames.columns
-    posteriors = frames.narrow
+    logits, classes, columns, posteriors = (
+        tile.logits,
+        frames.classes,
+        frames.columns,
+        frames.narrow,
+    )
     width = columns.shape[1]
     for frame in range(tile.begin, tile.end):
         sequence, step, begin = _locate(tile, frames, frame)
         own = origin + sequence * frames.batch_stride + step * frames.step_stride
-        scale, target = read(upstream, sequence), (frame - first) * classes
+        scale, target = read(upstream, sequence), frame * classes
         if scale == 0 or _are_zeros(posteriors, own, width if width else classes):
             for at in range(target, target + classes):
                 write(out, at, 0.0)
@@ -116,12 +117,20 @@ def gradient_tile(
             _write_all(logits, begin, classes, top, factor, posteriors, own, scale, out, target)
             continue
         softmax.write_exponentials(logits, begin, classes, top, factor, out, target)
-        for at in range(width):
-            column = read(columns, sequence * width + at)
-            if column < 0:
-                break
-            share, term = memory.load(posteriors, own + at, 1), memory.load(out, target + column, 1)
+        # The columns in use are written again. Adding to them would round a half type twice.
+        first, used = sequence * width, width
+        while read(columns, first + used - 1) < 0 and used > 1:
+            used -= 1
+        for at in range(used - used % 8, used if read(columns, first) >= 0 else 0):
+            simd.keep_rolled()
+            column = read(columns, first + at)
+            term = softmax.exp(memory.load(logits, begin + column, 1) - top) * factor
+            share = memory.load(posteriors, own + at, 1)
             memory.store(out, target + column, simd.multiply_add(share, scale, term))
+        for at in range(0, used - 7, 8):
+            terms = softmax.exp(memory.gather(logits, begin, columns, first + at, 8, 1) - top)
+            terms = simd.multiply_add(memory.load(posteriors, own + at, 8), scale, terms * factor)
+            memory.scatter(out, target, columns, first + at, terms)
     simd.set_float_mode(mode)
 
 
@@ -139,24 +148,26 @@ def _write_all(
     target: int,
 ) -> None:
     """Write a frame's gradient, where each class has a posterior, to the same bits as otherwise."""
-    rest = classes % LANES
-    whole = classes - rest
-    for at in range(0, whole, LANES):
+    if classes < LANES:
+        terms = softmax.exp(memory.load_part(logits, begin, classes, 0.0, LANES) - top) * factor
+        shares = memory.load_part(posteriors, own, classes, 0.0, LANES)
+        memory.store_part(out, target, classes, simd.multiply_add(shares, scale, terms))
+        return
+    last = classes - LANES  # An overlap is cheaper than a masked store.
+    tail = softmax.exp(memory.load(logits, begin + last, LANES) - top) * factor
+    tail = simd.multiply_add(memory.load(posteriors, own + last, LANES), scale, tail)
+    for at in range(0, last, LANES):
+        simd.keep_rolled()
         terms = softmax.exp(memory.load(logits, begin + at, LANES) - top) * factor
         shares = memory.load(posteriors, own + at, LANES)
         memory.store(out, target + at, simd.multiply_add(shares, scale, terms))
-    if rest:
-        terms = softmax.exp(memory.load_part(logits, begin + whole, rest, 0.0, LANES) - top)
-        shares = memory.load_part(posteriors, own + whole, rest, 0.0, LANES)
-        memory.store_part(
-            out, target + whole, rest, simd.multiply_add(shares, scale, terms * factor)
-        )
+    memory.store(out, target + last, tail)
 
 
 @inline
 def _are_zeros(values: Array, begin: int, count: int) -> bool:
     for at in range(begin, begin + count, LANES):
         part = memory.load_part(values, at, min(begin + count - at, LANES), 0.0, LANES)
-        if simd.sum_of_lanes(part) != 0:
+        if simd.any_lane(part != 0.0):
             return False
     return True

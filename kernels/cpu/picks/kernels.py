@@ -27,6 +27,7 @@ class PickArrays(NamedTuple):
     last_positions: Array  # [B]
     skew: int
     normalise: bool
+    apart: tuple[int, int]
     classes: int
     picked: Array  # [B, T + skew * (U - 1), K * U], or their gradient
     normalisers: Array  # [B, T, U, 2]
@@ -47,6 +48,7 @@ def _frame(
         stride=position_stride,
         size=count if step < read(given.lengths, sequence) else 0,
         classes=given.classes,
+        apart=given.apart,
         normalisers=given.normalisers[sequence, step],
     )
     _, steps, size = given.picked.shape
@@ -87,13 +89,15 @@ def pick_tile(tile: LogitTile, given: PickArrays, log_mass: Array) -> None:
     mode = simd.set_float_mode(simd.NO_DENORMALS)
     for frame in range(tile.begin, tile.end):
         _, nodes, picks = _frame(tile, given, frame)
-        logits, begin, stride, size, classes, normalisers = nodes
+        logits, begin, stride, size, classes, apart, normalisers = nodes
         if given.normalise:
             if short.are_short(nodes):
                 short.normalise(nodes)
             else:
                 for u in range(size):
-                    top, mass = softmax.normaliser(logits, begin + u * stride, classes, stride)
+                    top, mass = softmax.normaliser(
+                        logits, begin + u * stride, classes, stride, apart
+                    )
                     write(normalisers, 2 * u, top)
                     write(normalisers, 2 * u + 1, mass)
             for u in range(0, size, 8):
@@ -105,7 +109,8 @@ def pick_tile(tile: LogitTile, given: PickArrays, log_mass: Array) -> None:
                 column = _column(picks, u, k)
                 if 0 <= column < classes:
                     logit = read(logits, begin + u * stride + column)
-                    write(picks.values, _place(picks, u, k), logit - top - log)
+                    value = logit if softmax.is_apart(nodes, column) else logit - top - log
+                    write(picks.values, _place(picks, u, k), value)
                 elif column == TOP_LOGIT:
                     write(picks.values, _place(picks, u, k), top - top - log)
     simd.set_float_mode(mode)
@@ -146,21 +151,25 @@ def _unpick_node(
     by_node = size = factor = 0.0
     for k in range(count):
         by_pick = read(picks.values, _place(picks, u, k))
-        by_node, size = by_node + by_pick, size + abs(by_pick)
+        by_node += 0.0 if softmax.is_apart(nodes, _column(picks, u, k)) else by_pick
+        size += abs(by_pick)
     if size < tiny:
         return
     top = read(nodes.normalisers, 2 * u)
     if normalised and by_node != 0:
         factor = -by_node / read(nodes.normalisers, 2 * u + 1)
         softmax.write_exponentials(nodes.logits, node, nodes.classes, top, factor, out, target)
+        for column in range(nodes.apart[0], nodes.apart[1]):
+            simd.keep_rolled()
+            write(out, target + column, 0.0)
     for k in range(count):
         column = _column(picks, u, k)
         if 0 <= column < nodes.classes:
-            entry = read(out, target + column) + read(picks.values, _place(picks, u, k))
-            # The likeliest class's terms may nearly cancel, so they are added in float64.
-            exact = factor
+            entry = 0.0  # In float64, as the likeliest class's terms may nearly cancel.
+            if factor != 0 and not softmax.is_apart(nodes, column):
+                share = softmax.exp(memory.load(nodes.logits, node + column, 1) - top)
+                entry = factor * simd.lane(share, 0)
             for other in range(count):
                 by_other = read(picks.values, _place(picks, u, other))
-                exact += simd.either(_column(picks, u, other) == column, by_other, 0.0)
-            is_top = read(nodes.logits, node + column) == top
-            write(out, target + column, simd.either(is_top, exact, entry))
+                entry += simd.either(_column(picks, u, other) == column, by_other, 0.0)
+            write(out, target + column, entry)

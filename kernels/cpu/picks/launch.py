@@ -17,7 +17,7 @@ def pick(logits: torch.Tensor, pick: Pick) -> tuple[torch.Tensor, torch.Tensor]:
     picked.fill(-np.inf)
     normalisers = np.zeros((size, frames, positions, 2))
     picks = _as_arrays(pick, classes, picked, normalisers)
-    kernel = pick_tile[logits.itemsize > 4, len(picks.each)]
+    kernel = pick_tile[logits.dtype, len(picks.each)]
     for_each_tile(logits, lambda tile: kernel(tile, picks, np.zeros(positions + 8)))
     return torch.from_numpy(picked), torch.from_numpy(normalisers)
 
@@ -33,14 +33,11 @@ def unpick(
     result = np.zeros((shape[0] * shape[1], shape[2] * shape[3]), STORED_AS[dtype])
     picks = _as_arrays(pick, shape[3], packed(gradient), packed(normalisers))
     limits = filled(shape[0], np.inf, np.float64) if limit is None else packed(limit)
-    kernel, tiny = unpick_tile[dtype.itemsize > 4, len(picks.each)], _TINY[dtype.itemsize > 4]
+    kernel, tiny = unpick_tile[dtype, len(picks.each)], _TINY[dtype.itemsize > 4]
 
     def work(tile: LogitTile) -> None:
         part = result[tile.begin : tile.end].ravel()
-        wide = part if dtype.itemsize > 2 else np.zeros(len(part), np.float32)
-        kernel(tile, picks, limits, tiny, np.empty(2 * len(picks.each) * short.SPAN), wide)
-        if wide is not part:
-            as_tensor(part, dtype).copy_(torch.from_numpy(wide))
+        kernel(tile, picks, limits, tiny, np.empty(2 * len(picks.each) * short.SPAN), part)
 
     for_each_tile(logits, work)
     return as_tensor(result.reshape(shape), dtype)
@@ -48,5 +45,5 @@ def unpick(
 
 def _as_arrays(pick: Pick, classes: int, picked: Array, normalisers: Array) -> PickArrays:
     columns, ends = packed(pick.columns), (packed(pick.lengths), packed(pick.last_positions))
-    each, skew = (0,) * columns.shape[2], int(pick.skew)
-    return PickArrays(columns, each, *ends, skew, pick.normalise, classes, picked, normalisers)
+    each, how = (0,) * columns.shape[2], (int(pick.skew), pick.normalise, pick[5:])
+    return PickArrays._make([columns, each, *ends, *how, classes, picked, normalisers])

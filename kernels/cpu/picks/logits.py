@@ -5,7 +5,6 @@ posteriors and the scores of the columns in use, and the rest of its pages stay 
 gradient is then written from its last frame to its first, over what it no longer needs.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,10 +14,10 @@ import torch
 from numpy import ascontiguousarray as contiguous
 from torch import Tensor
 
-from lattice.kernels.cpu.arrays import STORED_AS, Array, as_tensor, flat
+from lattice.kernels.cpu.arrays import STORED_AS, Array, as_array, as_tensor, flat
 from lattice.kernels.cpu.picks.frames import Frames, add_up_shifts, gradient_tile, normalise_tile
 from lattice.kernels.cpu.picks.tiles import TILE, LogitTile, for_each_tile
-from lattice.kernels.interface.sweeps import GradientShape, Narrowed, Normalised, Sweep
+from lattice.kernels.interface.sweeps import LARGE_LOGIT, GradientShape, Narrowed, Normalised, Sweep
 
 _WORTH_RESERVING = 2**18
 """The bytes of the smallest gradient whose memory is reserved."""
@@ -26,7 +25,10 @@ _WORTH_RESERVING = 2**18
 _SET_ASIDE = 2**13
 """How many posteriors are copied at a time, where the gradient would overwrite them too early."""
 
-_ALL_COLUMNS = np.zeros((1, 0), np.int64)
+_LARGE_SINGLE = 2.0**16
+"""`LARGE_LOGIT` for float32 scores. The sweep is in float64, so a smaller one swamps nothing."""
+
+_ALL_COLUMNS, _NO_ROOM = np.zeros((1, 0), np.int64), np.zeros(0)
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -37,27 +39,46 @@ def normalise(sweep: Sweep, columns: Array | None, reserve: bool) -> Normalised:
     width = classes if columns is None else columns.shape[1]
     batch_stride, step_stride, _ = logits.stride()
     dtype, time_major = _DOUBLE if logits.itemsize > 4 else _SINGLE, batch_stride < step_stride
-    shape, posteriors = (size, steps, -(-width // 8) * 8), None  # A sweep loads whole vectors.
-    count, scores = size * steps * width, None
-    if reserve and count * dtype.itemsize <= logits.nbytes >= _WORTH_RESERVING:
-        shared = count + math.prod(shape) * (width < classes)
-        room = np.empty(max(-(-logits.nbytes // dtype.itemsize), shared), dtype)
-        room[:count] = 0
-        strides = (width, size * width, 1) if time_major else (steps * width, width, 1)
-        posteriors = torch.from_numpy(room).as_strided((size, steps, width), strides)
-        if len(room) >= count + math.prod(shape):
-            scores = room[count : count + math.prod(shape)].reshape(shape)
+    shape, posteriors, scores = (size, steps, -(-width // 8) * 8), None, None  # of whole vectors
+    if reserve:
+        rest, posteriors = reserved(logits, width, math.prod(shape) * (width < classes))
+        scores = (
+            rest[: math.prod(shape)].reshape(shape) if len(rest) >= math.prod(shape) > 0 else None
+        )
     scores = np.empty(shape, dtype) if scores is None else scores
     normalisers, shifts = np.empty((size, steps, 2)), np.empty(size)
     used, apart = _ALL_COLUMNS if columns is None else columns, (steps * shape[2], shape[2])
     frames = Frames(time_major, classes, used, normalisers, scores.ravel(), *apart)
     lengths = contiguous(sweep.lengths.numpy())
-    _in_tiles(logits, time_major, range(size * steps), normalise_tile[dtype], frames, lengths)
-    add_up_shifts[None](normalisers, shifts)
+    large = LARGE_LOGIT if dtype is _DOUBLE else _LARGE_SINGLE
+    _in_tiles(
+        logits,
+        time_major,
+        range(size * steps),
+        normalise_tile[logits.dtype],
+        frames,
+        lengths,
+        large,
+    )
+    add_up_shifts[None](normalisers, large, shifts)
     narrowed = Sweep._make(
         [torch.from_numpy(scores), *sweep[1:-2], Narrowed(width, posteriors), None]
     )
     return narrowed, torch.from_numpy(shifts), torch.from_numpy(normalisers)
+
+
+def reserved(logits: Tensor, width: int, more: int = 0) -> tuple[Array, Tensor | None]:
+    """Return the rest of a gradient's memory, `more` at least, and zero posteriors at its front."""
+    if logits.nbytes < _WORTH_RESERVING:
+        return _NO_ROOM, None
+    (size, steps, _), dtype = logits.shape, _DOUBLE if logits.itemsize > 4 else _SINGLE
+    if (count := size * steps * width) * dtype.itemsize > logits.nbytes:
+        return _NO_ROOM, None
+    room = np.empty(max(-(-logits.nbytes // dtype.itemsize), count + more), dtype)
+    room[:count].view(np.uint8).fill(0)
+    time_major = logits.stride(0) < logits.stride(1)
+    strides = (width, size * width, 1) if time_major else (steps * width, width, 1)
+    return room[count:], torch.from_numpy(room).as_strided((size, steps, width), strides)
 
 
 def spread_less_softmax(
@@ -83,11 +104,11 @@ def spread_less_softmax(
     batch_stride, step_stride, _ = values.stride()
     saved = contiguous(normalisers.numpy())
     frames = Frames(time_major, classes, used, saved, narrow, batch_stride, step_stride)
-    write = gradient_tile[dtype] if dtype.itemsize > 2 else functools.partial(_write_halves, dtype)
+    write = gradient_tile[dtype]
 
     width, end = values.shape[2], size * steps
     if not in_place or width == classes:
-        _in_tiles(logits, time_major, range(end), write, frames, 0, scales, out, 0)
+        _in_tiles(logits, time_major, range(end), write, frames, 0, scales, out)
         end = 0
     while end > 0:
         # The gradient of the frames from `begin` on lies past all posteriors that are still needed.
@@ -99,22 +120,11 @@ def spread_less_softmax(
                 frames._replace(narrow=narrow[begin * width : end * width].copy()),
                 -begin * width,
             )
-        _in_tiles(logits, time_major, range(begin, end), write, *source, scales, out, 0)
+        _in_tiles(logits, time_major, range(begin, end), write, *source, scales, out)
         end = begin
-    result = out.reshape(ordered).swapaxes(0, int(time_major))
-    return (
-        torch.from_numpy(result)
-        if dtype.itemsize > 2 and steps
-        else as_tensor(out.reshape(ordered), dtype).transpose(0, int(time_major))
-    )
-
-
-def _write_halves(dtype: torch.dtype, tile: LogitTile, *given: Any) -> None:
-    """The tile is a float32 copy, which takes its own gradient first."""
-    *sources, out, _ = given
-    gradient_tile[torch.float32](tile, *sources, tile.logits, tile.begin)
-    begin = tile.begin * sources[0].classes
-    as_tensor(out[begin : begin + len(tile.logits)], dtype).copy_(torch.from_numpy(tile.logits))
+    if not steps:
+        return shape.empty(logits)
+    return as_tensor(out.reshape(ordered).swapaxes(0, int(time_major)), dtype)
 
 
 def _is_reserved(values: Tensor, shape: GradientShape) -> bool:
@@ -132,8 +142,8 @@ def _in_tiles(
     logits: Tensor, time_major: bool, frames: range, work: Callable[..., None], *arguments: Any
 ) -> None:
     """Call `work` on the tiles of `frames`, which count in memory's order."""
-    if logits.numel() <= TILE and logits.itemsize > 2:
-        array = logits.numpy(force=True).swapaxes(0, int(time_major))
+    if logits.numel() <= TILE:
+        array = as_array(logits).swapaxes(0, int(time_major))
         if array.flags.c_contiguous:  # Then one tile serves, and needs no views.
             strides = array.shape[1] * array.shape[2], array.shape[2], 0
             return work(LogitTile(array.ravel(), strides, 0, frames.start, frames.stop), *arguments)

@@ -34,7 +34,7 @@ class Picks(NamedTuple):
 
 @inline
 def are_short(nodes: Nodes) -> bool:
-    return nodes.classes <= _MOST_CLASSES and nodes.size >= SPAN
+    return nodes.classes <= _MOST_CLASSES and nodes.size >= SPAN and nodes.apart[1] == 0
 
 
 @inline
@@ -88,12 +88,13 @@ def unpick(
         factor = (0.0 - by_node) / mass
         for column in range(classes):
             simd.keep_rolled()
+            logits = _logits(nodes, u, column)
             entry = simd.splat(0.0, SPAN)  # In float64, as the likeliest class's terms may cancel.
             if normalised:
-                term = exp(_logits(nodes, u, column) - simd.convert(top, out.dtype))
+                term = exp(logits - simd.convert(top, logits))
                 entry = simd.select(by_node == 0.0, 0.0, simd.convert(term, np.float64) * factor)
             for k in range(count):
                 own = simd.reinterpret(memory.load(scratch, (2 * k + 1) * SPAN, SPAN), np.int64)
                 by_pick = memory.load(scratch, 2 * k * SPAN, SPAN)
                 entry = entry + simd.select(own == column, by_pick, 0.0)
-            memory.store_strided(out, u * classes + column, classes, simd.convert(entry, out.dtype))
+            memory.store_strided(out, u * classes + column, classes, simd.convert(entry, logits))

@@ -24,6 +24,7 @@ class Nodes(NamedTuple):
     stride: int  # from one position to the next
     size: int  # the number of positions
     classes: int
+    apart: tuple[int, int]  # the range of classes that the softmax leaves out
     normalisers: Array  # [size, 2] each maximum, and the sum of exponentials relative to it
 
 
@@ -38,26 +39,53 @@ def _choose_exp(x):  # type: ignore[no-untyped-def]
 
 
 @inline
-def normaliser(logits: Array, node: int, classes: int, stride: int) -> tuple[float, float]:
-    """Return the maximum and the sum of exponentials of a node that begins at `node`.
+def is_apart(nodes: Nodes, column: int) -> bool:
+    return (nodes.apart[0] <= column) & (column < nodes.apart[1])
 
-    A node that is all `-inf` gets (0, 1), and so stays as it is. The sum is float64, or a confident
-    node would lose its small terms beside the 1 of its maximum. Meanwhile, the node that lies
-    `stride` further on is prefetched.
-    """
-    whole = node + classes // LANES * LANES
-    tops = tail = memory.load_part(logits, whole, classes % LANES, -math.inf, LANES)
-    for at in range(node, whole, LANES):
+
+@inline
+def largest(logits: Array, begin: int, count: int) -> float:
+    last = begin + count - LANES
+    if count < LANES:
+        tops = memory.load_part(logits, begin, count, -math.inf, LANES)
+    else:
+        tops = memory.load(logits, last, LANES)
+    for at in range(begin, last, LANES):
         tops = simd.larger(memory.load(logits, at, LANES), tops)
-    top = simd.largest_lane(tops)
-    top = 0.0 if top == -math.inf else top
-    sums = simd.splat(0.0, LANES)
-    if classes % LANES:
+    top: float = simd.largest_lane(tops)
+    return top
+
+
+@inline
+def mass_below(logits: Array, begin: int, count: int, top: float, stride: int) -> float:
+    """The sum is float64, or a confident node would lose its small terms beside its maximum's 1."""
+    whole, sums = begin + count // LANES * LANES, simd.splat(0.0, LANES)
+    if count % LANES:
+        memory.prefetch(logits, whole + stride)
+        tail = memory.load_part(logits, whole, count % LANES, -math.inf, LANES)
         sums = simd.convert(exp(tail - top), np.float64)
-    for at in range(node, whole, LANES):
+    for at in range(begin, whole, LANES):
         memory.prefetch(logits, at + stride)
         sums = sums + simd.convert(exp(memory.load(logits, at, LANES) - top), np.float64)
-    mass = simd.sum_of_lanes(sums)
+    mass: float = simd.sum_of_lanes(sums)
+    return mass
+
+
+@inline
+def normaliser(
+    logits: Array, node: int, classes: int, stride: int, apart: tuple[int, int] = (0, 0)
+) -> tuple[float, float]:
+    """Return the maximum and the sum of exponentials of a node that begins at `node`.
+
+    A node that is all `-inf` gets (0, 1), and so stays as it is. Meanwhile, the node that lies
+    `stride` further on is prefetched.
+    """
+    before, after = apart
+    top = largest(logits, node + after, classes - after)
+    top = max(top, largest(logits, node, before)) if before else top
+    top = 0.0 if top == -math.inf else top
+    mass = mass_below(logits, node + after, classes - after, top, stride)
+    mass += mass_below(logits, node, before, top, stride) if before else 0.0
     return top, 1.0 if mass == 0 else mass
 
 
@@ -65,7 +93,7 @@ def normaliser(logits: Array, node: int, classes: int, stride: int) -> tuple[flo
 def write_exponentials(
     logits: Array, node: int, classes: int, top: float, factor: float, out: Array, place: int
 ) -> None:
-    """Write a node's `exp(logit - top) * factor` from `out[place]` on, which may be itself."""
+    """Write a node's `exp(logit - top) * factor` from `out[place]` on."""
     if classes < LANES:
         part = memory.load_part(logits, node, classes, -math.inf, LANES)
         memory.store_part(out, place, classes, exp(part - top) * factor)

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from lattice.kernels.cpu import threads
-from lattice.kernels.cpu.arrays import Array, borrowed, flat
+from lattice.kernels.cpu.arrays import STORED_AS, Array, as_array, as_tensor, borrowed, flat
 from lattice.kernels.cpu.jit import kernel
 from lattice.kernels.cpu.simd import memory
 
@@ -16,7 +15,7 @@ TILE = 2**18
 
 
 class LogitTile(NamedTuple):
-    """Some frames of logits, in float32 or float64, with each node contiguous."""
+    """Some frames of logits, with each node contiguous."""
 
     logits: Array  # flat
     strides: tuple[int, int, int]  # by b, t and u
@@ -30,16 +29,15 @@ def for_each_tile(
 ) -> None:
     """Call `work` on every tile of `frames`, which are all by default.
 
-    Logits of a half type, or whose nodes are strided, are copied a tile at a time. Others are read
-    in place.
+    Logits whose nodes are strided are copied a tile at a time. Others are read in place.
     """
     size, steps, positions, classes = logits.shape
     frames, frame_size = range(size * steps) if frames is None else frames, positions * classes
-    if logits.numel() <= TILE and logits.itemsize > 2 and logits.is_contiguous():
-        data, strides = logits.numpy(force=True).ravel(), (steps * frame_size, frame_size, classes)
+    if logits.numel() <= TILE and logits.is_contiguous():
+        data, strides = as_array(logits).ravel(), (steps * frame_size, frame_size, classes)
         return work(LogitTile(data, strides, 0, frames.start, frames.stop))
     count = len(frames) * frame_size
-    source = flat(logits) if logits.dtype.itemsize > 2 and logits.stride(3) == 1 else None
+    source = flat(logits) if logits.stride(3) == 1 else None
     if source is None:  # The copy is a small share of the logits' own memory.
         most = min(max(logits.numel() // 64, TILE // 4), TILE)
     else:  # Threads block each other where their items share a huge page, so items are large.
@@ -64,15 +62,15 @@ def for_each_tile(
 
 
 def _copied(logits: torch.Tensor, begin: int, end: int) -> Array:
-    """Return a flat copy of some frames, in float32 or float64, in `borrowed` memory."""
+    """Return a flat copy of some frames, in `borrowed` memory."""
     logits, steps = logits.detach(), logits.shape[1]
     if logits.stride(0) == steps * logits.stride(1):
         part = logits.flatten(0, 1)[begin:end]
     else:
         frame = torch.arange(begin, end, device="cpu")
         part = logits[frame // steps, frame % steps]
-    copy = borrowed(part.numel(), np.float64 if part.itemsize > 4 else np.float32)
-    torch.from_numpy(copy).view(part.shape).copy_(part)
+    copy = borrowed(part.numel(), STORED_AS[part.dtype])
+    as_tensor(copy, part.dtype).view(part.shape).copy_(part)
     return copy
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba import types
 
+from lattice.kernels.cpu.simd.halves import number_type, rounded, widened
 from lattice.kernels.cpu.simd.operations import call_llvm, intrinsic, llvm_name
 from lattice.kernels.cpu.simd.vector import Vector, as_vector, lane_numbers
 
@@ -32,9 +33,9 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any, count: 
     return builder.gep(parts.data, [at])
 
 
-def _vector_address(context: Any, builder: Any, vector: Vector, *where: Any) -> Any:
-    address = _address(context, builder, *where)
-    return builder.bitcast(address, context.get_value_type(vector).as_pointer())
+def _vector_address(context: Any, builder: Any, vector: Vector, kind: Any, *where: Any) -> Any:
+    address, stored = _address(context, builder, kind, *where), Vector(kind.dtype, vector.count)
+    return builder.bitcast(address, context.get_value_type(stored).as_pointer())
 
 
 @intrinsic
@@ -42,9 +43,9 @@ def read(typing: Any, array: Any, at: Any) -> Any:
     """Return `array[at]`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, array, *args))
+        return widened(builder, array, builder.load(_address(context, builder, array, *args)))
 
-    return array.dtype(array, _INDEX), emit
+    return number_type(array)(array, _INDEX), emit
 
 
 @intrinsic
@@ -53,20 +54,22 @@ def write(typing: Any, array: Any, at: Any, value: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         data, place, number = args
-        builder.store(number, _address(context, builder, array, data, place))
+        builder.store(
+            rounded(builder, array, number), _address(context, builder, array, data, place)
+        )
 
-    return types.void(array, _INDEX, array.dtype), emit
+    return types.void(array, _INDEX, number_type(array)), emit
 
 
 @intrinsic
 def load(typing: Any, array: Any, at: Any, count: Any) -> Any:
     """Return `array[at : at + count]`."""
-    vector = Vector(array.dtype, count.literal_value)
+    vector = Vector(number_type(array), count.literal_value)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         data, place, _ = args
         address = _vector_address(context, builder, vector, array, data, place, vector.count)
-        return builder.load(address, align=1)
+        return widened(builder, array, builder.load(address, align=1))
 
     return vector(array, _INDEX, count), emit
 
@@ -74,12 +77,12 @@ def load(typing: Any, array: Any, at: Any, count: Any) -> Any:
 @intrinsic
 def store(typing: Any, array: Any, at: Any, vector: Any) -> Any:
     """Write `vector` from `array[at]` on."""
-    assert vector.dtype == array.dtype
+    assert vector.dtype == number_type(array)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         data, place, lanes = args
         address = _vector_address(context, builder, vector, array, data, place, vector.count)
-        builder.store(lanes, address, align=1)
+        builder.store(rounded(builder, array, lanes), address, align=1)
 
     return types.void(array, _INDEX, vector), emit
 
@@ -92,15 +95,16 @@ def _first_lanes(context: Any, builder: Any, used: Any, count: int) -> Any:
 @intrinsic
 def load_part(typing: Any, array: Any, at: Any, used: Any, padding: Any, count: Any) -> Any:
     """Return `array[at : at + used]`, filled up to `count` lanes with `padding`."""
-    vector = Vector(array.dtype, count.literal_value)
+    vector = Vector(number_type(array), count.literal_value)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         data, place, length, filler, _ = args
         address = _vector_address(context, builder, vector, array, data, place, length)
         mask = _first_lanes(context, builder, length, vector.count)
-        rest = as_vector(context, builder, filler, padding, vector)
-        name = f"llvm.masked.load.{llvm_name(vector)}.p0"
-        return call_llvm(builder, name, rest.type, [address, ir.IntType(32)(1), mask, rest])
+        rest = rounded(builder, array, as_vector(context, builder, filler, padding, vector))
+        name = f"llvm.masked.load.{llvm_name(Vector(array.dtype, vector.count))}.p0"
+        stored = call_llvm(builder, name, rest.type, [address, ir.IntType(32)(1), mask, rest])
+        return widened(builder, array, stored)
 
     return vector(array, _INDEX, _INDEX, padding, count), emit
 
@@ -108,13 +112,14 @@ def load_part(typing: Any, array: Any, at: Any, used: Any, padding: Any, count: 
 @intrinsic
 def store_part(typing: Any, array: Any, at: Any, used: Any, vector: Any) -> Any:
     """Write the first `used` lanes of `vector` from `array[at]` on."""
-    assert vector.dtype == array.dtype
+    assert vector.dtype == number_type(array)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         data, place, length, lanes = args
         address = _vector_address(context, builder, vector, array, data, place, length)
         mask = _first_lanes(context, builder, length, vector.count)
-        name = f"llvm.masked.store.{llvm_name(vector)}.p0"
+        name = f"llvm.masked.store.{llvm_name(Vector(array.dtype, vector.count))}.p0"
+        lanes = rounded(builder, array, lanes)
         call_llvm(builder, name, ir.VoidType(), [lanes, address, ir.IntType(32)(1), mask])
 
     return types.void(array, _INDEX, _INDEX, vector), emit
@@ -154,9 +159,9 @@ def gather(typing: Any, array: Any, base: Any, index: Any, at: Any, count: Any, 
             both = lane_numbers(range(2 * parts[0].type.count))
             pairs = zip(parts[::2], parts[1::2], strict=True)
             parts = [builder.shuffle_vector(*pair, both) for pair in pairs]
-        return parts[0]
+        return widened(builder, array, parts[0])
 
-    vector = Vector(array.dtype, count.literal_value * record.count)
+    vector = Vector(number_type(array), count.literal_value * record.count)
     return vector(array, _INDEX, index, _INDEX, count, size), emit
 
 
@@ -170,13 +175,13 @@ def _strided(context: Any, builder: Any, kind: Any, args: Any, count: int) -> li
 @intrinsic
 def load_strided(typing: Any, array: Any, at: Any, stride: Any, count: Any) -> Any:
     """Return `array[at::stride][:count]`."""
-    vector = Vector(array.dtype, count.literal_value)
+    vector = Vector(number_type(array), count.literal_value)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lanes = ir.Constant(context.get_value_type(vector), ir.Undefined)
+        lanes = context.get_value_type(Vector(array.dtype, vector.count))(ir.Undefined)
         for lane, address in enumerate(_strided(context, builder, array, args, vector.count)):
             lanes = builder.insert_element(lanes, builder.load(address), ir.IntType(32)(lane))
-        return lanes
+        return widened(builder, array, lanes)
 
     return vector(array, _INDEX, _INDEX, count), emit
 
@@ -184,11 +189,12 @@ def load_strided(typing: Any, array: Any, at: Any, stride: Any, count: Any) -> A
 @intrinsic
 def store_strided(typing: Any, array: Any, at: Any, stride: Any, vector: Any) -> Any:
     """Write the lanes of `vector` to `array[at::stride]`."""
-    assert vector.dtype == array.dtype
+    assert vector.dtype == number_type(array)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        lanes = rounded(builder, array, args[-1])
         for lane, address in enumerate(_strided(context, builder, array, args, vector.count)):
-            builder.store(builder.extract_element(args[-1], ir.IntType(32)(lane)), address)
+            builder.store(builder.extract_element(lanes, ir.IntType(32)(lane)), address)
 
     return types.void(array, _INDEX, _INDEX, vector), emit
 
@@ -203,6 +209,19 @@ def prefetch(typing: Any, array: Any, at: Any) -> Any:
         call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), [address, *options])
 
     return types.void(array, _INDEX), emit
+
+
+@intrinsic
+def scatter(typing: Any, array: Any, base: Any, index: Any, at: Any, vector: Any) -> Any:
+    """Write each lane to `array[base + index[at + lane]]`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        lanes = rounded(builder, array, args[-1])
+        for lane in range(vector.count):
+            address = _indexed(context, builder, signature, args, lane, 1)
+            builder.store(builder.extract_element(lanes, ir.IntType(32)(lane)), address)
+
+    return types.void(array, _INDEX, index, _INDEX, vector), emit
 
 
 @intrinsic

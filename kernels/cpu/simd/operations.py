@@ -211,7 +211,7 @@ def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
 
 @intrinsic
 def convert(typing: Any, vector: Any, dtype: Any) -> Any:
-    """Widen or narrow floating-point lanes."""
+    """Widen or narrow floating-point lanes, to a type or to that of another vector."""
     result = Vector(dtype.dtype, vector.count)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:

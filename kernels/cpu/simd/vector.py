@@ -98,6 +98,7 @@ for _function, _integers in (
     (operator.rshift, "lshr"),
 ):
     _define(_function, None, _instruction(_integers), False)
+_define(operator.ne, _comparison("fcmp_unordered", "!="), None, True)
 for _function, _symbol in (operator.lt, "<"), (operator.gt, ">"), (operator.eq, "=="):
     _define(
         _function, _comparison("fcmp_ordered", _symbol), _comparison("icmp_signed", _symbol), True

@@ -31,7 +31,7 @@ from lattice.kernels.cpu.sweep.variants import variant_for
 from lattice.kernels.interface.sweeps import Sweep
 from lattice.semirings import Selective
 
-_NEGLIGIBLE = {False: 2.0**-64, True: 2.0**-100}
+NEGLIGIBLE = 2.0**-64, 2.0**-100
 """The largest posterior that may be dropped, by whether results must be precise."""
 
 _FEWEST_ACROSS = 3
@@ -164,7 +164,7 @@ def run(
     else:
         counts = np.zeros((len(items), most_slots(plan) * variant.LANES if sweep.counts else 0))
         (batch_stride, step_stride, _), unit = posteriors.strides, posteriors.itemsize
-        strides, least = (batch_stride // unit, step_stride // unit), _NEGLIGIBLE[sweep.precise]
+        strides, least = (batch_stride // unit, step_stride // unit), NEGLIGIBLE[sweep.precise]
         backward_task = BackwardTask(posteriors.ravel("K"), counts, *strides, least)
 
     lanes, plain, steps = variant.LANES, plan.arcs.plain, longest if posteriors.size else 0

@@ -62,7 +62,8 @@ def along(rows: Values, arcs: SlotArcs, step: Step, block: int, slot: int, k: in
 @inline
 def prefetch_source(rows: Values, arcs: SlotArcs, step: Step, slot: int) -> None:
     later = read(arcs.source.run, slot + SLOTS_AHEAD)
-    memory.prefetch(rows[0], step.origin - step.margin + later)
+    for part in range(len(rows)):
+        memory.prefetch(rows[part], step.origin - step.margin + later)
 
 
 @inline
@@ -115,6 +116,8 @@ def pull_slots(
         if prefetches:
             prefetch_source(rows, arcs, step, begin)
             prefetch_source(rows, arcs, step, end - 1)
+            for part in range(len(rows)):
+                memory.prefetch(rows[part], step.row + (block + SLOTS_AHEAD) * LANES)
         value = along(rows, arcs, step, block, begin, 0)
         if FANS:
             value = numbers.plus(value, along_fans(rows, arcs, step, begin - fans, begin))

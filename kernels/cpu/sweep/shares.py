@@ -12,7 +12,7 @@ from lattice.kernels.cpu.simd.memory import EvenAlike, read
 from lattice.kernels.cpu.sweep.constants import ACROSS, BAND, LANES, numbers
 from lattice.kernels.cpu.sweep.pull import Step, along, fetch
 
-_BLOCKS_AHEAD = 24
+_BLOCKS_AHEAD = 64
 """Alpha is prefetched this many blocks before it is read."""
 
 

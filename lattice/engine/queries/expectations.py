@@ -41,7 +41,7 @@ def means(query: Query, costs: Tensor | None) -> Tensor:
 
 
 def second_derivatives(
-    saved: SavedSweep, by_values: Tensor | None, by_counts: Tensor | None
+    saved: SavedSweep, by_values: Tensor | None, by_counts: Tensor | None, counts: bool
 ) -> tuple[SavedSweep, Tensor]:
     """Multiply the total's Hessian by the gradients of a sweep's posteriors and counts.
 
@@ -51,7 +51,7 @@ def second_derivatives(
     if saved.call.normalise:  # No posterior or count depends on a frame's normaliser.
         plain = saved.call._replace(normalise=False)
         saved = saved._replace(scores=as_scores(saved.scores, saved.normalisers), call=plain)
-    scores, weights, counts = saved.scores, saved.weights, saved.counts is not None
+    scores, weights = saved.scores, saved.weights
     by_counts = by_counts if counts else None
     if by_values is None:
         change = torch.zeros_like(scores)
@@ -76,7 +76,9 @@ def _backward(ctx: Any, by_mean: Any, by_values: Any, by_counts: Any) -> Gradien
     by_change = by_weights_change = None
     needs_change, needs_weights_change = ctx.needs_input_grad[2:4]
     if needs_change or needs_weights_change:
-        products, is_used = second_derivatives(saved, by_values, by_counts)
+        products, is_used = second_derivatives(
+            saved, by_values, by_counts, saved.counts is not None
+        )
         if needs_change:
             by_change = spread(products, products.values, is_used)
         if needs_weights_change:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lattice._torch import is_transformed
+from lattice._torch import is_eager, is_transformed
 from lattice.engine.call import Call, Query, needs_gradient, posteriors_width
-from lattice.engine.gradients import gradients, save_sweep, saved_sweep
+from lattice.engine.gradients import SavedSweep, gradients, save_sweep, saved_sweep, weighted_counts
 from lattice.engine.operators.operator import Gradients, operator
 from lattice.engine.operators.refusal import refuse, save_shapes
 from lattice.engine.prepared import Prepared, Totals, empty_totals
@@ -15,6 +15,9 @@ from lattice.engine.queries.expectations import second_derivatives
 from lattice.kernels.interface.jobs import Reduction
 
 _AS_THEY_ARE = Reduction("", False, None, torch.float64)
+
+_MOST_COUNTS = 2**20
+"""How many `_by_shared_weights` holds at a time."""
 
 
 def totals(
@@ -38,8 +41,35 @@ def totals(
         width = scores.shape[2]
     else:
         width = posteriors_width(query) if counts or needs_gradient(scores) else 0
+    if counts and _are_counts_too_many(scores, weights, call.graphs):
+        counts, call = False, call._replace(lengths=call.lengths.clone())
     found = _totals(scores, weights, offsets, call, reduction, width, counts, not with_posteriors)
     return found[:2]
+
+
+def _are_counts_too_many(scores: Tensor, weights: Any, batch: Any) -> bool:
+    """Whether a shared graph's counts for every sequence would far outweigh all rows of alpha.
+
+    The backward pass then counts a few sequences at a time, and adds them up as it goes.
+    """
+    if not is_eager(scores, weights) or weights.numel() * scores.shape[0] <= 4 * _MOST_COUNTS:
+        return False
+    rows = [
+        len(each) for each in (weights, batch.structure.graphs, *batch[1:3]) if each is not None
+    ]
+    cells: int = scores.shape[1] * batch.structure.most_states
+    return max(rows) == 1 and 4 * cells < len(weights[0])
+
+
+def _by_shared_weights(saved: SavedSweep, upstream: Tensor) -> Tensor:
+    weights: Any = saved.weights
+    by_weights, span = torch.zeros_like(weights), max(_MOST_COUNTS // weights.numel(), 1)
+    parts = (each.split(span) for each in (saved.scores, saved.call.lengths, upstream))
+    for scores, lengths, factors in zip(*parts, strict=True):
+        call, width = saved.call._replace(lengths=lengths), saved.values.shape[2]
+        counts: Any = _totals(scores, weights, None, call, _AS_THEY_ARE, width, True, False)[2]
+        by_weights = by_weights + weighted_counts(counts, factors, is_shared=True)
+    return by_weights
 
 
 def _empty(
@@ -70,10 +100,14 @@ def _backward(ctx: Any, by_total: Any, by_values: Any, by_counts: Any) -> Gradie
     first: Any = (None, None, None)
     if by_total is not None:
         upstream = by_total if saved.factors is None else saved.factors * by_total
-        first = (*gradients(ctx, saved, upstream), upstream if ctx.needs_input_grad[2] else None)
+        by_scores, by_weights = gradients(ctx, saved, upstream)
+        if by_weights is None and ctx.needs_input_grad[1]:
+            by_weights = _by_shared_weights(saved, upstream)
+        first = by_scores, by_weights, upstream if ctx.needs_input_grad[2] else None
     if is_first_order:
         return tuple(first)
-    second = gradients(ctx, *second_derivatives(saved, by_values, by_counts))
+    counts = saved.counts is not None or ctx.needs_input_grad[1]
+    second = gradients(ctx, *second_derivatives(saved, by_values, by_counts, counts))
     return (*[b if a is None else a + b for a, b in zip(first, second, strict=False)], first[2])
 
 

@@ -80,18 +80,24 @@ def tdt_loss(
     batch, _ = read_transcripts(scores, logit_lengths, targets, target_lengths, room, validate)
 
     columns, steps = node_columns(batch, blank, positions, True)
-    by_token, by_duration = scores.split_with_sizes([classes, count], 3)
-    every = constant(tuple(range(count)), torch.int64, scores.device).expand(size, positions, -1)
-    tokens, skips = _picks(by_token, columns, batch), _picks(by_duration, every, batch)
+    every = constant(tuple(range(width)[classes:]), torch.int64, scores.device).expand(
+        size, positions, -1
+    )
+    picks = _picks(scores, torch.cat([columns, every], 2), batch, classes, width)
+    tokens, skips = picks.split_with_sizes([2 * positions, count * positions], 2)
+    skips = skips.unflatten(2, (count, positions)).mT
+    skips, _ = pick_log_probs(
+        skips, Pick(every - classes, steps, batch.target_lengths, False, True)
+    )
     # The arcs are [B, steps, 2, D, positions]: a blank of each duration, and then a label of each.
     rows = size, tokens.shape[1]
-    arcs = tokens.view(*rows, 2, 1, positions) + skips.view(*rows, 1, count, positions)
-    arcs = arcs - sigma if sigma != 0 else arcs
+    lowered = tokens - sigma if sigma != 0 else tokens
+    arcs = lowered.view(*rows, 2, 1, positions) + skips.view(*rows, 1, count, positions)
     # A label must land on a real frame, so it cannot take exactly the steps that are left.
     spans = ((-(2**40),),) * count, tuple([(each + 1,) for each in durations])
     left = steps[:, None] - torch.arange(rows[1], device=scores.device)
     ends_path = left.view(*rows, 1, 1, 1) == constant(spans, torch.int64, scores.device)
-    arcs = arcs.masked_fill(ends_path, -math.inf).flatten(2)
+    arcs = arcs.masked_fill_(ends_path, -math.inf).flatten(2)
     moves = tuple([Move(each, labels) for labels in (0, 1) for each in durations])
     if omega > 0:
         # One graph serves both losses, so the draw need not be read, which would synchronise a GPU.
@@ -163,9 +169,10 @@ def _read_durations(durations: object, least: int) -> tuple[int, ...]:
     return constants
 
 
-def _picks(logits: Tensor, columns: Tensor, batch: Transcripts) -> Tensor:
+def _picks(logits: Tensor, columns: Tensor, batch: Transcripts, *apart: int) -> Tensor:
     """Return [B, steps, K * positions] log-probabilities, by anti-diagonal."""
-    return pick_log_probs(logits, Pick(columns, batch.lengths, batch.target_lengths, True, True))[0]
+    pick = Pick(columns, batch.lengths, batch.target_lengths, True, True, *apart)
+    return pick_log_probs(logits, pick)[0]
 
 
 def _loss(

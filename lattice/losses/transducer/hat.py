@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import logsigmoid
 
 from lattice.engine.picks import pick_log_probs
-from lattice.kernels.interface.sweeps import NO_COLUMN, Pick
+from lattice.kernels.interface.sweeps import Pick
 
 
 def pick_hat(
@@ -16,14 +16,12 @@ def pick_hat(
 
     The blank has a sigmoid of its own, and the labels share what it leaves.
     """
-    labels = pick._replace(columns=pick.columns[:, :, 1:], skew=False)
-    picks, gate = pick_log_probs(logits, labels, clamp, apart=blank_class)
-    logit, among_labels = picks.unbind(3)
+    apart = pick._replace(apart_begin=blank_class, apart_end=blank_class + 1)
+    picks, gate = pick_log_probs(logits, apart, clamp)
+    logit, among_labels = picks.chunk(2, 2)
     # What is not finite counts in the value, but stays out of the sigmoid's gradient.
     is_finite, is_masked = logit.isfinite(), logit == -math.inf
     finite = torch.where(is_finite, logit, 0.0)
     blank = torch.where(is_finite, logsigmoid(finite), torch.where(is_masked, -math.inf, math.nan))
     no_blank = torch.where(is_finite, logsigmoid(-finite), torch.where(is_masked, 0.0, math.nan))
-    pairs = torch.stack([blank, no_blank + among_labels], dim=3)
-    columns = torch.where(pick.columns < 0, NO_COLUMN, torch.arange(2, device=logits.device))
-    return pick_log_probs(pairs, pick._replace(columns=columns, normalise=False))[0], gate
+    return torch.cat([blank, no_blank + among_labels], 2), gate
