@@ -16,12 +16,12 @@ from benchmarks.first_use import first_use
 from benchmarks.language import real_size
 from benchmarks.logits import FUSED_CTC, logits
 from benchmarks.measure import (
-    Work,
     best_times,
     header,
     limit,
     megabytes,
     milliseconds,
+    on_threads,
     peak_bytes,
     row,
     verdict,
@@ -55,15 +55,6 @@ def targets() -> Iterator[tuple[Callable[..., Workload], str, float]]:
         for size in 32, 128:
             yield partial(on_graph, *workloads.wsj("den"), size, 150, leak), "SciPy", 1 / most
     yield partial(workloads.numerators, 16, 700), "SciPy", 1
-
-
-def on_threads(count: int, work: Work) -> Work:
-    def run() -> None:
-        torch.set_num_threads(count)
-        work()
-        torch.set_num_threads(1)
-
-    return run
 
 
 def peers(rounds: int, chart: Path | None = None) -> None:

@@ -8,8 +8,17 @@ import torch
 
 import lattice
 from benchmarks.language import english
-from benchmarks.measure import Work, best_times, header, milliseconds, peak_bytes, row, verdict
-from benchmarks.small import trained
+from benchmarks.measure import (
+    Work,
+    best_times,
+    header,
+    milliseconds,
+    on_threads,
+    peak_bytes,
+    row,
+    verdict,
+)
+from benchmarks.small import ctc_beside_torch, trained
 from benchmarks.workloads import ctc, on_graph
 from lattice import Graph, losses
 from lattice.graphs import Lexicon, LFMMIGraphs, markov_chain, topologies
@@ -32,7 +41,17 @@ def small_ctc(spread: float) -> Iterator[Contest]:
     for shape, least in SMALL_CTC:
         work = ctc(*shape, fused=True, spread=spread)
         work.check()
-        yield f"{work.name}, over torch", work.run, work.peers["torch"], 1 / least
+        yield f"{work.name}, over torch", *ctc_beside_torch(work.scores, shape[3]), 1 / least
+
+
+def two_threads(spread: float) -> Iterator[Contest]:
+    work = ctc_beside_torch(torch.randn(500, 32, 32) * spread, 150)[0]
+    yield (
+        "Fused CTC T=500 B=32 C=32 U=150, two threads over one",
+        on_threads(2, work),
+        work,
+        1 / 1.8,
+    )
 
 
 def transducers(spread: float) -> Iterator[Contest]:
@@ -130,7 +149,7 @@ def short_sequences(spread: float) -> float:
 
 def everyday(rounds: int) -> None:
     print(header("Work", "ms", "The other's ms", "Ratio", "Peaked", "At most"))
-    for contests in small_ctc, transducers, simple, viterbi, trigram:
+    for contests in small_ctc, two_threads, transducers, simple, viterbi, trigram:
         for (name, *plain, most), peaked in zip(contests(1), contests(20), strict=True):
             works: list[Work] = [*plain, peaked[1], peaked[2]]
             for work in works:

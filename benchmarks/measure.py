@@ -44,6 +44,15 @@ def best_times(
     return best
 
 
+def on_threads(count: int, work: Work) -> Work:
+    def run() -> None:
+        torch.set_num_threads(count)
+        work()
+        torch.set_num_threads(1)
+
+    return run
+
+
 def use_one_heap() -> None:
     """Let all threads share glibc's main heap, the only one that `peak_bytes` can empty first."""
     with contextlib.suppress(OSError, AttributeError, TypeError):

@@ -25,10 +25,11 @@ def trained(loss: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> Work:
     return lambda: torch.autograd.grad(loss(*inputs), inputs)
 
 
-def tiny_ctc() -> tuple[Work, Work]:
+def ctc_beside_torch(logits: torch.Tensor, width: int) -> tuple[Work, Work]:
     """Return lattice's fused CTC, and torch's with its log-softmax."""
-    logits = torch.randn(T, 1, C)
-    batch = torch.randint(1, C, (1, U)), torch.tensor([T]), torch.tensor([U])
+    steps, size, classes = logits.shape
+    targets = torch.randint(1, classes, (size, width))
+    batch = targets, torch.full((size,), steps), torch.full((size,), width)
     return (
         trained(lambda x: losses.ctc_loss(x, *batch, fused_log_softmax=True), logits),
         trained(lambda x: functional.ctc_loss(x.log_softmax(2), *batch), logits),
@@ -103,7 +104,7 @@ def python_calls(work: Work) -> list[str]:
 
 def small(rounds: int) -> None:
     print(header("Tiny calls", "Found", "At most"))
-    ctc, yardstick = tiny_ctc()
+    ctc, yardstick = ctc_beside_torch(torch.randn(T, 1, C), U)
     rows = [(f"Fused CTC T={T} B=1 C={C} U={U}, over torch", ctc, yardstick, 1.25)]
     rows += beside_torchaudio()
     rows += [(f"{name}, over torch's CTC", work, yardstick, most) for name, work, most in others()]

@@ -100,7 +100,8 @@ def ctc(is_large: bool) -> Iterator[Pair]:
     )
 
     decoder = decode.ctc_decoder(["-", "|", *map(chr, range(256, 254 + classes))])
-    frames = align.forced_align(by_sequence, *batch)[0]
+    words = batch[0].index_fill(1, torch.arange(4, width, 5), 1)
+    frames = align.forced_align(by_sequence, words, *batch[1:])[0]
     sure = (2 * by_sequence + 14 * functional.one_hot(frames, classes)).log_softmax(2)
     search = partial(decoder, sure, batch[1])
     yield "`Decoder`, `nbest=8`", partial(search, nbest=8), "`Decoder`", search

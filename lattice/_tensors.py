@@ -110,12 +110,13 @@ def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
-def zeros_like(tensor: torch.Tensor) -> torch.Tensor:
+def zeros_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     """Return contiguous zeros. On a CPU they are NumPy's, which are several times cheaper."""
+    dtype = dtype or tensor.dtype
     if not (is_eager(tensor) and tensor.is_cpu):
-        return tensor.new_zeros(tensor.shape)
-    memory = np.zeros(max(tensor.numel(), 1) * tensor.itemsize, np.uint8)
-    return torch.from_numpy(memory).view(tensor.dtype)[: tensor.numel()].view(tensor.shape)
+        return tensor.new_zeros(tensor.shape, dtype=dtype)
+    memory = np.zeros(max(tensor.numel(), 1) * dtype.itemsize, np.uint8)
+    return torch.from_numpy(memory).view(dtype)[: tensor.numel()].view(tensor.shape)
 
 
 def rows_at(values: torch.Tensor, index: torch.Tensor) -> torch.Tensor:

@@ -65,6 +65,9 @@ class Period:
         self._label, self._terms = label, terms
         # A label that grows with the unit may be new at each place.
         scales = [scale for slots in label[0] for scale in slots]
+        self.label_terms = list(
+            zip(*[[x for row in part for x in row] for part in label], strict=True)
+        )
         self.labels_a_place = len([scale for scale in scales if scale])
         self.first_labels = len(scales) if skipped < self.states - 1 or not self.by_state else 1
         self.tables: Any = None
@@ -186,6 +189,14 @@ class Periodic(Structure):
         if target.leaks or target.counts:
             graphs = as_compiled(graphs.tensors, self.most_labels, target)
         return graphs, BAND_MAP
+
+    def largest_labels(self, batch: Any, weights: Any, classes: int) -> Tensor | list[int]:
+        units, places = batch.labels, self._width + 1
+        if units is None or units.is_cpu:  # A bound is much quicker than a listing.
+            unit = self._width if units is None else units.numpy().max(initial=0).item()
+            if all(a * unit + b * places + c < classes for a, b, c in self._period.label_terms):
+                return [-1]
+        return super().largest_labels(batch, weights, classes)
 
     def listing(self, batch: Any, weights: Tensor | None) -> Listing:
         return listing_of_band(self._period.tensors(batch.labels, batch.sizes, self._width))

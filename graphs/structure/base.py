@@ -89,8 +89,10 @@ class Structure:
         """Undo `describe`, for a batch of `size` sequences, which `vmap` may have multiplied."""
         raise NotImplementedError
 
-    def largest_labels(self, batch: Batch, weights: Tensor | None) -> Tensor | list[int]:
-        """Return [G]: each graph's largest label, or -1."""
+    def largest_labels(
+        self, batch: Batch, weights: Tensor | None, classes: int
+    ) -> Tensor | list[int]:
+        """Return [G]: each graph's largest label, or -1. Below `classes`, any number will do."""
         _, _, _, arcs, is_arc = self.listing(batch, weights)
         return torch.nn.functional.pad(arcs.label.where(is_arc, -1), (1, 0), value=-1).amax(1)
 

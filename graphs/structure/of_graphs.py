@@ -73,7 +73,7 @@ class OfGraphs(Structure):
 
         return kept(self.cache, ("facts", self.learned), compute)
 
-    def largest_labels(self, batch: Batch, weights: Tensor | None) -> list[int]:
+    def largest_labels(self, batch: Batch, weights: Tensor | None, classes: int) -> list[int]:
         return self.facts()[1]
 
     def describe(self) -> tuple[list[int], Tensor]:

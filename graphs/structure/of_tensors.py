@@ -144,7 +144,7 @@ class Chain(Structure):
             return as_compiled(self._tensors(weights), self.most_labels, target), _MatrixMap()
         return _through(_chain_graph(self.most_labels), None, weights, target)
 
-    def largest_labels(self, batch: Batch, weights: Tensor | None) -> list[int]:
+    def largest_labels(self, batch: Batch, weights: Tensor | None, classes: int) -> list[int]:
         return [self.most_labels - 1]
 
     def check_columns(self, classes: int) -> None:
@@ -213,7 +213,7 @@ class Listed(Structure):
         graph = _listed_graph(self._ends.numpy().tobytes(), states, by_state)
         return _through(graph, moved(labels, target.device), weights, target)
 
-    def largest_labels(self, batch: Batch, weights: Any) -> Tensor:
+    def largest_labels(self, batch: Batch, weights: Any, classes: int) -> Tensor:
         return torch.nn.functional.pad(
             self.listing(batch, weights).arcs.label, (1, 0), value=-1
         ).amax(1)

@@ -15,6 +15,7 @@ from lattice.graphs.layouts.layout import CompiledBatch
 from lattice.kernels.cpu.arrays import STORED_AS, Array, constant, flat, packed
 from lattice.kernels.cpu.jit import Launcher, kernel
 from lattice.kernels.cpu.plan.band import SPARE
+from lattice.kernels.cpu.simd import keep_rolled
 from lattice.kernels.cpu.simd.memory import read, write
 from lattice.kernels.interface.jobs import Reduction, Transcripts
 from lattice.kernels.interface.sweeps import NO_COLUMN
@@ -107,19 +108,19 @@ def _expand(
             before = unit
             unit = read(units, graph * (places - 1) + place - 1) if place * len(units) else place
             context = 2 * min(place, 2) + (unit == before) + LAST * (place == read(counts, graph))
-            for own in range(0 if place else skipped, period):
-                write(final, state, read(finals, context * period + own))
-                for k in range(slots):
-                    write(
-                        weight,
-                        state * slots + k,
-                        read(weights, (context * period + own) * slots + k),
-                    )
-                for k in range(labels):
-                    at, stride = own * labels + k, period * labels
-                    column = unit * read(terms, at) + places * read(terms, stride + at)
-                    write(label, state * labels + k, column + read(terms, 2 * stride + at))
-                state += 1
+            first, stride = 0 if place else skipped, period * labels
+            for at in range(first, period):
+                keep_rolled()
+                write(final, state + at - first, read(finals, context * period + at))
+            for at in range(first * slots, period * slots):
+                keep_rolled()
+                value = read(weights, context * period * slots + at)
+                write(weight, (state - first) * slots + at, value)
+            for at in range(first * labels, stride):
+                keep_rolled()
+                column = unit * read(terms, at) + places * read(terms, stride + at)
+                write(label, (state - first) * labels + at, column + read(terms, 2 * stride + at))
+            state += period - first
 
 
 def node_columns(

@@ -39,7 +39,7 @@ def alphas(sweep: Sweep) -> torch.Tensor:
 def advance(sweep: Sweep, later_steps: int) -> torch.Tensor:
     request = _totals_only(sweep)
     edge = filled((len(request.total), sweep.start.shape[1]), -np.inf, request.total.dtype)
-    driver.fill(sweep, request._replace(edge=edge, later_steps=later_steps))
+    driver.fill(sweep, request._replace(last_alpha=edge, later_steps=later_steps))
     return torch.from_numpy(edge)
 
 
@@ -63,11 +63,11 @@ def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Post
     values = sweep.narrowed and sweep.narrowed.posteriors
     alphas, edge, _ = _unwanted(sweep.semiring.kind, dtype)
     array = np.zeros((size, steps, width), STORED_AS[dtype]) if values is None else values.numpy()
-    totals, beta = np.empty(size, alphas.dtype), None
+    totals, beta, last = np.empty(size, alphas.dtype), None, edge
     if with_beta:
-        edge = filled((size, sweep.start.shape[1]), -np.inf, edge.dtype)
+        last, edge = filled((2, size, sweep.start.shape[1]), -np.inf, edge.dtype)
     counts = np.zeros((size, sweep.graphs.tensors.arcs.num_slots)) if sweep.counts else NO_COUNTS
-    used = driver.fill(sweep, Request(totals, alphas, edge, array, counts, width), budget)
+    used = driver.fill(sweep, Request(totals, alphas, last, edge, array, counts, width), budget)
     if cmath.isnan(sum(totals.tolist())):
         for sequence in np.flatnonzero(np.isnan(totals)):
             array[sequence, : max(int(sweep.lengths[sequence]), 0)] = math.nan
@@ -80,7 +80,8 @@ def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Post
         None if width == sweep.classes else torch.from_numpy(used.repeat(size // len(used), 0))
     )
     by_slot = torch.from_numpy(counts) if sweep.counts else None
-    return Posteriors(torch.from_numpy(totals), values, columns, beta, by_slot)
+    last_alpha = torch.from_numpy(last) if with_beta else None
+    return Posteriors(torch.from_numpy(totals), values, columns, beta, by_slot, None, last_alpha)
 
 
 def normalise(sweep: Sweep, width: int, reserve: bool) -> Normalised:
@@ -95,12 +96,12 @@ def _totals_only(sweep: Sweep, trace: Any = None) -> Request:
     alphas, edge, nothing = _unwanted(sweep.semiring.kind, scores.dtype)
     width = narrowed.width if narrowed else min(sweep.classes, sweep.graphs.most_labels)
     return Request(
-        np.empty(scores.shape[0], edge.dtype), alphas, edge, nothing, NO_COUNTS, width, trace
+        np.empty(scores.shape[0], edge.dtype), alphas, edge, edge, nothing, NO_COUNTS, width, trace
     )
 
 
 @functools.cache
 def _unwanted(semiring: Any, dtype: torch.dtype) -> tuple[Array, Array, Array]:
-    """Return empty `alphas`, `edge` and `posteriors`, typed so that one kernel serves all."""
+    """Return empty `alphas`, `beta` and `posteriors`, typed so that one kernel serves all."""
     log = formats_for(semiring)[1].LOG
     return np.empty((0, 0, 0), log), np.empty((0, 0), log), np.empty((0, 0, 0), STORED_AS[dtype])

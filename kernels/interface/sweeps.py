@@ -89,6 +89,7 @@ class Posteriors(NamedTuple):
     # If they cost a back end nothing, [B, 2 * S + N]: how often paths start and end in each state,
     # and then `counts`. They are 0 without a path, and NaN if the total is.
     all_counts: torch.Tensor | None = None
+    last_alpha: torch.Tensor | None = None  # likewise if it costs nothing: what `advance` returns
 
 
 class Backtrace(NamedTuple):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 
 from lattice._checks import Integers, instance, length_vector, read_reduction, scores_tensor
@@ -65,7 +66,11 @@ def mwer_loss(
         [columns[at][token] for token in each.output_labels]
         for at, each in zip(owners, listed, strict=True)
     ]
-    graphs = topologies.ctc().expand(targets, validate=False)
+    counts = [len(each) for each in targets]
+    longest = max(counts, default=0)
+    padded = np.array([each + [0] * (longest - len(each)) for each in targets], np.int64)
+    units = torch.from_numpy(padded.reshape(len(targets), longest))
+    graphs = topologies.ctc().expand(units, counts, validate=False)
     totals = used.new_full((size, most), -math.inf, dtype=torch.float64)
     totals[owners, ranks] = total_score(
         used, graphs, lengths[owners], validate=False, dtype=torch.float64

@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from lattice.errors import InputError
 
 
@@ -16,12 +14,12 @@ def word_errors(hypothesis: str | Iterable[str], reference: str | Iterable[str])
     >>> word_errors(["the", "cat", "sat"], "a cat sat down")
     2
     """
-    wanted = np.array(read_words(reference, "reference"), object)
-    row = ramp = np.arange(len(wanted) + 1)
-    for word in read_words(hypothesis, "hypothesis"):
-        row = np.append(row[0] + 1, np.minimum(row[1:] + 1, row[:-1] + (wanted != word)))
-        row = np.minimum.accumulate(row - ramp) + ramp
-    return int(row[-1])
+    from rapidfuzz.distance import Levenshtein
+
+    texts = read_words(hypothesis, "hypothesis"), read_words(reference, "reference")
+    numbers: dict[str, int] = {}  # The library would compare the words by their hashes.
+    found, wanted = ([numbers.setdefault(word, len(numbers)) for word in each] for each in texts)
+    return Levenshtein.distance(found, wanted)
 
 
 def read_words(text: object, name: str) -> list[str]:

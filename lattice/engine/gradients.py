@@ -98,7 +98,7 @@ def _shape_of(scores: Tensor, dtype: torch.dtype) -> GradientShape:
 
 def _by_scores(sweep: SavedSweep, upstream: Tensor, may_overwrite: bool) -> Tensor:
     values, shape = sweep.values, _shape_of(sweep.scores, sweep.values.dtype)
-    if not (may_overwrite and sweep.columns is None and not shape.time_major):
+    if not (may_overwrite and sweep.columns is None and shape == _shape_of(values, values.dtype)):
         return _spread(values, upstream, sweep.columns, shape, sweep.call.backend)
     scaled: Tensor = values.detach()
     if (upstream != 1).any():

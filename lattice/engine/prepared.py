@@ -134,7 +134,8 @@ class Prepared:
             return found.all_counts
         assert found.beta is not None
         assert found.counts is not None
-        ends = end_counts(sweep, found.total, self.sweeps.advance(sweep, 0), found.beta)
+        alpha = self.sweeps.advance(sweep, 0) if found.last_alpha is None else found.last_alpha
+        ends = end_counts(sweep, found.total, alpha, found.beta)
         total = found.total[:, None]
         otherwise = torch.where(total.isnan(), math.nan, 0.0)
         return torch.where(total.isfinite(), torch.cat([*ends, found.counts], 1), otherwise)

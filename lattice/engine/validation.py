@@ -128,7 +128,7 @@ def _check_sweep(
     lengths: Tensor, weights: Tensor | None, graphs: AnyBatch, steps: int, classes: int
 ) -> Tensor:
     batch = unpack(graphs, len(lengths))
-    largest, values = on_host(batch.structure.largest_labels(batch, weights), lengths)
+    largest, values = on_host(batch.structure.largest_labels(batch, weights, classes), lengths)
     require_lengths(values, "lengths", steps, "scores has {} steps")
     require_labels(largest, "graphs", "scores", classes)
     batch.structure.check_columns(classes)

@@ -1,8 +1,10 @@
 """CTC whose labels carry real values, such as a glyph's colour."""
 
 import math
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
 from lattice._checks import (
@@ -14,8 +16,9 @@ from lattice._checks import (
     read_reduction,
     scores_tensor,
 )
-from lattice._tensors import columns_at, widened
+from lattice._tensors import columns_at, widened, zeros_like
 from lattice.engine.call import make_query, result_for, result_type, to_working_device
+from lattice.engine.operators.operator import Gradients, operator
 from lattice.engine.queries.totals import totals
 from lattice.engine.transcripts import Names, Room, read_transcripts
 from lattice.errors import InputError
@@ -28,10 +31,10 @@ _NAMES = Names("log_probs", "input_lengths")
 
 
 def gaussian_ctc_loss(
-    log_probs: torch.Tensor,
+    log_probs: Tensor,
     targets: Integers,
-    values: torch.Tensor,
-    target_values: torch.Tensor,
+    values: Tensor,
+    target_values: Tensor,
     input_lengths: Integers,
     target_lengths: Integers,
     sigma: float = 1.0,
@@ -41,7 +44,7 @@ def gaussian_ctc_loss(
     zero_infinity: bool = False,
     *,
     validate: bool = True,
-) -> torch.Tensor:
+) -> Tensor:
     """Return the CTC loss, where a frame of target u also scores a Gaussian log density.
 
     The density is that of `target_values[u]`, with mean `values[t]` and deviation `sigma`,
@@ -86,28 +89,53 @@ def gaussian_ctc_loss(
     if valueless_label is not None:
         valueless = class_index(valueless_label, "valueless_label", classes, "log_probs")
         has_value = has_value & (targets != valueless)
-    is_real = torch.arange(steps, device=scores.device) < lengths[:, None]
-    counts = is_real[:, :, None] & has_value[:, None]  # [B, T, U]
-    errors = torch.where(counts[..., None], means[:, :, None] - wanted[:, None, :width], 0.0)
-    # An error that is not finite counts in the value, but stays out of the arithmetic's gradient.
-    is_finite = errors.isfinite()
-    squares = torch.where(
-        is_finite, torch.where(is_finite, errors, 0.0).square(), errors.detach().abs()
-    )
-    constant = means.shape[2] * math.log(sigma * math.sqrt(2 * math.pi))
-    density = torch.where(counts, squares.sum(3) / (-2 * sigma**2) - constant, 0.0)
-
     # Column 0 is the blank, and column u + 1 is target u.
-    labels = pad(targets, (1, 0), value=blank)[:, None]
+    labels, has_value = pad(targets, (1, 0), value=blank), pad(has_value, (1, 0))
     columns = labels.clamp(0, classes - 1)
-    picked = columns_at(widened(scores), columns[:, 0]).double()
-    picked = picked + pad(density, (1, 0))
+    constant = means.shape[2] * math.log(sigma * math.sqrt(2 * math.pi))
+    biases = (has_value.double() * -constant).masked_fill(labels != columns, -math.inf)
+    terms = (
+        columns_at(widened(scores), columns),
+        means,
+        pad(wanted[:, :width].double(), (0, 0, 1, 0)),
+    )
+    picked = _with_densities(*terms, has_value, biases, -0.5 / sigma**2)
     graphs = ctc_period(0).expand(targets, target_lengths, width, columns=place[None] + 1)
-    picked = picked.masked_fill(labels != columns, -math.inf)
     per, dtype = target_lengths if reduction == "mean" else None, result_type(scores)
     query = make_query(picked, graphs, lengths, LOG, dtype == torch.float64)
     how = Reduction(reduction, flag(zero_infinity, "zero_infinity"), per, dtype)
     return result_for(log_probs, totals(query, how)[0])
+
+
+def _save(ctx: Any, _: Tensor, *given: Any) -> None:
+    ctx.save_for_backward(*given[1:4])
+    ctx.factor = given[5]
+
+
+def _backward(ctx: Any, by_result: Tensor) -> Gradients:
+    """A value that is not finite counts in the result, but stays out of the gradient."""
+    means, wanted, has_value = ctx.saved_tensors
+    means, counts = means.where(means.isfinite(), 0.0), has_value[:, :, None]
+    wanted = wanted.where(wanted.isfinite() & counts, 0.0)
+    by_means = means * (by_result @ counts.double()) - by_result @ wanted
+    by_wanted = (wanted * by_result.sum(1)[:, :, None] - by_result.mT @ means).where(counts, 0.0)
+    return by_result, 2 * ctx.factor * by_means, 2 * ctx.factor * by_wanted
+
+
+@operator(lambda picked, means, *_: means.new_empty(picked.shape), _backward, _save)
+def _with_densities(
+    picked: Tensor, means: Tensor, wanted: Tensor, has_value: Tensor, biases: Tensor, factor: float
+) -> Tensor:
+    """Return [B, T, U] `picked`, plus [B, U] `biases`, plus `factor` times each squared error.
+
+    The errors are taken one of the R components at a time, so that they never exist together.
+    """
+    result, errors = zeros_like(picked, torch.float64), zeros_like(picked, torch.float64)
+    for mean, value in zip(means.unbind(2), wanted.unbind(2), strict=True):
+        torch.sub(mean[:, :, None], value[:, None], out=errors)
+        result.addcmul_(errors, errors, value=factor)
+    result.masked_fill_(~has_value[:, None], 0.0)
+    return result.add_(errors.copy_(picked)).add_(biases[:, None])
 
 
 class GaussianCTCLoss(LossModule, function=gaussian_ctc_loss):

@@ -56,7 +56,9 @@ def check_lfmmi(
 ) -> Tensor:
     """Check the values after the sweeps, so that checking and warning synchronise only once."""
     batches: Any = (unpack(num_graphs, len(lengths)), num_weights), (unpack(den_graph, 1), None)
-    largest = [batch.structure.largest_labels(batch, weights) for batch, weights in batches]
+    largest = [
+        batch.structure.largest_labels(batch, weights, classes) for batch, weights in batches
+    ]
     num_labels, den_labels, frames, num, den = on_host(*largest, lengths, num, den)
     require_lengths(frames, "lengths", steps, f"scores has {steps} frames")
     require_labels(num_labels, "num_graphs", "scores", classes)

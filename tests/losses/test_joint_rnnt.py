@@ -115,11 +115,11 @@ def test_a_gradient_penalty_reaches_the_joiner():
 
 def test_a_joiner_that_cannot_be_replayed_is_refused():
     encoded, predicted, joiner, *batch = problem(dropout=0.5)
-    loss = joint_rnnt_loss(encoded, predicted, joiner, *batch)
+    loss = joint_rnnt_loss(encoded, predicted, joiner, *batch, tile_size=20)
     joiner.out.bias.data[0] += 1
     with pytest.raises(InputError, match="other logits in the backward pass"):
         loss.backward()
-    loss = joint_rnnt_loss(encoded, predicted, joiner, *batch)
+    loss = joint_rnnt_loss(encoded, predicted, joiner, *batch, tile_size=20)
     joiner.out.bias.detach().add_(1e-5)
     with pytest.raises(InputError, match=r"joiner\.out\.bias was changed in place"):
         loss.backward()
@@ -127,10 +127,10 @@ def test_a_joiner_that_cannot_be_replayed_is_refused():
 
 def test_a_replay_that_differs_gives_nan_where_looking_would_be_a_wait():
     arguments = problem()
-    found = run(joint_rnnt_loss, *arguments, validate=False)
+    found = run(joint_rnnt_loss, *arguments, validate=False, tile_size=20)
     torch.testing.assert_close(found, run(plain, *arguments))
     encoded, predicted, joiner, *batch = problem(dropout=0.5)
-    loss = joint_rnnt_loss(encoded, predicted, joiner, *batch, validate=False)
+    loss = joint_rnnt_loss(encoded, predicted, joiner, *batch, validate=False, tile_size=20)
     joiner.out.bias.data[0] += 1
     loss.backward()
     assert joiner.out.weight.grad.isnan().all()

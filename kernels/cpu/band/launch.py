@@ -27,6 +27,9 @@ _MOST_SLOTS = 32
 _MOST_UNASKED = 2**22
 """The most bytes that a thread takes for a total alone. The exact format needs only two rows."""
 
+_COMMON_FORMS = ((0, 1, 2), True), ((0, 1), False)
+"""Offsets, and whether labels go by state. Each of these has a kernel of its own."""
+
 _NOTHING, _NO_COLUMNS = np.zeros((1, 0)), np.zeros((0, 0), np.int64)
 
 
@@ -49,7 +52,11 @@ def first_try(
         bands = graphs.cache[Bands] = Bands._make([*parts, constant(band.offsets)])
 
     memory = flat(scores)
-    if reserve and are_logits and (posteriors := reserved(scores, width)[1]) is not None:
+    if (
+        reserve
+        and (are_logits or width == classes)
+        and (posteriors := reserved(scores, width)[1]) is not None
+    ):
         values = posteriors.numpy()
     else:
         values = np.zeros((size, steps, width), np.float64 if memory.itemsize > 4 else np.float32)
@@ -59,11 +66,12 @@ def first_try(
     columns = np.empty((size, width), np.int64) if is_narrow else _NO_COLUMNS
     counts = np.zeros((size, states * (2 + slots))) if wants_counts else _NOTHING
     results = totals, normalisers.ravel(), values.ravel("K"), values.strides, columns, counts
-    given = bands, band.by_state, memory, strides, contiguous(lengths.numpy()), precise, shape
+    near = band.offsets if (band.offsets, band.by_state) in _COMMON_FORMS else ()
+    given = bands, band.by_state, near, memory, strides, contiguous(lengths.numpy()), precise, shape
 
     def work(counter: Array) -> None:
         arena = borrowed(room, np.float64)
-        _sweep_sequences[scores.dtype](*given, *results, arena, arena.view(np.int64), counter)
+        _sweep_sequences[scores.dtype, near](*given, *results, arena, arena.view(np.int64), counter)
 
     operations = size * steps * (states * slots // 2 + classes * are_logits)
     if operations < threads.WORTH_SHARING:
@@ -115,6 +123,7 @@ def _mended(found: Swept, sweep: Sweep, exactly: Exactly) -> Swept | None:
 def _sweep_sequences(
     bands: Bands,
     by_state: bool,
+    near: tuple[int, ...],  # the offsets of a common form, or none: a tuple's length is a constant
     scores: Array,  # flat
     strides: tuple[int, int, int],
     lengths: Array,  # [B]
@@ -131,6 +140,8 @@ def _sweep_sequences(
     counter: Array,
 ) -> None:
     mode, memory = simd.set_float_mode(simd.NO_DENORMALS), carved(shape, arena, integers)
+    slots = len(near) if len(near) else len(bands.offsets)
+    form = sweeps.Form(slots, slots == 3 if len(near) else by_state, len(near) > 0)
     while True:
         sequence = take_ticket(counter)
         if sequence >= len(totals):
@@ -163,7 +174,7 @@ def _sweep_sequences(
             negligible=NEGLIGIBLE[1] if precise else NEGLIGIBLE[0],
         )
         work = sweeps.Work(
-            frames, memory, bounds, bands.offsets, by_state, counts[sequence % len(counts)], counter
+            frames, memory, bounds, bands.offsets, form, counts[sequence % len(counts)], counter
         )
         if math.isfinite(total) and width >= 0:
             total += sweeps.forward(work)

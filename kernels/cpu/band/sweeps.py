@@ -23,14 +23,11 @@ from lattice.kernels.cpu.threads import is_stopped
 
 
 class Form(NamedTuple):
-    """What the innermost loops depend on. They are compiled anew for the commonest forms."""
+    """What the innermost loops depend on. For the commonest forms, these are constants."""
 
     slots: int
     by_state: bool
     is_near: bool  # whether the offsets are 0, 1 and perhaps 2
-
-
-_THREE_BY_STATE, _TWO_BY_ARC = Form(3, True, True), Form(2, False, True)
 
 
 class Work(NamedTuple):
@@ -40,27 +37,19 @@ class Work(NamedTuple):
     memory: Memory
     bounds: Bounds
     offsets: Array
-    by_state: bool
+    form: Form
     counts: Array  # [2 S + S * K] zeros, as in `Posteriors.all_counts`; empty if not wanted
     counter: Array
 
 
 @inline
-def _has(work: Work, form: Form) -> bool:
-    offsets, slots = work.offsets, form.slots
-    if len(offsets) != slots or work.by_state != form.by_state:
-        return False
-    return bool(read(offsets, 0) == 0 and read(offsets, 1) == 1 == slots - read(offsets, slots - 1))
-
-
-@inline
-def _across(work: Work, form: Form, values: Array, at: int, k: int, sign: int) -> Any:
+def _across(work: Work, values: Array, at: int, k: int, sign: int) -> Any:
     """Return the values at the other end of the arcs of slot k: their sources if `sign` is -1.
 
     A load that straddles two recent stores must wait for them, so near values are shuffled.
     """
-    if not form.is_near or k == 0:
-        return load(values, at + (0 if form.is_near else sign * read(work.offsets, k)), LANES)
+    if not work.form.is_near or k == 0:
+        return load(values, at + (0 if work.form.is_near else sign * read(work.offsets, k)), LANES)
     own, other = load(values, at, LANES), load(values, at + sign * LANES, LANES)
     if sign < 0:
         return simd.slide(other, own, -1) if k == 1 else simd.slide(other, own, -2)
@@ -75,10 +64,10 @@ def _clear(values: Array, begin: int, count: int) -> None:
 
 
 @inline
-def _advance(work: Work, form: Form, begin: int, end: int, high: int) -> tuple[int, int]:
+def _advance(work: Work, begin: int, end: int, high: int) -> tuple[int, int]:
     """Take an epoch's steps from a window that ends at `high`. Returns the last window."""
     memory, size, low = work.memory, table_size(work.frames), 0
-    rows, margin = memory.rows, LANES if form.is_near else memory.margin
+    rows, margin = memory.rows, LANES if work.form.is_near else memory.margin
     after = read(memory.begins, begin)
     for step in range(begin, end):
         simd.keep_rolled()
@@ -87,14 +76,14 @@ def _advance(work: Work, form: Form, begin: int, end: int, high: int) -> tuple[i
         for block in range(low, high):
             simd.keep_rolled()
             at, mass = block * LANES, simd.splat(FLOOR, LANES)
-            for k in range(form.slots):
+            for k in range(work.form.slots):
                 weight = load(memory.scaled, k * memory.line + margin + at, LANES)
-                term = _across(work, form, rows, before + at, k, -1) * weight
-                if form.by_state:
+                term = _across(work, rows, before + at, k, -1) * weight
+                if work.form.by_state:
                     mass = term if k == 0 else term + mass
                 else:  # The score comes last, as only its product may underflow.
-                    mass = term * fetch(memory, step * size, block * form.slots + k) + mass
-            if form.by_state:
+                    mass = term * fetch(memory, step * size, block * work.form.slots + k) + mass
+            if work.form.by_state:
                 mass = mass * fetch(memory, step * size, block) + FLOOR
             store(rows, after + at, mass)
         _clear(rows, after + high * LANES, margin)  # It is also the next row's lower margin.
@@ -105,7 +94,7 @@ def _advance(work: Work, form: Form, begin: int, end: int, high: int) -> tuple[i
 @inline
 def forward(work: Work) -> float:
     """Fill the rows of alpha, and the tables. Returns the log that the rows lack."""
-    frames, memory, bounds, offsets, by_state, _, counter = work
+    frames, memory, bounds, offsets, _, _, counter = work
     (low, high), margin, shift, excess = window(bounds, 0), memory.margin, 0.0, 1.0
     _clear(memory.rows, 0, (high - low) * LANES + 2 * margin)
     write(memory.begins, 0, margin - low * LANES)
@@ -123,12 +112,7 @@ def forward(work: Work) -> float:
         shift, excess = shift + log, excess * factor
         if not excess < 1e200:  # A product of many needs only one log.
             shift, excess = shift - math.log(excess), 1.0
-        if _has(work, _THREE_BY_STATE):
-            low, high = _advance(work, _THREE_BY_STATE, begin, end, high)
-        elif _has(work, _TWO_BY_ARC):
-            low, high = _advance(work, _TWO_BY_ARC, begin, end, high)
-        else:
-            low, high = _advance(work, Form(len(offsets), by_state, False), begin, end, high)
+        low, high = _advance(work, begin, end, high)
     return shift - math.log(excess)
 
 
@@ -171,28 +155,26 @@ def _flows_of(memory: Memory, slots: int, step: int) -> int:
 
 
 @inline
-def _beta(work: Work, form: Form, step: int, at: int) -> Any:
+def _beta(work: Work, step: int, at: int) -> Any:
     """Return beta of a block before `step`, from that step's flows."""
     flows, line = work.memory.flows, work.memory.line
-    at += _flows_of(work.memory, form.slots, step)
-    beta = _across(work, form, flows, at, 0, 1)
-    for k in range(1, form.slots):
-        beta = beta + _across(work, form, flows, at + k * line, k, 1)
+    at += _flows_of(work.memory, work.form.slots, step)
+    beta = _across(work, flows, at, 0, 1)
+    for k in range(1, work.form.slots):
+        beta = beta + _across(work, flows, at + k * line, k, 1)
     return beta
 
 
 @inline
-def _retreat(
-    work: Work, form: Form, begin: int, end: int, low: int, high: int
-) -> tuple[Any, int, int]:
+def _retreat(work: Work, begin: int, end: int, low: int, high: int) -> tuple[Any, int, int]:
     """Take an epoch's steps backward. Beta comes in `memory.ends`, and is left there.
 
     Blocks whose posteriors are negligible are dropped, with all paths through them. Returns the
     sum of beta, and the range of blocks that remain.
     """
     frames, memory, bounds, _, _, counts, _ = work
-    (slots, by_state, _), size, line = form, table_size(frames), memory.line
-    margin, betas = LANES if form.is_near else memory.margin, simd.splat(0.0, LANES)
+    (slots, by_state, _), size, line = work.form, table_size(frames), memory.line
+    margin, betas = LANES if work.form.is_near else memory.margin, simd.splat(0.0, LANES)
     own = memory.exponents[of_epoch(memory, begin // EPOCH)]
     later = memory.exponents[of_epoch(memory, min(end, bounds.steps - 1) // EPOCH)]
     for step in range(end - 1, begin - 1, -1):
@@ -208,7 +190,7 @@ def _retreat(
                 shares, betas = beta * alpha, betas + beta
                 beta = beta * power_of_two(simd.splat(read(own, block) - read(later, block), LANES))
             else:
-                beta = _beta(work, form, step + 1, at)
+                beta = _beta(work, step + 1, at)
                 shares = beta * alpha
             betas = betas + beta
             if not simd.any_lane(shares > frames.negligible):
@@ -224,7 +206,7 @@ def _retreat(
                 flow = flow * load(memory.scaled, k * line + margin + at, LANES)
                 store(memory.flows, flows + k * line + at, flow)
                 if not by_state:
-                    shares = flow * _across(work, form, memory.rows, before + at, k, -1)
+                    shares = flow * _across(work, memory.rows, before + at, k, -1)
                     collect(memory, sums, block * slots + k, shares)
                     if len(counts):
                         _count(work, 2 * (len(counts) // (2 + slots)) + k, slots, block, shares)
@@ -233,7 +215,7 @@ def _retreat(
             _clear(memory.flows, flows + k * line + high * LANES, margin)
         low, high = sources(bounds, step + 1, kept_low, kept_high)
     for at in range(low * LANES, high * LANES, LANES):
-        store(memory.ends, line + margin + at, _beta(work, form, begin, at))
+        store(memory.ends, line + margin + at, _beta(work, begin, at))
     return betas, low, high
 
 
@@ -254,7 +236,7 @@ def _count_ends(work: Work, step: int, is_final: bool, low: int, high: int) -> A
 @inline
 def backward(work: Work) -> bool:
     """Write the posteriors and the counts. Returns whether the made-up paths are negligible."""
-    frames, memory, bounds, offsets, by_state, _, counter = work
+    frames, memory, bounds, offsets, _, _, counter = work
     (low, high), (fall, rise) = window(bounds, bounds.steps), reach_of(bounds, EPOCH)
     betas, blocks = _count_ends(work, bounds.steps, True, low, high), (bounds.size + LANES - 1) >> 3
     _clear(memory.sums, 0, EPOCH * table_size(frames))
@@ -267,13 +249,7 @@ def backward(work: Work) -> bool:
             min(high + fall, blocks),
         )
         scale_weights(memory, offsets, begin // EPOCH, first, last)
-        if _has(work, _THREE_BY_STATE):
-            own, low, high = _retreat(work, _THREE_BY_STATE, begin, end, low, high)
-        elif _has(work, _TWO_BY_ARC):
-            own, low, high = _retreat(work, _TWO_BY_ARC, begin, end, low, high)
-        else:
-            form = Form(len(offsets), by_state, False)
-            own, low, high = _retreat(work, form, begin, end, low, high)
+        own, low, high = _retreat(work, begin, end, low, high)
         betas = betas + own
         write_frames(frames, memory, begin, end if len(frames.posteriors) else 0, first, last)
     betas = betas + _count_ends(work, 0, False, low, high)

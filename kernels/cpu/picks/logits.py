@@ -74,8 +74,9 @@ def reserved(logits: Tensor, width: int, more: int = 0) -> tuple[Array, Tensor |
     (size, steps, _), dtype = logits.shape, _DOUBLE if logits.itemsize > 4 else _SINGLE
     if (count := size * steps * width) * dtype.itemsize > logits.nbytes:
         return _NO_ROOM, None
-    room = np.empty(max(-(-logits.nbytes // dtype.itemsize), count + more), dtype)
-    room[:count].view(np.uint8).fill(0)
+    whole = max(-(-logits.nbytes // dtype.itemsize), count + more)
+    room = (np.empty if count < whole else np.zeros)(whole, dtype)
+    room[: count % whole].view(np.uint8).fill(0)
     time_major = logits.stride(0) < logits.stride(1)
     strides = (width, size * width, 1) if time_major else (steps * width, width, 1)
     return room[count:], torch.from_numpy(room).as_strided((size, steps, width), strides)

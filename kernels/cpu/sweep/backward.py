@@ -124,6 +124,6 @@ def backward(
             continue
         if numbers.SHARES_A_SCALE and math.isnan(log_scale[lane]):
             task.total[sequence] = math.nan
-        if task.edge.size:
-            edge = task.edge[sequence]
+        if task.beta.size:
+            edge = task.beta[sequence]
             store_logs(rows, row, (low, high), order, lane, log_scale[lane], edge, True)

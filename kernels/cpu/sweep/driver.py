@@ -61,7 +61,8 @@ class Request(NamedTuple):
 
     total: Array  # [B] of the format's type `LOG`
     alphas: Array  # [B, T + 1, S] likewise
-    edge: Array  # [B, S] likewise: beta at step 0 with posteriors, else alpha at the last step
+    last_alpha: Array  # [B, S] likewise
+    beta: Array  # [B, S] likewise, at step 0
     posteriors: Array  # [B, T, W] of the scores' type
     counts: Array  # [B, N] float64
     width: int  # W, which is enough columns for the labels of any one graph
@@ -87,7 +88,7 @@ def fill(sweep: Sweep, request: Request, budget: float = math.inf) -> Array:
             sequences = sequences[~numbers.is_accurate(request.total, lengths)[sequences]]
             if not len(sequences):
                 return columns
-            for result, blank in (request.posteriors, 0.0), (request.edge, -np.inf):
+            for result, blank in zip(request[2:5], (-np.inf, -np.inf, 0.0), strict=True):
                 if result.size:
                     result[sequences] = blank
     return run(sweep, exact, sequences, request, lengths, budget)
@@ -274,7 +275,7 @@ def _task(
     is_precise = sweep.precise and memory.itemsize > 4
     given = Scores(memory, batch_stride, step_stride, in_frame, is_precise)
     leak = sweep.semiring.leak, numbers.least_mass(sweep) if numbers.SHARES_A_SCALE else 0.0
-    rest: Any = *changes, *leak, keep_every, request.later_steps, *request[:3]
+    rest: Any = *changes, *leak, keep_every, request.later_steps, *request[:4]
     return Task(given, lengths, items, start, final, *rest)
 
 

@@ -75,10 +75,10 @@ def forward(plan: Plan, task: Task, scratch: Scratch, sequences: Array) -> tuple
     tiled = steps - steps % TILE_STEPS if TILES and frame.tile_stride else 0  # Tiles are whole.
     for step in range(steps + 1):
         ending = memory.load(scratch.lengths, 0, LANES) == step
-        if task.edge.size and not task.keep_every:
+        if task.last_alpha.size:
             for lane in range(LANES // SPAN):
                 if simd.lane(ending, lane):
-                    edge = task.edge[sequences[lane]]
+                    edge = task.last_alpha[sequences[lane]]
                     store_logs(rows, row, (low, high), order, lane, log_scale[lane], edge, True)
         if step <= leaks_until:
             # Posteriors by state need alpha as the arcs left it, so that row is not overwritten.

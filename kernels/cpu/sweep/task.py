@@ -50,7 +50,8 @@ class Task(NamedTuple):
     later_steps: int  # the most steps that may follow this sweep, before the final weights
     total: Array  # [B] output
     alphas: Array  # [B, T + 1, S] output, -inf at first
-    edge: Array  # [B, S] output, -inf at first: the last sweep's last row, before the leak
+    last_alpha: Array  # [B, S] output, -inf at first; before the leak
+    beta: Array  # likewise, at step 0
 
 
 class BackwardTask(NamedTuple):

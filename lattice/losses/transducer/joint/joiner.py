@@ -38,11 +38,12 @@ class TileJoiner:
         blank: int,
         hat: bool,
         validate: bool,
+        replays: bool,
     ) -> None:
         self.blank, self.hat, self.pinned = blank, hat, pinned_kernels(encoded)
         self.types = encoded.dtype, predicted.dtype
         self.may_synchronise = validate and not encoded.is_cuda
-        self.heap = Heap()
+        self.heap, self.replays = Heap(), replays
         self.output: Tensor | None = None  # [0, V], typed as the logits
         # This wrapper must run once a step, however many tiles a rank has, and never in a replay.
         self.wrapper = joiner if isinstance(joiner, DistributedDataParallel) else None
@@ -56,7 +57,8 @@ class TileJoiner:
         if self.wrapper is not None:
             wrapper, self.wrapper = self.wrapper, None
             return self._picks(wrapper, encoded, predicted, *tile)
-        if not torch.is_grad_enabled() or is_transformed():  # torch.func has no checkpoints.
+        # torch.func has no checkpoints.
+        if not (self.replays and torch.is_grad_enabled()) or is_transformed():
             return self._picks(self.joiner, encoded, predicted, *tile)
         first: list[Tensor] = []
 

@@ -49,7 +49,8 @@ def joint_rnnt_loss(
     """Return `rnnt_loss` of `joiner(encoded[:, :, None], predicted[:, None])`, in little memory.
 
     The joiner runs on one tile of nodes at a time, never on padding, and again in the backward
-    pass, with the same random numbers and autocast. The other arguments are those of `rnnt_loss`.
+    pass, with the same random numbers and autocast, unless all nodes would fit in one tile. The
+    other arguments are those of `rnnt_loss`.
 
     Args:
         encoded: [B, T, E]. E and P may each be several axes.
@@ -79,7 +80,10 @@ def joint_rnnt_loss(
         lengths = known.lengths.clamp(0, frames)
         heights = known.target_lengths.clamp(0, positions - 1) + 1
         tiles = list(cut(encoded, predicted, lengths.tolist(), heights.tolist(), nodes))
-        join = TileJoiner(joiner, encoded, predicted, blank, hat, validate)
+        is_large = (
+            sum(each.encoded.shape[:2].numel() * each.predicted.shape[1] for each in tiles) > nodes
+        )
+        join = TileJoiner(joiner, encoded, predicted, blank, hat, validate, replays=is_large)
         shape = size, grid.steps, 2 * grid.states
         if tiles:
             picks, places = _join_tiles(join, tiles, batch, grid)
