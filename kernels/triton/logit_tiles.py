@@ -139,7 +139,7 @@ def normaliser(
     PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
     VECTOR: tl.constexpr,
-    apart: Any = None,  # a range of classes to leave out
+    apart: tl.tuple,  # the range of classes to leave out, or nothing
 ) -> Any:
     """Return each row's maximum, and the sum of its exponentials relative to that, in one pass.
 
@@ -151,7 +151,7 @@ def normaliser(
     begin, count = classes * 0, tl.where(is_real, classes, 0)
     while begin < classes:
         x = load_tiles(*tiles_at(rows, class_stride, begin, count, PARTS, WIDTH, VECTOR))
-        if apart is not None:
+        if len(apart) > 0:
             x = without(x, begin, apart)
         largest = x[0]
         for part in tl.static_range(1, PARTS):

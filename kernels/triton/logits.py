@@ -61,7 +61,7 @@ def normalise_frames(
     sequence, step = own_frames(steps, ROWS)
     is_real = step < tl.minimum(tl.load(lengths + sequence), steps)
     frames, frame = logits + sequence * batch_stride + step * step_stride, sequence * steps + step
-    top, mass = normaliser(frames, class_stride, classes, is_real, PARTS, WIDTH, VECTOR)
+    top, mass = normaliser(frames, class_stride, classes, is_real, PARTS, WIDTH, VECTOR, ())
     offset = tl.where((tl.abs(top) > _LARGE_LOGIT) & (top < INFINITY), top, 0)
     tl.store(normalisers + 2 * frame, top, step < steps)
     tl.store(normalisers + 2 * frame + 1, mass, step < steps)

@@ -144,7 +144,7 @@ def pick_nodes(
     apart = apart_begin, apart_end
     if NORMALISE:
         top, mass = normaliser(
-            nodes, class_stride, classes, is_real, PARTS, WIDTH, VECTOR, apart if APART else None
+            nodes, class_stride, classes, is_real, PARTS, WIDTH, VECTOR, apart if APART else ()
         )
     own = normalisers + 2 * ((sequence * frames + frame) * positions + position)
     tl.store(own, top, position < positions)
