@@ -86,6 +86,8 @@ def _kinds_of_graph() -> Iterator[Graph]:
     """Yield graphs in a band and in none, with labels by state and by arc, and few or many arcs."""
     yield topologies.ctc().expand([[1]])[0]
     yield transducer_grid(torch.tensor([1]), 1)[0]
+    yield topologies.hmm().expand([[1]])[0]
+    yield topologies.chain().expand([[1, 2]])[0]
     for degree, by_state in (2, True), (12, True), (2, False):
         ends = [(src, (3 * src + k) % 64) for src in range(64) for k in range(degree)]
         arcs = [(src, dst, (dst if by_state else src) % _CLASSES, -1.0) for src, dst in ends]

@@ -27,8 +27,11 @@ _MOST_SLOTS = 32
 _MOST_UNASKED = 2**22
 """The most bytes that a thread takes for a total alone. The exact format needs only two rows."""
 
-_COMMON_FORMS = ((0, 1, 2), True), ((0, 1), False)
-"""Offsets, and whether labels go by state. Each of these has a kernel of its own."""
+_LARGEST_TABLES = 2**22
+"""With more scores in a sequence, converting them twice is quicker than keeping them."""
+
+_NEAR = (0, 1), (0, 1, 2)
+"""Offsets that have kernels of their own."""
 
 _NOTHING, _NO_COLUMNS = np.zeros((1, 0)), np.zeros((0, 0), np.int64)
 
@@ -43,6 +46,8 @@ def first_try(
     shape, room = _planned(steps, states, band.offsets, classes, graphs.most_labels)
     most_threads = (budget if width else min(budget, _MOST_UNASKED)) // (8 * room)
     if graphs.leak is not None or slots > _MOST_SLOTS or not (steps and most_threads):
+        return None
+    if steps * shape[5] > _LARGEST_TABLES:
         return None
     # A few long rows of logits are better normalised by all threads, a tile at a time.
     if are_logits and (strides[2] != 1 or classes > 1024 * size):
@@ -66,12 +71,12 @@ def first_try(
     columns = np.empty((size, width), np.int64) if is_narrow else _NO_COLUMNS
     counts = np.zeros((size, states * (2 + slots))) if wants_counts else _NOTHING
     results = totals, normalisers.ravel(), values.ravel("K"), values.strides, columns, counts
-    near = band.offsets if (band.offsets, band.by_state) in _COMMON_FORMS else ()
-    given = bands, band.by_state, near, memory, strides, contiguous(lengths.numpy()), precise, shape
+    form = band.offsets if band.offsets in _NEAR else (), (0,) * band.by_state
+    given = bands, *form, memory, strides, contiguous(lengths.numpy()), precise, shape
 
     def work(counter: Array) -> None:
         arena = borrowed(room, np.float64)
-        _sweep_sequences[scores.dtype, near](*given, *results, arena, arena.view(np.int64), counter)
+        _sweep_sequences[scores.dtype, form](*given, *results, arena, arena.view(np.int64), counter)
 
     operations = size * steps * (states * slots // 2 + classes * are_logits)
     if operations < threads.WORTH_SHARING:
@@ -122,8 +127,8 @@ def _mended(found: Swept, sweep: Sweep, exactly: Exactly) -> Swept | None:
 @kernel
 def _sweep_sequences(
     bands: Bands,
-    by_state: bool,
-    near: tuple[int, ...],  # the offsets of a common form, or none: a tuple's length is a constant
+    near: tuple[int, ...],  # the offsets if they are `_NEAR`: a tuple's length is a constant
+    by_state: tuple[int, ...],  # empty if not
     scores: Array,  # flat
     strides: tuple[int, int, int],
     lengths: Array,  # [B]
@@ -141,7 +146,7 @@ def _sweep_sequences(
 ) -> None:
     mode, memory = simd.set_float_mode(simd.NO_DENORMALS), carved(shape, arena, integers)
     slots = len(near) if len(near) else len(bands.offsets)
-    form = sweeps.Form(slots, slots == 3 if len(near) else by_state, len(near) > 0)
+    form = sweeps.Form(slots, len(by_state) > 0, len(near) > 0)
     while True:
         sequence = take_ticket(counter)
         if sequence >= len(totals):
