@@ -16,9 +16,11 @@ from lattice.graphs.core import values
 from lattice.graphs.core.arcs import EPSILON, Arcs, FloatArray, IntArray
 from lattice.graphs.core.building import Function, untraced
 from lattice.graphs.core.plain import PlainGraph
+from lattice.graphs.epsilon.stand_ins import stand_in
 from lattice.graphs.symbols import SymbolTable, as_table
 from lattice.graphs.weights import FIELDS, Learned, Weight, is_learned, take
 from lattice.limits import require_within
+from lattice.semirings import Folding
 
 FORMAT_VERSION = 3
 """Of pickled graphs. Every earlier version must stay readable.
@@ -70,6 +72,8 @@ class Graph:
     >>> graph.final
     tensor([-inf, 0.], dtype=torch.float64)
     """
+
+    _word_weight = 0.0
 
     _plain: PlainGraph
     _learned: dict[str, Learned]  # These take the place of the vectors of `_plain`.
@@ -212,6 +216,7 @@ class Graph:
         is_same = not constants and "leak" not in changes
         graph = self._with(self._plain if is_same else self._plain.replaced(leak, **constants), {})
         graph._learn(learned)
+        graph._word_weight = 0.0 if "weight" in changes else self._word_weight
         graph._symbols = as_table(changes.get("symbols", self._symbols))
         graph._output_symbols = as_table(changes.get("output_symbols", self._output_symbols))
         return graph
@@ -221,6 +226,7 @@ class Graph:
         graph = Graph.__new__(Graph)
         graph._plain, graph._learned, graph._device = plain, learned, self._device
         graph._symbols, graph._output_symbols = self._symbols, self._output_symbols
+        graph._word_weight = self._word_weight
         return graph
 
     def _weight_parts(self) -> list[Weight]:
@@ -351,6 +357,7 @@ class Graph:
             **stored,
             "symbols": self._symbols,
             "output_symbols": self._output_symbols,
+            "word_weight": self._word_weight,
             "learned": {name: each.stored() for name, each in self._learned.items()},
         }
 
@@ -361,6 +368,7 @@ class Graph:
         }
         tables = {name: state.get(name) for name in ("symbols", "output_symbols")}
         Graph.__init__(self, **fields, **tables)
+        self._word_weight = state.get("word_weight", 0.0)
         self._learned = {
             name: Learned.restored(*each) for name, each in state.get("learned", {}).items()
         }
@@ -395,7 +403,16 @@ class Graph:
         return PlainGraph(self._arcs, plain.output_labels, plain.leak) if self._learned else plain
 
     def _leak_array(self) -> FloatArray:
-        return self._now().occupancy() if self._plain.leak is None else self._plain.leak
+        return self._default_leak() if self._plain.leak is None else self._plain.leak
+
+    def _default_leak(self) -> FloatArray:
+        plain = self._now() if self._plain.leak is None else self._now().replaced(None)
+        return stand_in(plain, Folding(every_state=True)).occupancy()[: self.num_states]
+
+
+def word_weight_of(graph: Graph) -> float:
+    """Return what each output label adds to a path only because the graph had no grammar."""
+    return graph._word_weight
 
 
 def unchecked_graph(arcs: Arcs, output_labels: IntArray | None, like: Graph) -> Graph:

@@ -21,7 +21,7 @@ def leak_distribution(graph: Graph) -> torch.Tensor:
     tensor([0.0100, 0.9900], dtype=torch.float64)
     """
     instance(graph, Graph, "graph")
-    return graph._tensor(graph._now().occupancy())
+    return graph._tensor(graph._default_leak())
 
 
 @builds_graph

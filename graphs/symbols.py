@@ -31,6 +31,7 @@ class SymbolTable(Mapping[str, int]):
             pairs = ((symbol, label) for label, symbol in enumerate(symbols))
         self._labels: dict[str, int] = {}
         self._symbols: dict[int, str] = {}
+        self._aliases: dict[str, int] = {}  # A file's further symbols for a label, never listed.
         for symbol, label in pairs:
             if not isinstance(symbol, str):
                 raise InputError(f"the symbol {symbol!r} must be a string")
@@ -58,7 +59,8 @@ class SymbolTable(Mapping[str, int]):
         return self._symbols[EPSILON]
 
     def __getitem__(self, symbol: str) -> int:
-        return self._labels[symbol]
+        label = self._aliases.get(symbol, EPSILON)
+        return self._labels[symbol] if label == EPSILON else label
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._labels)
@@ -75,7 +77,7 @@ class SymbolTable(Mapping[str, int]):
     def encode(self, symbols: Iterable[str]) -> list[int]:
         """Return the label of each symbol."""
         try:
-            return [self._labels[symbol] for symbol in symbols]
+            return [self[symbol] for symbol in symbols]
         except KeyError as error:
             raise InputError(f"{error.args[0]!r} is not in the symbol table") from None
 
@@ -88,10 +90,19 @@ class SymbolTable(Mapping[str, int]):
         return f"SymbolTable({len(self)} symbols: {first}{', ...' * (len(self) > 4)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"labels": self._labels, "epsilon": self.epsilon}
+        return {"labels": self._labels, "epsilon": self.epsilon, "aliases": self._aliases}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         SymbolTable.__init__(self, state["labels"], epsilon=state["epsilon"])
+        self._aliases = state.get("aliases", {})
+
+
+def with_aliases(labels: dict[str, int]) -> SymbolTable:
+    """Return a table in which a label's first symbol is its name, and the others find it too."""
+    names = {label: symbol for symbol, label in reversed(labels.items())}
+    table = SymbolTable({symbol: at for symbol, at in labels.items() if names[at] == symbol})
+    table._aliases = {symbol: at for symbol, at in labels.items() if names[at] != symbol}
+    return table
 
 
 def as_table(symbols: Iterable[str] | Mapping[str, int] | None) -> SymbolTable | None:

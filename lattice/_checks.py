@@ -149,6 +149,16 @@ def number(value: Any, name: str, *, least: float = -math.inf, finite: bool = Tr
     return float(value)
 
 
+def refuse_probabilities(frames: torch.Tensor, name: str) -> None:
+    """Refuse [T, C] scores whose first frames are each a distribution, and so are no logs."""
+    first = frames[:8].double()
+    # A few logits may add up to about 1 by chance. Many that do may be rounded probabilities.
+    slack = 0.02 if first.numel() >= 16 else 2 * max(torch.finfo(frames.dtype).eps, 1e-7)
+    is_positive = len(first) and first.shape[1] > 1 and first.min() >= 0
+    if is_positive and (first.sum(1) - 1).abs().max() < slack:
+        raise InputError(f"{name} holds probabilities, but must hold their logs: take `.log()`")
+
+
 def class_index(value: Any, name: str, classes: int, of: str, *, from_end: bool = False) -> int:
     """Return an option that names one of the `classes` of the tensor called `of`."""
     value = value if type(value) is int else _scalar(value)

@@ -13,6 +13,7 @@ class _InForce(threading.local):
         self.unzipped_bytes: float = 2**31
         self.states: float = 10**8
         self.arcs: float = 10**8
+        self.folded_arcs: float = 2 * 10**7
         self.duration: float = 1000
         self.ngram_order: float = 100
         self.candidates: float = 10**7
@@ -30,6 +31,7 @@ def size_limits(
     duration: float | None = None,
     ngram_order: float | None = None,
     candidates: float | None = None,
+    folded_arcs: float | None = None,
 ) -> Iterator[None]:
     """Change the sizes past which this thread's calls raise `InputError`. `math.inf` lifts one.
 
@@ -43,13 +45,19 @@ def size_limits(
         duration: the frames of a TDT duration or a big blank.
         ngram_order: of `estimate_ngram`.
         candidates: that a decoder has room for at one step, or in its trace of earlier steps.
+        folded_arcs: made by folding epsilons, each of which takes about 200 bytes meanwhile.
 
     >>> with lattice.size_limits(states=9):
     ...     lattice.Graph.from_arcs([(0, 9, 0)], final=0)  # doctest: +ELLIPSIS
     Traceback (most recent call last):
     lattice.InputError: the graph would have 10 states, but the limit is 9: ...
     """
-    given = {"unzipped_bytes": unzipped_bytes, "states": states, "arcs": arcs}
+    given = {
+        "unzipped_bytes": unzipped_bytes,
+        "states": states,
+        "arcs": arcs,
+        "folded_arcs": folded_arcs,
+    }
     given.update(duration=duration, ngram_order=ngram_order, candidates=candidates)
     changes = {
         name: number(value, name, least=0, finite=False)

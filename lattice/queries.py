@@ -117,12 +117,14 @@ def forward_scores(
     *,
     semiring: Semiring = LOG,
     validate: bool = True,
+    dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
     """Return alpha, [B, T + 1, S]: the total of the paths that reach each state in t steps.
 
     S is the most states of any graph, and padding is `-inf`. In `Leaky`, step t's leak is included.
     Epsilons count towards the arc or final weight that follows them. The arguments are those of
-    `total_score`. A backward pass through the result raises.
+    `total_score`. A backward pass through the result raises. These logs grow with t, so to compare
+    states, as `.softmax(2)` does, ask for `dtype=torch.float64`.
 
     >>> graph = lattice.Graph.from_arcs([(0, 0, 0), (0, 1, 1), (1, 1, 1)], final=1)
     >>> lattice.forward_scores(torch.zeros(1, 2, 2), graph).exp()
@@ -130,8 +132,8 @@ def forward_scores(
              [1., 1.],
              [1., 2.]]])
     """
-    query = _read(scores, graphs, lengths, semiring, validate)
-    return result_for(scores, alpha_beta.alphas(query, _structure(query).most_states))
+    query = _read(scores, graphs, lengths, semiring, validate, dtype)
+    return result_for(scores, alpha_beta.alphas(query, _structure(query).most_states), dtype)
 
 
 def backward_scores(
@@ -141,6 +143,7 @@ def backward_scores(
     *,
     semiring: Semiring = LOG,
     validate: bool = True,
+    dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
     """Return beta, [B, T + 1, S]: the total of the ways from each state, after t steps, to the end.
 
@@ -154,8 +157,8 @@ def backward_scores(
              [1., 1.],
              [0., 1.]]])
     """
-    query = _read(scores, graphs, lengths, semiring, validate)
-    return result_for(scores, alpha_beta.betas(query, _structure(query).most_states))
+    query = _read(scores, graphs, lengths, semiring, validate, dtype)
+    return result_for(scores, alpha_beta.betas(query, _structure(query).most_states), dtype)
 
 
 def arc_counts(

@@ -17,7 +17,7 @@ class Folding(NamedTuple):
     """How the routes of epsilons between two steps become one arc."""
 
     selective: "Selective | None" = None  # keeps the best route; None adds them all up
-    hubs: bool = True  # whether states may be added, to save arcs
+    every_state: bool = False  # whether paths may be anywhere, as for a leak or for beta
     taped: bool = False  # whether to record the sums, so that counts and draws can be unfolded
     means: bool = False  # whether an arc weighs its routes' mean log weight, as an entropy needs
 
@@ -80,8 +80,7 @@ class _Leaking(Semiring):
 
     @property
     def folding(self) -> Folding:
-        """A leak is defined on the user's states, so no hub may be added to them."""
-        return Folding(hubs=self.coefficient == 0)
+        return Folding(every_state=self.coefficient > 0)
 
     def parameters(self) -> list[float]:
         return [self.leak]

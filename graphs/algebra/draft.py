@@ -146,7 +146,7 @@ def _without_epsilons(draft: Draft) -> Draft:
             "the result would have learned weights, and epsilon arcs that form a cycle or carry "
             "output labels: detach the weights, or remove those arcs first"
         )
-    if len(epsilons.src) * len(draft.src) > limit_on("arcs"):
+    if len(epsilons.src) * len(draft.src) > min(limit_on("arcs"), limit_on("folded_arcs")):
         require_foldable(_count_runs(draft))
     result = real = draft.select(~is_epsilon)
     check = running_total(require_foldable)

@@ -29,6 +29,10 @@ from lattice.limits import limit_on, require_within
 _SMALL, _SMALL_GROWTH = 100_000, 4
 """A folding is small if it makes at most this many arcs, or multiplies the graph's size by this."""
 
+_FAINT = 50.0
+"""A leak takes from all states alike, but hubs only repeat what the others hold. So this much log
+weight moves from the arcs into a hub to those out of it, and next to nothing is left in the hub."""
+
 
 class Folded(NamedTuple):
     """A graph without epsilons and impossible arcs, and where its parts came from."""
@@ -38,6 +42,7 @@ class Folded(NamedTuple):
     arc_notes: Notes  # [A] on the routes that were joined to it
     start_notes: Notes  # [S]
     final_notes: Notes  # [S]
+    entries: Routes | None = None  # with hubs: from each of the graph's states to itself and them
 
 
 class _NotSmallError(Exception):
@@ -101,16 +106,19 @@ def fold_by_doubling(arcs: Arcs, how: Arithmetic, check: SizeCheck) -> Folded:
     return _joined(arcs, how, routes, finals, check)
 
 
-def fold_through_hubs(arcs: Arcs, how: Arithmetic) -> Folded:
+def fold_through_hubs(arcs: Arcs, how: Arithmetic, every_state: bool = False) -> Folded:
     """Return a graph with the same totals, whose states are those of `arcs` and then the hubs.
 
     Each of the former has the alpha and, if a path can be there between two steps, the final weight
     that `fold` gives it. No hub is final. An arc has a copy into its own state and each hub that
     this reaches, from each state and hub that reaches the arc without passing a hub.
+
+    With `every_state`, a path can be in any state, and hubs are `_FAINT`.
     """
     size, real = len(arcs.start), _real(arcs)
     src, dst = arcs.src[real], arcs.dst[real]
-    found = factor(arcs, how, np.bincount(dst, minlength=size) + (arcs.start > -np.inf))
+    is_entered = (arcs.start > -np.inf) | every_state
+    found = factor(arcs, how, np.bincount(dst, minlength=size) + is_entered)
     halves = _halves(found, how, src, size)
     if (count := _count_copies(halves, src, dst)) > _small_size(arcs):
         # Where most states reach most others, hubs can cost more arcs than they save.
@@ -118,6 +126,12 @@ def fold_through_hubs(arcs: Arcs, how: Arithmetic) -> Folded:
         if joined is not None:
             halves = _halves(joined, how, src, size)
     before, after, states = halves
+    if every_state:
+        lowered = np.full(states, -np.inf)
+        np.maximum.at(lowered, after.dst, after.weight + _FAINT)
+        lowered[:size] = 0
+        before = before._replace(weight=before.weight + lowered[before.src])
+        after = after._replace(weight=after.weight - lowered[after.dst])
     require_within("states", states, "folding the epsilons would make {} states")
     require_foldable(_count_copies(halves, src, dst))
 
@@ -136,6 +150,7 @@ def fold_through_hubs(arcs: Arcs, how: Arithmetic) -> Folded:
         arc_notes=how.times(before.notes[first], after.notes[second]),
         start_notes=start_notes,
         final_notes=final_notes,
+        entries=after,
     )
 
 
@@ -165,7 +180,11 @@ def _count_copies(halves: _Halves, src: IntArray, dst: IntArray) -> int:
 
 
 def _small_size(arcs: Arcs) -> float:
-    return min(max(_SMALL, _SMALL_GROWTH * (len(arcs.start) + len(arcs.src))), limit_on("arcs"))
+    return min(
+        max(_SMALL, _SMALL_GROWTH * (len(arcs.start) + len(arcs.src))),
+        limit_on("arcs"),
+        limit_on("folded_arcs"),
+    )
 
 
 def _real(arcs: Arcs) -> IntArray:

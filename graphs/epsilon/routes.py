@@ -125,8 +125,9 @@ class Routes(NamedTuple):
 
 
 def require_foldable(count: int) -> None:
-    """The `SizeCheck` of the limit on arcs."""
-    require_within("arcs", count, "folding the epsilons would make {} arcs")
+    """The `SizeCheck` of the limits on arcs."""
+    for limit in "arcs", "folded_arcs":
+        require_within(limit, count, "folding the epsilons would make {} arcs")
 
 
 def empty_routes(src: IntArray, dst: IntArray, how: Arithmetic) -> Routes:

@@ -9,6 +9,7 @@ import numpy as np
 
 from lattice._tensors import kept
 from lattice.graphs.core.arcs import EPSILON, Arcs, FloatArray, IntArray
+from lattice.graphs.core.occupancy import mean_occupancy
 from lattice.graphs.core.plain import PlainGraph
 from lattice.graphs.epsilon.detours import Epsilons
 from lattice.graphs.epsilon.folding import (
@@ -30,16 +31,24 @@ class StandIn(PlainGraph):
         unfolded: the graph with its epsilons.
         folded: how each part came about. Its `origin` is each arc's own in `unfolded`.
         how: what made the notes of `folded`, and can read them.
-        has_hubs: whether it came from `fold_through_hubs`, which keeps no state's beta.
     """
-
-    has_hubs = False
 
     def __init__(
         self, unfolded: Arcs, folded: Folded, how: Sum | Best | Tape, leak: FloatArray | None = None
     ) -> None:
-        super().__init__(folded.arcs, leak=leak)
-        self.unfolded, self.folded, self.how = unfolded, folded, how
+        super().__init__(folded.arcs)
+        self.unfolded, self.folded, self.how, self._own_leak = unfolded, folded, how, leak
+
+    def occupancy(self) -> FloatArray:
+        """Return the graph's leak, given or not, and what that brings to each hub."""
+        leak, entries = self._own_leak, self.folded.entries
+        if leak is None:
+            leak = kept(self.cache, "occupancy", lambda: mean_occupancy(self.arcs, entries))
+        if entries is None:
+            return leak
+        return np.asarray(
+            np.bincount(entries.dst, leak[entries.src] * np.exp(entries.weight)), float
+        )
 
     @functools.cached_property
     def epsilons(self) -> Epsilons:
@@ -87,18 +96,19 @@ def _fold(graph: PlainGraph, folding: Folding) -> PlainGraph:
             return Tape(graph.num_arcs) if folding.taped else Sum()
         return Best(graph.num_arcs, semiring) if is_small else BestWeight(semiring)
 
-    if folding.means or not folding.hubs:
-        usual = stand_in(graph, folding._replace(hubs=True, means=False))
+    if folding.means:
+        usual = stand_in(graph, folding._replace(means=False))
         assert isinstance(usual, StandIn)
-        if folding.means:
-            return PlainGraph(_mean_weights(usual.folded))
+        return PlainGraph(_mean_weights(usual.folded))
+    if (folded := fold_if_small(arcs, how := arithmetic(is_small=True))) is None:
         how = arithmetic(is_small=False)
-        return StandIn(arcs, fold(arcs, how), how, graph.leak) if usual.has_hubs else usual
-    if (folded := fold_if_small(arcs, how := arithmetic(is_small=True))) is not None:
-        return StandIn(arcs, folded, how, graph.leak)
-    large = StandIn(arcs, fold_through_hubs(arcs, how := arithmetic(is_small=False)), how)
-    large.has_hubs = True
-    return large
+        if (
+            folding.taped and folding.every_state
+        ):  # A leak into a hub would skip its epsilons' counts.
+            folded = fold(arcs, how)
+        else:
+            folded = fold_through_hubs(arcs, how, folding.every_state)
+    return StandIn(arcs, folded, how, graph.leak)
 
 
 def _mean_weights(folded: Folded) -> Arcs:

@@ -3,24 +3,28 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
 from lattice.errors import InputError
 from lattice.graphs.graph import Graph
 from lattice.graphs.io import openfst
-from lattice.graphs.io.charsets import TextDecoder
 from lattice.graphs.io.openfst import binary, text
 from lattice.graphs.io.openfst.fields import Line, is_index
 from lattice.graphs.io.openfst.fst import Fst, LabelMap, read_label_map, to_graph
-from lattice.graphs.io.openfst.reader import Reader
+from lattice.graphs.io.openfst.reader import Reader, narrow
 from lattice.graphs.io.streams import LineReader, open_lines, open_reader
-from lattice.graphs.io.textfiles import FilePath, decoder_for, naming, read_bytes, require_path
+from lattice.graphs.io.textfiles import (
+    FilePath,
+    as_text,
+    naming,
+    read_bytes,
+    read_encoding,
+    require_path,
+)
 
 _LONGEST_KEY = 4096
-_MEASURED_FROM = 1 << 18
-"""Gzipped text that reaches this many bytes is measured before the rest of it is kept."""
 
 _BINARY_MARK = b"\0B"
 _KEY = re.compile(rb"([^\x00-\x20]+)[ \t]?")
@@ -51,23 +55,21 @@ def read_ark(
         name = re.sub(r"^(?:\w{1,3},)*(?:ark|scp)(?:,\w{1,3})*:", "", name)
         _refuse_command(name)
         os.stat(name)  # A missing file is reported now, not at the first graph.
-    return _graphs(Path(name), read_label_map(label_map), decoder_for(name, encoding))
+    return _graphs(Path(name), read_label_map(label_map), read_encoding(encoding))
 
 
-def _graphs(path: Path, label_map: LabelMap, decoder: TextDecoder) -> Iterator[tuple[str, Graph]]:
+def _graphs(path: Path, label_map: LabelMap, encoding: str) -> Iterator[tuple[str, Graph]]:
     with naming(path), ExitStack() as files:
-        lines = open_lines(path, decoder, files)
+        lines = open_lines(path, encoding, files)
         reader = lines.reader
         if reader.peek(len(binary.MAGIC)) == binary.MAGIC:
             raise InputError("this is a single FST with no key: read it with read_fst")
         lines.skip_blanks()
         head = reader.peek(_LONGEST_KEY)
         is_script = _SCRIPT_LINE.match(head) and b"\0" not in head and binary.MAGIC not in head
-        entries = (
-            _script(lines, path.parent, decoder.for_binary()) if is_script else _archive(lines)
-        )
+        entries = _script(lines, path.parent, narrow(encoding)) if is_script else _archive(lines)
         for key, fst in entries:
-            with _at(f"key {key!r}"):
+            with naming(f"key {key!r}"):
                 graph = to_graph(fst, label_map)
             yield key, graph
 
@@ -82,8 +84,8 @@ def _archive(lines: LineReader) -> Iterator[tuple[str, Fst]]:
                 "the file is truncated or damaged"
             )
         reader.skip(match.end(), "a key")
-        key = lines.decoder.decode(match[1], first_line=None)
-        with _at(f"key {key[:80]!r}"):
+        key = as_text(match[1], lines.encoding, None)
+        with naming(f"key {key[:80]!r}"):
             fst = _entry(lines, is_key_spaced=match.end() > match.end(1))
             reader.refuse_past_limit()
         yield key, fst
@@ -98,7 +100,7 @@ def _entry(lines: LineReader, *, is_key_spaced: bool) -> Fst:
         reader.skip(len(_BINARY_MARK), "the binary mark")
     head = reader.peek(_LONGEST_KEY)
     if head.startswith(binary.MAGIC):
-        return binary.parse(reader, lines.decoder)
+        return binary.parse(reader, lines.encoding)
     if not re.match(rb"[ \t]*[\r\n]", head):
         raise InputError(f"byte {reader.at}: an FST should begin here, but {head[:20]!r} does")
     lines.read()
@@ -112,11 +114,9 @@ def _text_lines(lines: LineReader, is_key_spaced: bool) -> Iterator[Line]:
     Other blank lines are passed over. Kaldi puts a space after each key, which tells a key that is
     a number from a final state.
     """
-    has_gaps = is_measured = False
+    has_gaps = False
+    lines.reader.hold_paragraph()
     while True:
-        if not is_measured and lines.reader.place > _MEASURED_FROM:
-            lines.measure_paragraph()
-            is_measured = True
         if lines.skip_blanks():
             head = lines.reader.peek(_LONGEST_KEY)
             line = re.split(rb"[\r\n]", head, maxsplit=1)[0]
@@ -135,27 +135,29 @@ def _text_lines(lines: LineReader, is_key_spaced: bool) -> Iterator[Line]:
         if not (line := lines.read()):
             return
         # Only numbers are right here. Anything else is decoded just so that it can be named.
-        row = line.decode("ascii") if line.isascii() else lines.decoder.decode(line, lines.number)
+        row = (
+            line.decode("ascii") if line.isascii() else as_text(line, lines.encoding, lines.number)
+        )
         if fields := row.split():
             yield lines.number, fields
 
 
-def _script(lines: LineReader, folder: Path, decoder: TextDecoder) -> Iterator[tuple[str, Fst]]:
-    """`decoder` is for the files that the script names."""
+def _script(lines: LineReader, folder: Path, encoding: str) -> Iterator[tuple[str, Fst]]:
+    """`encoding` is for the files that the script names."""
     with ExitStack() as files:
         opened = None  # Neighbouring lines mostly name one archive.
         while data := lines.read():
-            if line := lines.decoder.decode(data, lines.number).strip():
-                with _at(f"line {lines.number}"):
+            if line := as_text(data, lines.encoding, lines.number).strip():
+                with naming(f"line {lines.number}"):
                     key, path, offset = _target(line, folder)
                     with naming(path):
                         if offset is None:
-                            fst = openfst.parse(read_bytes(path), decoder, acceptor=False)
+                            fst = openfst.parse(read_bytes(path), encoding, acceptor=False)
                         else:
                             if path != opened:
                                 files.close()
                                 opened, reader = path, open_reader(path, files)
-                            fst = _entry_at(reader, offset, decoder)
+                            fst = _entry_at(reader, offset, encoding)
                 yield key, fst
             lines.skip_blanks()
             lines.reader.drop()
@@ -174,10 +176,12 @@ def _target(line: str, folder: Path) -> tuple[str, Path, int | None]:
     raise InputError(f"{name[:200]!r} is not a file, from the working folder or from the script's")
 
 
-def _entry_at(reader: Reader, offset: int, decoder: TextDecoder) -> Fst:
+def _entry_at(reader: Reader, offset: int, encoding: str) -> Fst:
     reader.seek(offset)
-    with _at(f"counting lines from byte {offset}") if reader.peek(1).isspace() else nullcontext():
-        fst = _entry(LineReader(reader, decoder), is_key_spaced=True)
+    with (
+        naming(f"counting lines from byte {offset}") if reader.peek(1).isspace() else nullcontext()
+    ):
+        fst = _entry(LineReader(reader, encoding), is_key_spaced=True)
     reader.refuse_past_limit()
     return fst
 
@@ -188,11 +192,3 @@ def _refuse_command(name: str) -> None:
             f"{name[:200]!r} is a command, and lattice runs none: write its output to a file "
             "(gzipped files are read as they are)"
         )
-
-
-@contextmanager
-def _at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None

@@ -1,28 +1,23 @@
 """Files that are read a piece at a time, and may mix lines of text with binary data."""
 
 import codecs
-import re
+import gzip
 from contextlib import ExitStack
 from pathlib import Path
 
-import numpy as np
-
 from lattice.errors import InputError
-from lattice.graphs.io import gzipped
-from lattice.graphs.io.charsets import TextDecoder, byte_order_mark
-from lattice.graphs.io.openfst.reader import LONGEST_LINE, Reader
-from lattice.graphs.io.textfiles import refuse_other_packers
+from lattice.graphs.io.openfst.reader import LONGEST_LINE, Reader, narrow
+from lattice.graphs.io.textfiles import GZIP_MAGIC, as_text, encoding_of, refuse_other_packers
 
-_BLANK_LINE = re.compile(rb"\n[ \t]*[\r\n]|\r(?:[ \t]*\r|[ \t]+\n)")
 _HEAD = 16
 """The bytes that tell what kind of file this is."""
 
 
 class LineReader:
-    """Counts the lines of a reader. `decoder` makes text of them."""
+    """Counts the lines of a reader. They are text in `encoding`."""
 
-    def __init__(self, reader: Reader, decoder: TextDecoder) -> None:
-        self.reader, self.decoder, self.number = reader, decoder, 0
+    def __init__(self, reader: Reader, encoding: str) -> None:
+        self.reader, self.encoding, self.number = reader, encoding, 0
 
     def read(self) -> bytes:
         """Return the next line with its end; nothing after the last."""
@@ -47,42 +42,24 @@ class LineReader:
         self.number += ends
         return ends > 0
 
-    def measure_paragraph(self) -> None:
-        """Refuse gzipped text if the next blank line is too far, without keeping any of it."""
-        scout, before = self.reader.scout(), b"\n"
-        while scout is not None and (block := scout.block()):
-            if _has_blank_line(before + block):
-                return
-            self.reader.refuse_past_limit(scout.at - self.reader.at)
-            before = block[-_HEAD:]
-
 
 def open_reader(path: Path, files: ExitStack) -> Reader:
     """Return a reader of a file's bytes, unzipped if they are gzip. `files` will close it."""
-    file, is_file = files.enter_context(path.open("rb")), path.is_file()
+    file = files.enter_context(path.open("rb"))
     refuse_other_packers(head := file.peek(_HEAD))
-    if not head.startswith(gzipped.MAGIC):
-        return Reader(file, path.stat().st_size if is_file else None)
-    reopen = (lambda: open_reader(path, files)) if is_file else None
-    return Reader(gzipped.Unzipped(file), None, is_gzipped=True, reopen=reopen)
+    if head.startswith(GZIP_MAGIC):
+        return Reader(gzip.GzipFile(fileobj=file), None)
+    return Reader(file, path.stat().st_size if path.is_file() else None)
 
 
-def open_lines(path: Path, decoder: TextDecoder, files: ExitStack) -> LineReader:
+def open_lines(path: Path, encoding: str, files: ExitStack) -> LineReader:
     """Return the lines of a file, in an encoding whose spaces and line ends are ASCII's bytes.
 
     In UTF-16 and UTF-32 they are not, so such a file is read whole and turned into UTF-8.
     """
     reader = open_reader(path, files)
-    mark = byte_order_mark(reader.peek(_HEAD))
-    if decoder.is_wide or mark not in (b"", codecs.BOM_UTF8):
-        whole = Reader.of(decoder.decode(reader.rest()).encode())
-        return LineReader(whole, TextDecoder(str(path), "utf-8"))
-    reader.skip(len(mark), "the byte order mark")
-    return LineReader(reader, decoder)
-
-
-def _has_blank_line(text: bytes) -> bool:
-    # The pattern is slow, so it runs only where white space follows a line's end.
-    codes = np.frombuffer(text, np.uint8)
-    ends = codes[:-1] == ord("\n" if b"\n" in text[_HEAD:] else "\r")
-    return bool((ends & (codes[1:] <= ord(" "))).any()) and _BLANK_LINE.search(text) is not None
+    encoding = encoding_of(head := reader.peek(_HEAD), encoding)
+    if narrow(encoding) != encoding:
+        return LineReader(Reader.of(as_text(reader.rest(), encoding).encode()), "utf-8")
+    reader.skip(3 * head.startswith(codecs.BOM_UTF8), "the byte order mark")
+    return LineReader(reader, encoding)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from lattice._checks import flag
 from lattice.errors import InputError, warn
 from lattice.graphs.core.arcs import EPSILON, Arcs, IntArray
 from lattice.graphs.graph import Graph, builds_graph
@@ -12,8 +13,9 @@ from lattice.graphs.language.arpa_text import BEGIN, END, Arpa, parse
 from lattice.graphs.language.back_off import BackOff, build
 from lattice.graphs.language.text import canonical, canonical_labels
 from lattice.graphs.symbols import SymbolTable, as_table
+from lattice.limits import require_within
 
-_MOST_EXACT_ARCS = 2_000_000
+_MOST_EXACT_ARCS = 10_000_000
 
 
 @builds_graph
@@ -32,8 +34,8 @@ def read_arpa(
         exact: if true, every history has an arc for every word, and a sentence has one path, with
             the model's score. If false, a history has its own n-grams and an epsilon to back off,
             which a path may take even where the n-gram is listed: a sum then counts too much, and
-            a best path does wherever backing off scores higher. By default, true for up to two
-            million arcs, and else false with a warning.
+            a best path does wherever backing off scores higher. By default it is true, but a model
+            that needs over ten million arcs is refused.
         encoding: as in `read_text`.
 
     >>> import pathlib, tempfile
@@ -55,14 +57,15 @@ def read_arpa(
     label = np.array([labels.get(word, EPSILON) for word in arpa.words])
     arcs = _with_epsilons(build(_usable(arpa, label)), label, arpa.words.index(END))
     spelled_out = len(arcs.start) * len(labels)
-    if exact is None:
-        exact = spelled_out <= _MOST_EXACT_ARCS or len(arpa.orders) == 1
-        if not exact:
-            warn(
-                f"{path}: exact scores would take {spelled_out:,} arcs, so backing "
-                "off is an epsilon, and scores can be too high. Pass exact=False or True to choose"
-            )
-    arcs = _spelled_out(arcs) if exact else arcs
+    if exact is None and spelled_out > _MOST_EXACT_ARCS and len(arpa.orders) > 1:
+        raise InputError(
+            f"{path}: exact scores would take {spelled_out:,} arcs. To decode or to score, use "
+            "lattice.decode.LanguageModel, which is exact at any size. For a graph, pass "
+            "exact=True, or exact=False for a small one whose scores can be too high"
+        )
+    if exact is None or flag(exact, "exact"):
+        require_within("arcs", spelled_out, f"{path}: exact scores would take {{}} arcs")
+        arcs = _spelled_out(arcs)
     arcs.final[np.isnan(arcs.final)] = -np.inf
     return Graph(**arcs.select(arcs.weight > -np.inf)._asdict(), symbols=table)
 
@@ -70,7 +73,11 @@ def read_arpa(
 def _labels(words: list[str], table: SymbolTable) -> dict[str, int]:
     """Return the labels of those `words` that `table` has, each label at most once."""
     labels = {word: table[word] for word in words if word in table}
-    spare = canonical_labels({word: label for word, label in table.items() if word not in labels})
+    names: dict[int, str] = {}
+    for word, label in labels.items():
+        if names.setdefault(label, word) != word:
+            raise InputError(f"words has one label for the model's {names[label]!r} and {word!r}")
+    spare = canonical_labels({word: label for word, label in table.items() if label not in names})
     for word in words:
         if word not in labels and canonical(word) in spare:
             labels[word] = spare.pop(canonical(word))

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from lattice.errors import InputError, warn
 from lattice.graphs.core.arcs import FloatArray, IntArray
 from lattice.graphs.io.fields import Fields, WordIndex, mixed
-from lattice.graphs.io.textfiles import FilePath, decoder_for, naming, read_bytes
+from lattice.graphs.io.textfiles import FilePath, as_text, naming, read_bytes, read_encoding
 
 BEGIN, END = "<s>", "</s>"
 
@@ -24,6 +24,10 @@ _COUNT = re.compile(r"ngram(?P<order>[0-9]{1,9})=(?P<count>[0-9]{1,18})")
 _LARGEST_WEIGHT = 1e-3
 """Toolkits round some log-probabilities of 0 upwards."""
 _LARGEST_BACK_OFF = 1e300
+
+_UNKNOWN, _UNKNOWN_FIELD = b"<unk>", re.compile(rb"<unk>(?<=[ \t]<unk>)[ \t\n]")
+_UNLISTED_UNKNOWN = -100 * math.log(10)
+"""KenLM's weight for an `<unk>` that only longer n-grams list."""
 
 _IRSTLM_HEADER = re.compile(r"iARPA|qARPA(?: [0-9]+)*")
 _CONVERT = "convert it with `compile-lm --text=yes IN OUT`"
@@ -87,10 +91,10 @@ class _Section(NamedTuple):
 
 def parse(path: FilePath, encoding: str | None) -> Arpa:
     """Return the n-grams of an ARPA file, which may be gzipped."""
-    decoder = decoder_for(path, encoding)
+    encoding = read_encoding(encoding)
     with naming(path):
         _refuse_binary(data := read_bytes(path))
-        data = decoder.decode(data).encode(errors="surrogatepass")
+        data = as_text(data, encoding).encode(errors="surrogatepass")
         words, parts = _read_sections(_plain_lines(data))
         if END not in words:
             hint = f": write {END.upper()} and {BEGIN.upper()} in lower case" * ("</S>" in words)
@@ -166,6 +170,13 @@ def _read_sections(data: bytes) -> tuple[list[str], list[tuple[Listed, _Text]]]:
             raise InputError(
                 f"line {section.body.line()}: {len(listed.weight)} {order}-grams follow, "
                 f"but the header says {count}"
+            )
+        if order == 1 and _UNKNOWN not in numbers and _UNKNOWN_FIELD.search(data, section.body.end):
+            numbers[_UNKNOWN] = len(numbers)
+            listed = Listed(
+                np.append(listed.words, np.full((1, 1), numbers[_UNKNOWN], np.int32), 0),
+                np.append(listed.weight, _UNLISTED_UNKNOWN),
+                np.append(listed.back_off, 0.0),
             )
         parts.append((listed, section.body))
         if order == 1:

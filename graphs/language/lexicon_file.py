@@ -9,10 +9,11 @@ from lattice.graphs.graph import Symbols
 from lattice.graphs.io.textfiles import (
     LINE_END,
     FilePath,
-    decoder_for,
+    as_text,
     naming,
     numbered_fields,
     read_bytes,
+    read_encoding,
 )
 from lattice.graphs.language.lexicon import Choices, Lexicon
 from lattice.graphs.language.lexicon_numbers import NUMBER, NumberColumns
@@ -50,9 +51,9 @@ def read_lexicon(
     ...     read_lexicon(path)
     Lexicon(1 words, 2 pronunciations, 4 phones)
     """
-    decoder = decoder_for(path, encoding)
+    encoding = read_encoding(encoding)
     with naming(path):
-        text = decoder.decode(read_bytes(path))
+        text = as_text(read_bytes(path), encoding)
         lines = _with_phrases(_entries(_parted(numbered_fields(text))), text)
         _refuse_csv(lines)
         columns = NumberColumns(lines, probabilities)
@@ -91,11 +92,11 @@ def read_lexicon(
 
 
 def _doubt(path: FilePath, lexicon: Lexicon, pattern: str, advice: str) -> None:
-    """Warn of the first phone that matches `pattern`, as it may be meant as something else."""
+    """Refuse the first phone that matches `pattern`, as it may be meant as something else."""
     is_vouched_for = lexicon._table is not None
     phone = next(filter(re.compile(pattern).fullmatch, lexicon.phones), None)
     if phone and not is_vouched_for:
-        warn(f"{path}: {phone!r} was read as a phone: {advice}")
+        raise InputError(f"{path}: if {phone!r} is a phone, pass phones=. Otherwise, {advice}")
 
 
 def _parted(lines: Lines) -> Lines:

@@ -142,12 +142,15 @@ class LFMMIGraphs:
         """Return the graph for `best_path`, which reads pdfs and writes `lexicon.words`.
 
         `grammar` is a graph of those words; by default a loop in which all are equally likely.
-        The phone n-gram has no part in it.
+        A `Decoder` that has a language model uses that in the loop's place. The phone n-gram has no
+        part in it.
         """
         words = self.lexicon.words
         if grammar is None:
             arcs = [(0, 0, word, -math.log(len(words))) for word in range(len(words))]
-            grammar = Graph.from_arcs(arcs, final=0)
+            graph = self.decoding_graph(Graph.from_arcs(arcs, final=0))
+            graph._word_weight = -math.log(len(words))
+            return graph
         instance(grammar, Graph, "grammar")
         if grammar.symbols is not None:
             merged(words, grammar.symbols, ("lexicon.words", "grammar.symbols"))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lattice._tensors import moved, remembered
-from lattice.errors import warn
+from lattice.errors import InputError
 from lattice.graphs.core import values
 from lattice.graphs.core.arcs import ArcList, Arcs
 from lattice.graphs.core.plain import PlainGraph
@@ -149,9 +149,9 @@ class Chain(Structure):
 
     def check_columns(self, classes: int) -> None:
         if classes > self.most_labels:
-            warn(
-                f"scores has {classes} columns, but the Markov chain has {self.most_labels} states "
-                "and ignores the rest: if scores is [B, S, T], transpose it, and otherwise slice it"
+            raise InputError(
+                f"scores has {classes} columns, but the chain has {self.most_labels} states: "
+                "if scores is [B, S, T], transpose it, and otherwise slice it"
             )
 
     def listing(self, batch: Batch, weights: Any) -> Listing:

@@ -64,6 +64,7 @@ class Sweep(NamedTuple):
     precise: bool  # whether results need float64's precision, which float64 scores may not
     counts: bool  # whether to count each arc, for graphs whose labels go by arc
     classes: int  # C, even if the scores are `narrowed`
+    all_steps: int = 0  # T of the whole, if this is a checkpoint's piece
     narrowed: Narrowed | None = None
     direction: Direction | None = None  # given in `Expectation`, and in no other semiring
 

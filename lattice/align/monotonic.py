@@ -26,9 +26,8 @@ def maximum_path(value: Tensor, mask: Tensor, *, validate: bool = True) -> Tenso
     Args:
         value: [B, tokens, frames] log-likelihoods.
         mask: the same shape, of any type: ones for a sequence's tokens and frames, then zeros.
-        validate: whether to check the mask along its rectangle's four sides and along the path,
-            and to refuse a sequence without a path, such as one with more tokens than frames.
-            Without that, it is all 0. Checking synchronises a GPU.
+        validate: whether to check the mask, and to refuse a sequence without a path, such as one
+            with more tokens than frames. Without that, it is all 0. Checking synchronises a GPU.
 
     >>> value = torch.tensor([[[0.0, 0.0, -1.0], [-1.0, -1.0, 0.0]]])
     >>> maximum_path(value, torch.ones(1, 2, 3))
@@ -61,25 +60,18 @@ def maximum_path(value: Tensor, mask: Tensor, *, validate: bool = True) -> Tenso
 def _check_monotonic(
     token: Tensor, total: Tensor, mask: Tensor, is_token: Tensor, is_frame: Tensor
 ) -> Tensor:
-    """The mask is as large as the values, so most of it is not read.
-
-    Its first and last rows must be ones and then zeros, and alike; so must those columns. A hole
-    within them changes the result only if it lies on the path, whose frames take `token`.
-    """
-    sequence = torch.arange(len(mask), device=mask.device)
-    last_row = mask[sequence, is_token.sum(1) - 1].bool()
-    last_column = mask[sequence, :, is_frame.sum(1) - 1].bool()
-    on_path = mask.gather(1, token.clamp(min=0)[:, None])[:, 0].bool()
-    totals, column, row, *others = arrays_on_host(
-        total, is_token, is_frame, last_column, last_row, on_path
+    """A mask is the rectangle of its first row and column, if all rows and columns add up so."""
+    kind = torch.float64 if mask.dtype == torch.float64 else torch.float32
+    totals, column, row, by_token, by_frame = arrays_on_host(
+        total, is_token, is_frame, mask.sum(2, dtype=kind), mask.sum(1, dtype=kind)
     )
     heights, widths = column.sum(1), row.sum(1)
     is_wrong = [line[:, 1:] > line[:, :-1] for line in (column, row)]
-    is_wrong += [one != other for one, other in zip((column, row, row), others, strict=True)]
-    for at in np.flatnonzero(np.hstack(is_wrong).any(1))[:1]:
+    is_wrong += [by_token != column * widths[:, None], by_frame != row * heights[:, None]]
+    for at in np.flatnonzero(np.hstack(is_wrong).any(1) | (not heights.any()))[:1]:
         raise InputError(
             f"mask[{at}] must be a rectangle of ones that begins at the first token and the first "
-            "frame, with zeros elsewhere"
+            "frame, with zeros elsewhere. For a mask of 0 and -inf, pass `mask == 0`"
         )
     for at in np.flatnonzero(~np.isfinite(totals))[:1]:
         if heights[at] > widths[at]:

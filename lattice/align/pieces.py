@@ -56,7 +56,29 @@ def frames_by_pieces(
         found[found >= 0] += first_frame
         result[begins[begin.segment] : begins[kept.segment]] = found
         first_frame = max(first_frame, begin.frame, int(found.max()))
+    _search_skipped_again(recording, segments, begins, skip_penalty, result)
     return result
+
+
+def _search_skipped_again(
+    recording: Recording,
+    segments: Sequence[IntArray],
+    begins: IntArray,
+    skip_penalty: float,
+    result: IntArray,
+) -> None:
+    """An excerpt that was heard by chance cuts in the wrong place, and so may lose a segment.
+
+    So each run of skipped segments is searched with its neighbours, on all frames they may have.
+    """
+    is_skipped = np.pad(result[begins[:-1], 0] < 0, 1)
+    for begin, after in np.flatnonzero(np.diff(is_skipped)).reshape(-1, 2).tolist():
+        first, end = max(begin - 1, 0), min(after + 1, len(segments))
+        low, later = result[: begins[first]].max(initial=0), result[begins[end] :, 0]
+        part = recording.part(low, later[later >= 0].min(initial=len(recording.gap)))
+        found = token_frames(part, segments[first:end], skip_penalty)
+        if found is not None:
+            result[begins[first] : begins[end]] = np.where(found < 0, -1, found + low)
 
 
 def _find_anchors(

@@ -6,7 +6,13 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
-from lattice._checks import class_index, number, scores_tensor, shaped_integers
+from lattice._checks import (
+    class_index,
+    number,
+    refuse_probabilities,
+    scores_tensor,
+    shaped_integers,
+)
 from lattice._tensors import widened
 from lattice.align.ctc import TokenSpan
 from lattice.align.pieces import frames_by_pieces
@@ -35,7 +41,7 @@ def align_segments(
     either aligned whole or skipped. A span's `score` is its token's mean probability.
 
     Args:
-        log_probs: [T, C], of one recording.
+        log_probs: [T, C], of one recording. Logits give the same result.
         segments: the tokens of each sentence or line, in order.
         blank: the blank's class.
         gap_penalty: outside the segments, a frame scores the blank or, at this cost, its likeliest
@@ -54,6 +60,7 @@ def align_segments(
     if skip_penalty < math.inf:
         skip_penalty = min(skip_penalty, _LARGEST_PENALTY)
     rows = _read_segments(segments, scores.shape[1], blank)
+    refuse_probabilities(scores, "log_probs")
     best = widened(scores.amax(1))
     for frame in (~(best < math.inf)).nonzero()[:1, 0].tolist():
         raise InputError(f"log_probs[{frame}] has NaN or +inf, so it cannot be aligned")
@@ -65,7 +72,9 @@ def align_segments(
     frames = frames_by_pieces(Recording(scores, gap, blank), with_tokens, skip_penalty)
     if frames is None:
         raise _no_path(np.concatenate(with_tokens), len(scores), skip_penalty)
-    spans, results = iter(_spans(scores, np.concatenate(with_tokens), frames)), []
+    # Log-probabilities stay as they are, since a caller may have left out or added columns.
+    are_logits = len(best) > 0 and not -10 < best.max() < 0.01
+    spans, results = iter(_spans(scores, np.concatenate(with_tokens), frames, are_logits)), []
     for row in rows:
         own = [next(spans) for _ in row]
         results.append(None if own and own[0].start < 0 else own)
@@ -99,12 +108,18 @@ def _no_path(tokens: IntArray, frames: int, skip_penalty: float) -> InputError:
     return InputError("the segments cannot be aligned, because log_probs has -inf on every path")
 
 
-def _spans(log_probs: torch.Tensor, tokens: IntArray, frames: IntArray) -> list[TokenSpan]:
+def _spans(
+    log_probs: torch.Tensor, tokens: IntArray, frames: IntArray, are_logits: bool
+) -> list[TokenSpan]:
     """Return a span for each token, given its [U, 2] `frames`. A skipped one's is empty."""
     lengths = frames[:, 1] - frames[:, 0]
     owner = np.repeat(np.arange(len(tokens)), lengths)
     frame = np.arange(len(owner)) + (frames[:, 1] - lengths.cumsum())[owner]
     heard = log_probs[torch.from_numpy(frame), torch.from_numpy(tokens[owner])]
+    if are_logits:
+        pieces = log_probs.split(max(2**20 // log_probs.shape[1], 1))
+        masses = torch.cat([each.double().logsumexp(1) for each in pieces])
+        heard = heard - masses[torch.from_numpy(frame)]
     sums = np.bincount(owner, heard.double().exp().numpy(force=True), len(tokens))
     fields = tokens, frames[:, 0], frames[:, 1], sums / np.maximum(lengths, 1)
     return list(map(TokenSpan, *(each.tolist() for each in fields)))

@@ -1,7 +1,7 @@
 """pytorch-crf's module. `from lattice.compat.torchcrf import CRF` replaces its import."""
 
 import math
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -17,10 +17,13 @@ from lattice.engine.queries.best_path import viterbi
 from lattice.engine.queries.totals import totals
 from lattice.engine.validation import on_host
 from lattice.errors import InputError
-from lattice.graphs.markov import chain_unchecked, places_on_chain
+from lattice.graphs.batch import GraphBatch
+from lattice.graphs.markov import chain_unchecked, markov_chain, places_on_chain
 from lattice.semirings import LOG, TROPICAL, Semiring
 
 __all__ = ["CRF"]
+
+_PARAMETERS = "transitions", "start_transitions", "end_transitions"
 
 
 class CRF(nn.Module):
@@ -28,7 +31,7 @@ class CRF(nn.Module):
 
     Emissions are [T, B, num_tags], or [B, T, num_tags] if `batch_first`. Tags and masks have their
     first two axes. A sequence's mask is one or more ones, and then zeros. Where it is 0, emissions
-    and tags may hold anything, such as -100. A parameter of `-inf` forbids its start, end or move.
+    and tags may hold anything, such as -100.
 
     Attributes:
         start_transitions: [num_tags], the score of each first tag.
@@ -55,6 +58,42 @@ class CRF(nn.Module):
         for parameter in self.start_transitions, self.end_transitions, self.transitions:
             nn.init.uniform_(parameter, -0.1, 0.1)
 
+    def forbid(self, transitions: Any = None, *, start: Any = None, end: Any = None) -> None:
+        """Rule out moves, first tags and last tags, given masks shaped like the parameters.
+
+        They replace any earlier masks, and are no part of the `state_dict`. A parameter of `-inf`
+        forbids too, but weight decay turns that into NaN.
+        """
+        for (name, parameter), mask in zip(self._named(), (transitions, start, end), strict=True):
+            given = None if mask is None else torch.as_tensor(mask, device=parameter.device).clone()
+            if given is not None and (given.dtype, given.shape) != (torch.bool, parameter.shape):
+                raise InputError(
+                    f"the mask of {name} must be booleans of shape {list(parameter.shape)}"
+                )
+            self.register_buffer(f"forbidden_{name}", given, persistent=False)
+
+    def chain(self) -> GraphBatch:
+        """Return the CRF's `markov_chain`, for other queries such as `lattice.posteriors`."""
+        return markov_chain(*self._weights())
+
+    def _named(self) -> list[tuple[str, Tensor]]:
+        return [(name, getattr(self, name)) for name in _PARAMETERS]
+
+    def _weights(self) -> list[Tensor]:
+        return [
+            each
+            if (mask := getattr(self, f"forbidden_{name}", None)) is None
+            else each.masked_fill(mask, -math.inf)
+            for name, each in self._named()
+        ]
+
+    def _refuse_nan(self) -> None:
+        for name, each in zip(_PARAMETERS, self._weights(), strict=True):
+            if each.isnan().any():
+                raise InputError(
+                    f"the CRF's {name} has NaN. If weight decay made that of -inf, use `forbid`"
+                )
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}(num_tags={self.num_tags})"
 
@@ -75,7 +114,10 @@ class CRF(nn.Module):
         terms = torch.cat([weights.view(-1), query.scores.gather(2, tags).view(-1)])
         own, total = rows_at(terms, places.view(-1)).view(places.shape).sum(1), totals(query)[0]
         likelihood = own - total
-        if not (own.is_cpu and is_eager(own) and math.isfinite(sum(own.tolist()))):
+        may_read = own.is_cpu and is_eager(own)
+        if not (may_read and math.isfinite(sum(likelihood.tolist()))):
+            if may_read:
+                self._refuse_nan()
             likelihood = torch.where((own == -math.inf) & ~total.isnan(), -math.inf, likelihood)
 
         likelihood = likelihood if reduction == "none" else likelihood.sum()
@@ -87,11 +129,14 @@ class CRF(nn.Module):
         return result_for(scores, likelihood, dtype)
 
     def decode(self, emissions: Tensor, mask: Tensor | None = None) -> list[list[int]]:
-        """Return each sequence's likeliest tags. They are -1 if no tags are possible, or on NaN."""
+        """Return each sequence's likeliest tags: -1 if none are possible, or on NaN emissions."""
         with torch.no_grad():
             query, _ = self._query(self._scores(emissions), emissions, mask, None, TROPICAL)
             rows = zip(viterbi(query).labels.tolist(), query.call.lengths.tolist(), strict=True)
-        return [tags[:length] for tags, length in rows]
+        paths = [tags[:length] for tags, length in rows]
+        if any(path[0] < 0 for path in paths):
+            self._refuse_nan()
+        return paths
 
     def _query(
         self,
@@ -105,7 +150,7 @@ class CRF(nn.Module):
         if mask is not None:
             mask = self._by_sequence(mask, "mask", emissions)
         tagging = _read_tagging(x.detach(), mask, tags, self.batch_first)
-        moves, start, end = self.transitions, self.start_transitions, self.end_transitions
+        moves, start, end = self._weights()
         if (shapes := (*moves.shape, *start.shape, *end.shape)) != (self.num_tags,) * 4:
             raise InputError(f"the CRF's parameters have sizes {shapes} for {self.num_tags} tags")
         chain = chain_unchecked(moves, start, end)

@@ -14,10 +14,17 @@ from lattice.decode.language_model import LanguageModel, as_language_model
 from lattice.decode.scoring import WordScorer, check_words
 from lattice.decode.search_graph import collapsing
 from lattice.decode.spellings import Spellings, by_letters, by_lexicon, words_of
-from lattice.decode.tokens import UNSPACED, Pieces, is_unspaced_script, read_tokens, warn_if_tokens
+from lattice.decode.tokens import (
+    UNSPACED,
+    Pieces,
+    doubt_blank,
+    doubt_words,
+    is_unspaced_script,
+    read_tokens,
+)
 from lattice.decode.tree import build_tree, code_points
 from lattice.decode.vocabulary import Vocabulary
-from lattice.errors import InputError, warn
+from lattice.errors import InputError
 from lattice.graphs.io.textfiles import FilePath
 from lattice.graphs.language.lexicon import Lexicon
 from lattice.graphs.language.lexicon_file import read_lexicon
@@ -64,7 +71,7 @@ def ctc_decoder(
     ('a', 'ab')
     """
     decoder = Decoder.__new__(Decoder)
-    set_up_for_ctc(
+    doubts = set_up_for_ctc(
         decoder,
         tokens=tokens,
         lm=lm,
@@ -78,11 +85,16 @@ def ctc_decoder(
         max_active=max_active,
         hotword_weight=hotword_weight,
     )
+    if doubts:
+        raise InputError(doubts[0])
     return decoder
 
 
-def set_up_for_ctc(decoder: Decoder, **given: Any) -> None:
-    """Its graph writes tokens, and a tree of spellings makes words of them as they come."""
+def set_up_for_ctc(decoder: Decoder, **given: Any) -> list[str]:
+    """Its graph writes tokens, and a tree of spellings makes words of them as they come.
+
+    Returns why the arguments cannot be meant so. A stored decoder loads all the same.
+    """
     decoder._set_limits(given["beam"], given["max_active"], given["hotword_weight"])
     unknown_score = number(given["unknown_score"], "unknown_score", finite=False)
     if unknown_score == np.inf:
@@ -93,18 +105,19 @@ def set_up_for_ctc(decoder: Decoder, **given: Any) -> None:
         raise InputError(f"word_delimiter is {delimiter!r}, but must be a token or None")
     lexicon, lm = _read_lexicon(given["lexicon"]), as_language_model(given["lm"])
 
+    doubts = [*doubt_blank(tokens, blank)]
     if isinstance(lexicon, Lexicon):
         found = by_lexicon(tokens, blank, delimiter, lexicon)
     else:
         pieces = Pieces.of(tokens, blank, delimiter)
-        warn_if_tokens(words_of(lm), tokens, delimiter)
+        doubts += doubt_words(words_of(lm), tokens, delimiter)
         found = by_letters(pieces, lexicon or words_of(lm), "lexicon" if lexicon else "lm")
     if lm is not None and lexicon is not None:
         check_words(found.words, lm, "lexicon")
     is_unspaced = not found.is_marked and (delimiter is None or lexicon is not None)
     if not found.is_marked and not is_unspaced:
-        warn(
-            f"word_delimiter is {delimiter!r}, which is not among the tokens, so all text is "
+        doubts.append(
+            f"word_delimiter is {delimiter!r}, which is not among the tokens, so all text would be "
             "one word: name the token between words, or pass None if there is none"
         )
     weights = weights._replace(unknown_is_rare=True)
@@ -124,6 +137,7 @@ def set_up_for_ctc(decoder: Decoder, **given: Any) -> None:
     decoder._set_words(graph, vocabulary, weights)
     decoder._arguments |= {"tokens": tokens, "lm": lm, "lexicon": lexicon, "blank": blank}
     decoder._arguments |= {"word_delimiter": delimiter, "unknown_score": unknown_score}
+    return doubts
 
 
 _CTCDecoder = Decoder  # The name that format 1 has for what `ctc_decoder` returns.

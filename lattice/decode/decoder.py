@@ -29,7 +29,7 @@ from lattice.engine.backends import searcher
 from lattice.engine.validation import require_lengths
 from lattice.errors import InputError, warn
 from lattice.graphs.core.arcs import EPSILON, LARGEST_INDEX, Arcs
-from lattice.graphs.graph import Graph
+from lattice.graphs.graph import Graph, word_weight_of
 from lattice.graphs.io.textfiles import FilePath
 from lattice.kernels.interface.search import NONE, Array, Problem, SearchGraph, Spelling
 from lattice.limits import limit_on, size_limits
@@ -97,6 +97,8 @@ class Decoder:
         lm = as_language_model(lm)
         arcs = Arcs(*(getattr(graph, name).numpy(force=True) for name in Arcs._fields))
         outputs, vocabulary = _words_of(graph, lm, weights)
+        if lm is not None:
+            arcs = arcs._replace(weight=arcs.weight - word_weight_of(graph) * (outputs >= 0))
         self._set_words(
             arrange(arcs, outputs, silence, None if lm else weights.word_score), vocabulary, weights
         )
@@ -152,17 +154,17 @@ class Decoder:
         """Return for each sequence an acceptor of the words that came within `beam` of the best.
 
         It has no cycles or epsilons. A hypothesis has one path, whose weights add up to its score.
-        `beam` is the search's by default, and at most that. Where a lattice would be vast, it gets
-        a narrower one, which a warning names.
+        `beam` is at most the search's. One that would make a vast lattice is refused. By default,
+        each lattice has the widest that does not, and a warning says if that is narrower.
         """
         wanted = min(self._arguments["beam"], math.inf if beam is None else _read_beam(beam))
         finish = functools.partial(Decoding.lattice, beam=wanted)
         found = self._search(scores, lengths, hotwords, None, finish)
         if narrowed := [each.beam for each in found if each.beam < wanted]:
-            warn(
-                f"at a beam of {wanted:g}, {len(narrowed)} of the lattices would be vast, and have "
-                f"a narrower one, down to {min(narrowed):.2g}: pass `lattices` a smaller beam"
-            )
+            vast = f"at a beam of {wanted:g}, {len(narrowed)} of the lattices would be vast"
+            if beam is not None:
+                raise InputError(f"{vast}: pass beam={min(narrowed):.2g}, or none")
+            warn(f"{vast}, so they have a narrower one, down to {min(narrowed):.2g}")
         return [each.graph for each in found]
 
     def stream(self, hotwords: GivenHotwords = ()) -> Stream:

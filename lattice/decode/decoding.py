@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from lattice._checks import scores_tensor
+from lattice._checks import refuse_probabilities, scores_tensor
 from lattice.decode.hypothesis import Hypothesis, hypothesis
 from lattice.decode.nbest import best_ways
-from lattice.decode.reading import Event, read
+from lattice.decode.reading import Bookmark, Event, read
 from lattice.decode.vocabulary import Vocabulary
 from lattice.decode.word_lattice import WordLattice, empty_lattice, word_lattice
 from lattice.engine.backends import searcher
-from lattice.errors import InputError, warn
+from lattice.errors import InputError
 from lattice.graphs.core.arcs import FloatArray
 from lattice.kernels.interface.search import Array, Problem
 from lattice.limits import require_within
@@ -56,6 +56,8 @@ def in_blocks(scores: torch.Tensor, place: str) -> Iterator[FloatArray]:
     rows = max(_SCORES_AT_ONCE // scores.shape[1], 1)
     for begin in range(0, len(scores), rows):
         block = scores[begin : begin + rows].double().contiguous().numpy(force=True)
+        if begin == 0 and block[0, 0] >= 0:
+            refuse_probabilities(scores, place.partition("[")[0])
         if not block.max() < math.inf:
             step, column = np.argwhere(~(block < math.inf))[0]
             value = "NaN" if math.isnan(block[step, column]) else "+inf"
@@ -76,9 +78,6 @@ class Decoding:
         self.is_finished = self._is_final = False
 
     def advance(self, block: FloatArray, is_stopped: Callable[[], bool] = bool) -> None:
-        is_first = self.search.steps == 0 and self._vocabulary.blank is not None
-        if is_first and block[0, 0] > 0 and block[0].min() > 0 and abs(block[0].sum() - 1) < 0.01:
-            warn("the scores look like probabilities, but must be their logs")
         self.search.advance(block, is_stopped)
 
     def _finish(self) -> float | None:
@@ -102,8 +101,8 @@ class Decoding:
         return [self._hypothesis(np.array(way, np.int32), score - deficit) for deficit, way in ways]
 
     def _hypothesis(self, way: Array, score: float) -> Hypothesis:
-        reading = read(self.search.events_on(way).tolist(), self._vocabulary)
-        return hypothesis((reading.passage,), score, self._is_final, self._vocabulary.blank)
+        passage, _ = read(self.search.events_on(way).tolist(), self._vocabulary, Bookmark())
+        return hypothesis((passage,), score, self._is_final, self._vocabulary.blank)
 
     def lattice(self, beam: float) -> WordLattice:
         if (score := self._finish()) is None:

@@ -1,6 +1,7 @@
 """Words and phrases that earn a bonus, as the search takes them."""
 
 import collections
+import itertools
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import cast
@@ -88,11 +89,11 @@ def compile_hotwords(bonuses: dict[str, float], vocabulary: Vocabulary) -> Hotwo
         elif numbers:
             phrases[numbers] = bonus
     if refused:
-        recased = (change(refused[0]) for change in (str.upper, str.lower))
-        fitting = [text for text in recased if None not in map(find, _split(text, vocabulary))]
         cause = "the tokens cannot spell" if vocabulary.pieces else "the graph cannot write"
-        hint = f", though {fitting[0]!r} would do: mind the letter case" if fitting else ""
-        warn(f"{cause} the hotword {refused[0]!r}{hint}; left out: {len(refused)}")
+        for text, change in itertools.product(refused, (str.upper, str.lower)):
+            if None not in map(find, _split(change(text), vocabulary)):
+                raise InputError(f"{cause} the hotword {text!r}, but {change(text)!r} would do")
+        warn(f"{cause} the hotword {refused[0]!r}; left out: {len(refused)}")
     return _compiled(phrases, spellings, other_words, vocabulary) if phrases else NO_HOTWORDS
 
 

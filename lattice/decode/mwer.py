@@ -6,13 +6,20 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
-from lattice._checks import Integers, instance, length_vector, read_reduction, scores_tensor
+from lattice._checks import (
+    Integers,
+    instance,
+    length_vector,
+    read_reduction,
+    refuse_probabilities,
+    scores_tensor,
+)
 from lattice._tensors import columns_at, rows_at, tensor_on, widened
 from lattice.decode.hypothesis import Hypothesis
 from lattice.decode.tokens import is_unspaced_script
 from lattice.decode.wer import read_words, word_errors
 from lattice.engine.validation import require_lengths
-from lattice.errors import InputError, warn
+from lattice.errors import InputError
 from lattice.graphs import topologies
 from lattice.kernels.interface.jobs import Reduction
 from lattice.queries import total_score
@@ -48,11 +55,14 @@ def mwer_loss(
     size, steps, classes = scores.shape
     lengths = length_vector([steps] * size if lengths is None else lengths, "lengths", size).cpu()
     require_lengths(lengths.numpy(), "lengths", steps, f"log_probs has {steps} steps")
+    refuse_probabilities(
+        scores[0, : int(lengths[0])] if size else scores.flatten(0, 1), "log_probs"
+    )
     _require_batch(hypotheses, "hypotheses", size)
     _require_batch(references, "references", size)
     truths = [read_words(each, f"references[{at}]") for at, each in enumerate(references)]
     columns = [_columns(own, f"hypotheses[{at}]", classes) for at, own in enumerate(hypotheses)]
-    _warn_if_unlike([own[0].words if own else [] for own in hypotheses], truths)
+    _refuse_unlike([own[0].words if own else [] for own in hypotheses], truths)
 
     # Each hypothesis gets a copy of its sequence's scores, but only of the columns that it uses.
     owners = [at for at, own in enumerate(hypotheses) for _ in own]
@@ -87,15 +97,17 @@ def mwer_loss(
     return Reduction(reduction, False, None, used.dtype).loss(gains)
 
 
-def _warn_if_unlike(best: list[list[str]], truths: list[list[str]]) -> None:
-    """Name references that are written so that no hypothesis could match them."""
+def _refuse_unlike(best: list[list[str]], truths: list[list[str]]) -> None:
+    """Refuse references that are written so that no hypothesis could match them."""
     found, wanted = ({word for words in each for word in words} for each in (best, truths))
-    recased = {word.lower() for word in found} & {word.lower() for word in wanted}
-    if len(recased) > 2 * len(found & wanted):
-        warn(f"references and hypotheses differ in letter case, as in {min(recased)!r}")
-    is_uncut = all(len(truth) == 1 and is_unspaced_script(truth[0]) for truth in truths)
+    recased = {word.lower() for word in found - wanted} & {word.lower() for word in wanted - found}
+    if len(recased) > 1 and " ".join(found).isupper() != " ".join(wanted).isupper():
+        raise InputError(f"references and hypotheses differ in letter case, as in {min(recased)!r}")
+    is_uncut = all(len(each) == 1 and is_unspaced_script(each[0][2:]) for each in truths)
     if is_uncut and all(len(words) > 2 for words in best) and truths:
-        warn(f"the reference {truths[0][0]!r} is one word: cut it into words as the decoder does")
+        raise InputError(
+            f"the reference {truths[0][0]!r} is one word: cut it into words as the decoder does"
+        )
 
 
 def _require_batch(value: object, name: str, size: int) -> None:

@@ -1,7 +1,9 @@
 """From the events on one way through the trace to its words, with their steps and confidences."""
 
+import copy
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from lattice.decode.hypothesis import Passage
@@ -28,20 +30,17 @@ class Event(NamedTuple):
     deficit: float
 
 
-class Reading(NamedTuple):
-    passage: Passage
-    firsts: list[int]  # for each word, the index of its first event
-
-
+@dataclass(slots=True)
 class _Word:
     """A word that is being read."""
 
-    __slots__ = "begin", "end", "first", "heard", "margin", "number", "sounded", "text"
-
-    def __init__(self, first: int, begin: int, number: int, text: str, margin: float) -> None:
-        self.first, self.begin, self.end = first, begin, begin
-        self.number, self.text = number, text  # The number is NONE until the spelling ends.
-        self.margin, self.sounded, self.heard = margin, 0, 0.0
+    begin: int
+    end: int
+    number: int  # NONE until the spelling ends
+    text: str
+    margin: float
+    sounded: int = 0
+    heard: float = 0.0
 
     def confidence(self) -> float:
         """Return the mean probability of its labels, lowered by how close its closest rival is."""
@@ -49,11 +48,25 @@ class _Word:
         return mean * math.sqrt(0.5 + 0.5 * math.tanh(0.5 * self.margin / _MARGIN_SCALE))
 
 
-def read(events: Iterable[Event], vocabulary: Vocabulary) -> Reading:
-    """Return the words of a way, from what `Search.events_on` returns.
+class Bookmark(NamedTuple):
+    """How far the events of a way have been read. Later ones still change its latest word."""
 
-    An event tells how the word before it ended. So the last only does that, and what the first
-    tells of earlier words is lost. Scores that say "ab|c" leave five events:
+    word: _Word | None = None
+    is_spelling: bool = False
+    met_at: int = -1
+    rival_end: int = 0
+    gap_margin: float = math.inf
+
+
+def read(
+    events: Iterable[Event], vocabulary: Vocabulary, mark: Bookmark, is_whole: bool = True
+) -> tuple[Passage, Bookmark]:
+    """Return the words of a way from `mark` on, given what `Search.events_on` returns.
+
+    Unless the events reach the way's end, the last word is left to the new bookmark.
+
+    An event tells how the word before it ended. So the last only does that. Scores that say
+    "ab|c" leave five events:
 
     | `output` | a | b | the delimiter | c | NONE |
     |---|---|---|---|---|---|
@@ -61,10 +74,10 @@ def read(events: Iterable[Event], vocabulary: Vocabulary) -> Reading:
     | `end` is that of | nothing | a | b | b | c |
     """
     pieces, ends_word, labels = vocabulary.pieces, vocabulary.ends_word, vocabulary.labels
-    found: list[_Word] = []
-    word, outputs, is_spelling = _Word(0, 0, NONE, "", math.inf), [], False
-    met_at, rival_end, gap_margin = -1, 0, math.inf
-    for at, (_, _, output, number, step, end, sounded, heard, _, margin) in enumerate(events):
+    (_, is_spelling, met_at, rival_end, gap_margin), outputs = mark, []
+    found = [] if mark.word is None else [copy.copy(mark.word)]
+    word = found[0] if found else _Word(0, 0, NONE, "", math.inf)
+    for _, _, output, number, step, end, sounded, heard, _, margin in events:
         # The event's end is the winner's, if nothing has been said since this way lost to it.
         word.end = rival_end if end <= met_at else end
         word.sounded += sounded
@@ -78,7 +91,7 @@ def read(events: Iterable[Event], vocabulary: Vocabulary) -> Reading:
         if output != NONE:
             outputs.append(labels[output])
         if output != NONE and not is_spelling and (piece or not pieces):
-            word = _Word(at, step, NONE if pieces else number, piece, min(margin, gap_margin))
+            word = _Word(step, step, NONE if pieces else number, piece, min(margin, gap_margin))
             found.append(word)
             is_spelling, gap_margin = bool(pieces), math.inf
             continue
@@ -87,8 +100,9 @@ def read(events: Iterable[Event], vocabulary: Vocabulary) -> Reading:
             word.margin = margin
         if not is_spelling:  # Doubt about a delimiter is doubt about the words on both sides.
             gap_margin = min(gap_margin, margin)
-    if found and word.number == NONE and vocabulary.spelling.letter_weight == -math.inf:
-        del found[-1]  # These letters are no word yet.
+    mark = Bookmark(word if found else None, is_spelling, met_at, rival_end, gap_margin)
+    if not is_whole or (word.number == NONE and vocabulary.spelling.letter_weight == -math.inf):
+        del found[-1:]  # These letters are no word yet.
     words = [
         vocabulary.words[each.number] if each.number >= 0 else as_text(each.text) for each in found
     ]
@@ -99,4 +113,4 @@ def read(events: Iterable[Event], vocabulary: Vocabulary) -> Reading:
         spans=[(each.begin, max(each.begin, each.end)) for each in found],
         confidences=[each.confidence() for each in found],
     )
-    return Reading(passage, [each.first for each in found])
+    return passage, mark

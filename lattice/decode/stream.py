@@ -8,14 +8,14 @@ import torch
 from lattice._checks import whole
 from lattice.decode.decoding import STREAM_NBEST, Decoding, Setup, in_blocks
 from lattice.decode.hypothesis import Hypothesis, Passage, hypothesis
-from lattice.decode.reading import Event, read
+from lattice.decode.reading import Bookmark, Event, read
 from lattice.errors import InputError
-from lattice.kernels.interface.search import NONE
+from lattice.kernels.interface.search import MEETING, NONE
 
-_PASSAGE = 8
-"""Words. When the best way has twice as many new ones, the earlier are not read again."""
-_MOST_MERGED = 1024
-"""Words. Older passages are joined up to this size, so that there are few."""
+_PASSAGE = 24
+"""Events. When the best way has twice as many new ones, the earlier are not read again."""
+_MOST_MERGED = 4096
+"""Labels. Older passages are joined up to this size, so that there are few."""
 _NOW = Event(NONE, NONE, NONE, NONE, 0, 0, 0, 0.0, 0, math.inf)
 """Stands for the sequence's end, so that the word that is being said is read too."""
 
@@ -35,7 +35,7 @@ class Stream:
     _decoding: Decoding
     _setup: Setup
     _passages: list[Passage]  # of the best way when it was last read
-    _anchors: list[tuple[int, int]]  # the step and serial of the event that follows each
+    _anchors: list[tuple[int, int, Bookmark]]  # after each: the next event's step and serial
 
     def feed(self, chunk: torch.Tensor) -> Hypothesis:
         """Take [T, C] more scores, and return the best hypothesis so far.
@@ -60,23 +60,24 @@ class Stream:
         search, vocabulary = self._decoding.search, self._setup.vocabulary
         if (best := search.best) is None:
             return hypothesis((), -math.inf, False, vocabulary.blank)
-        while self._anchors and not search.passes(*self._anchors[-1]):
+        while self._anchors and not search.passes(*self._anchors[-1][:2]):
             del self._anchors[-1], self._passages[-1]
-        way = search.best_way(*self._anchors[-1] if self._anchors else ())
+        *anchor, mark = self._anchors[-1] if self._anchors else (Bookmark(),)
         so_far = {name: best[name].item() for name in ("end", "sounded", "heard")}
-        events = [*search.events_on(way).tolist(), _NOW._replace(**so_far)]
-        latest, firsts = read(events, vocabulary)
-        if len(firsts) >= 2 * _PASSAGE:
-            cut = firsts[-_PASSAGE]
-            self._settle(_before(latest, len(firsts) - _PASSAGE, cut), Event._make(events[cut]))
-            latest = read(events[cut:], vocabulary).passage
+        events = [*search.events_on(search.best_way(*anchor)).tolist(), _NOW._replace(**so_far)]
+        cut = len(events) - _PASSAGE
+        if cut >= _PASSAGE and (following := Event._make(events[cut])).output != MEETING:
+            passage, mark = read(events[:cut], vocabulary, mark, is_whole=False)
+            self._settle(passage, (following.step, following.serial, mark))
+            del events[:cut]
+        latest, _ = read(events, vocabulary, mark)
         return hypothesis((*self._passages, latest), float(best["score"]), False, vocabulary.blank)
 
-    def _settle(self, passage: Passage, following: Event) -> None:
+    def _settle(self, passage: Passage, anchor: tuple[int, int, Bookmark]) -> None:
         self._passages.append(passage)
-        self._anchors.append((following.step, following.serial))
+        self._anchors.append(anchor)
         # The last passage stays short, as it is the likeliest to be read again.
-        if len(self._passages) > 2 and len(self._passages[-3].words) < _MOST_MERGED:
+        if len(self._passages) > 2 and len(self._passages[-3].output_labels) < _MOST_MERGED:
             first, second = self._passages[-3:-1]
             self._passages[-3:-1] = [_joined(first, second)]
             del self._anchors[-3]
@@ -94,16 +95,9 @@ def open_stream(setup: Setup) -> Stream:
 
 def _joined(first: Passage, second: Passage) -> Passage:
     return Passage(
-        text=f"{first.text} {second.text}",
+        text=" ".join([each.text for each in (first, second) if each.words]),
         words=first.words + second.words,
         output_labels=first.output_labels + second.output_labels,
         spans=first.spans + second.spans,
         confidences=first.confidences + second.confidences,
     )
-
-
-def _before(passage: Passage, count: int, outputs: int) -> Passage:
-    """Return the first `count` words, which the first so many `outputs` wrote."""
-    words, labels = passage.words[:count], passage.output_labels[:outputs]
-    spans, confidences = passage.spans[:count], passage.confidences[:count]
-    return Passage(" ".join(words), words, labels, spans, confidences)

@@ -3,11 +3,11 @@
 import functools
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from lattice._checks import whole
-from lattice.errors import InputError, warn
+from lattice.errors import InputError
 
 _SPECIAL = re.compile(r"<.+>|\[.+\]|")
 """Tokens such as `<pad>` and `[UNK]`, which spell nothing."""
@@ -39,12 +39,15 @@ def read_tokens(tokens: object, blank: object) -> tuple[list[str], int]:
     column = whole(blank, "blank", least=-len(listed), most=len(listed))
     listed += [""] * (column == len(listed))
     column %= len(listed)
-    if not is_special(listed[column]) and (likely := [b for b in _BLANKS if b in listed]):
-        warn(
-            f"blank is {blank}, which is the token {listed[column]!r}: "
-            f"if {likely[0]!r} is the blank, pass blank={listed.index(likely[0])}"
-        )
     return listed, column
+
+
+def doubt_blank(tokens: list[str], blank: int) -> Iterator[str]:
+    if not is_special(tokens[blank]) and (likely := [b for b in _BLANKS if b in tokens]):
+        yield (
+            f"blank is {blank}, which is the token {tokens[blank]!r}: if {likely[0]!r} is the "
+            f"blank, pass blank={tokens.index(likely[0])}, and otherwise rename the blank '<blank>'"
+        )
 
 
 def is_special(token: str) -> bool:
@@ -118,10 +121,10 @@ class Pieces:
         return len(letters) in ends
 
 
-def warn_if_tokens(words: list[str], tokens: list[str], word_delimiter: str | None) -> None:
+def doubt_words(words: list[str], tokens: list[str], word_delimiter: str | None) -> Iterator[str]:
     """`words` are a language model's. Those of a model of letters or pieces are mostly tokens."""
     shared = set(tokens).intersection(words)
     is_marked = any(w == word_delimiter or w.startswith((_BEGINS, _CONTINUES)) for w in shared)
     is_alphabet = sum(word.isascii() and len(word) == 1 for word in shared) >= 20
     if len(shared) > 0.9 * len(words) and (is_marked or (is_alphabet and len(shared) < 100)):
-        warn(f"lm seems to be a model of tokens, such as {max(shared)!r}, but must be one of words")
+        yield f"lm is a model of tokens, such as {max(shared)!r}, but must be one of words"

@@ -59,7 +59,7 @@ def _piece(sweep: Sweep, begin: int, span: int, **changes: Any) -> Sweep:
         direction = direction._replace(scores=direction.scores[:, steps])
     if sweep.narrowed is not None:
         changes["narrowed"] = sweep.narrowed._replace(posteriors=None)
-    sweep = sweep._replace(**changes)
+    sweep = sweep._replace(**changes, all_steps=sweep.all_steps or sweep.scores.shape[1])
     return sweep._replace(
         scores=sweep.scores[:, steps], lengths=sweep.lengths - begin, direction=direction
     )
@@ -86,6 +86,10 @@ def posteriors_within_budget(sweeps: Sweeps, sweep: Sweep, width: int, budget: i
     starts = _checkpoints(sweeps, sweep, span)
     begin, start = starts.pop()
     last = found = sweeps.posteriors(_piece(sweep, begin, span, start=start), width, budget, True)
+    # Rounding adds up over all the pieces, which only a total near 0 cannot bear.
+    may_round = sweep.semiring.leak > 0 and not sweep.precise and last.total.is_cpu
+    if may_round and (last.total.abs() < lengths / 10).any():
+        return posteriors_within_budget(sweeps, sweep._replace(precise=True), width, budget)
     values, counts = None if sweep.narrowed is None else sweep.narrowed.posteriors, last.counts
     if values is None:
         values = last.values.new_empty(size, steps, width)

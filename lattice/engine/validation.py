@@ -90,6 +90,7 @@ def unaligned(at: int, total: float, of: str) -> InputError:
 def checked_graphs(graphs: Graphs, name: str, scores: Tensor) -> tuple[Batch, Tensor | None]:
     """Return a user's graphs for `scores`. Weights that are out of date are always refused."""
     batch, weights, watches = read_graphs(graphs, name, scores.shape[0])
+    batch.structure.check_columns(scores.shape[2])
     if (tensor := batch.sizes if weights is None else weights) is not None and not scores.is_meta:
         require_values(tensor, "weight")
     return batch, None if weights is None else watched(weights, watches)
@@ -131,5 +132,4 @@ def _check_sweep(
     largest, values = on_host(batch.structure.largest_labels(batch, weights, classes), lengths)
     require_lengths(values, "lengths", steps, "scores has {} steps")
     require_labels(largest, "graphs", "scores", classes)
-    batch.structure.check_columns(classes)
     return lengths

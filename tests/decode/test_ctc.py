@@ -147,8 +147,8 @@ def test_a_flashlight_lexicon_file(tmp_path):
 
 def test_text_without_spaces(tmp_path):
     tokens, scores = "-你好吗", said("你好-吗", "-你好吗")
-    with pytest.warns(UserWarning, match="word_delimiter is '.', which is not among the tokens"):
-        assert ctc_decoder(tokens)(scores)[0][0].words == ["你好吗"]
+    with pytest.raises(InputError, match=r"word_delimiter is '.', which is not among the tokens"):
+        ctc_decoder(tokens)
     decoder = ctc_decoder(tokens, word_delimiter=None)
     ((best,),) = decoder(scores, hotwords={"好吗": 2})
     assert (best.words, best.spans) == (["你", "好", "吗"], [(0, 1), (1, 2), (3, 4)])
@@ -215,6 +215,8 @@ def test_a_vast_lattice_is_narrowed_with_a_warning(monkeypatch, scale):
     with pytest.warns(UserWarning, match="narrower one, down to") as caught:
         found = lattice_paths(decoder.lattices(scores)[0])
     beam = float(re.search(r"down to ([\d.]+)", str(caught[0].message))[1])
+    with pytest.raises(InputError, match="would be vast: pass beam="):
+        decoder.lattices(scores, beam=100)
     assert 1 < len(found) < len(every)
     assert all(score <= every[words] + 1e-9 for words, score in found.items())
     near = {key: score for key, score in every.items() if score > max(every.values()) - beam}
@@ -295,22 +297,28 @@ def test_mistakes_are_named(tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             call()
-    scores = said("ab", "-|ab")
+    scores, two = said("ab", "-|ab"), said("a|b", "-|ab")
     for call, message in [
-        (lambda: decoder(scores, hotwords=["AB"]), "spell the hotword 'AB', though 'ab' would do"),
-        (lambda: decoder(scores, hotwords=["a", "a c"]), "spell the hotword 'a c'; left out: 1"),
-        (lambda: ctc_decoder(["-", "▁a", "bb"])(scores[..., :3], hotwords=["ab"]), "hotword 'ab'"),
-        (lambda: decoder(scores.exp()), "look like probabilities"),
+        (lambda: decoder(scores, hotwords=["c", "AB"]), "hotword 'AB', but 'ab' would do"),
+        (lambda: decoder(scores.exp()), "scores holds probabilities"),
+        (lambda: decoder(scores.exp().half()), "scores holds probabilities"),
+        (lambda: decoder.stream().feed(scores[0, :1].exp().bfloat16()), "chunk holds probab"),
+        (lambda: mwer_loss(scores.exp(), decoder(scores), ["ab"]), "log_probs holds probab"),
         (lambda: ctc_decoder(["a", "|", "<pad>"]), "pass blank=2"),
         (lambda: ctc_decoder(["'", "|", "a", ""]), "pass blank=3"),
-        (lambda: mwer_loss(scores, decoder(scores), ["AB"]), "differ in letter case"),
+        (lambda: mwer_loss(two, decoder(two), ["A B"]), "differ in letter case"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call()
+    for call, message in [
+        (lambda: decoder(scores, hotwords=["a", "a c"]), "spell the hotword 'a c'; left out: 1"),
+        (lambda: ctc_decoder(["-", "▁a", "bb"])(scores[..., :3], hotwords=["ab"]), "hotword 'ab'"),
         (lambda: ctc_decoder("-|a", lm), "cannot spell 3 words of lm"),
     ]:
         with pytest.warns(UserWarning, match=message):
             call()
-    with pytest.warns(UserWarning) as caught:
+    with pytest.raises(InputError, match="lm is a model of tokens"):
         ctc_decoder("-|ab", of_letters)
-    assert "lm seems to be a model of tokens" in str(caught[0].message)
 
 
 @pytest.mark.slow

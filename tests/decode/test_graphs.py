@@ -302,5 +302,5 @@ def test_words_that_do_not_suit_the_language_model_are_named(tmp_path):
     with pytest.warns(UserWarning, match="lm lacks 1 words of graph, such as 'z'"):
         decoder = Decoder(LOOP.replace(symbols=["a", "z"]), lm)
     assert decoder(torch.tensor([[[-math.inf, 0]]]))[0][0].score == pytest.approx(lm.score("z"))
-    with pytest.warns(UserWarning, match="cannot write the hotword 'A z', though 'a z' would do"):
+    with pytest.raises(InputError, match="cannot write the hotword 'A z', but 'a z' would do"):
         decoder(torch.zeros(1, 1, 2), hotwords=["A z"])

@@ -314,11 +314,11 @@ def test_a_chain_that_is_built_at_each_step_trains(is_compiled):
     assert repr(markov_chain(weights[:3])) == "GraphBatch(1 graph, dense layout, on cpu)"
 
 
-def test_a_chain_warns_of_columns_that_it_ignores():
+def test_a_chain_refuses_columns_that_it_would_ignore():
     weights = torch.nn.Parameter(torch.zeros(3, 3))
     chain = markov_chain(weights.log_softmax(1))
-    with pytest.warns(UserWarning, match="50 columns, but the Markov chain has 3 states"):
-        total_score(torch.zeros(2, 3, 50), chain)
+    with pytest.raises(InputError, match="50 columns, but the chain has 3 states"):
+        total_score(torch.zeros(2, 3, 50), chain, validate=False)
 
 
 def test_a_chain_pickles_and_lists_its_arcs_row_by_row():

@@ -293,7 +293,7 @@ def test_a_very_short_recording(models):
         ("one", ["-o", "a.txt", "--format=ctm"], r"a\.txt: this is an input"),
         ("one", ["--picture-from=9"], "--picture-from is 9"),
         ("one", ["--channel=2"], r"a\.wav has channels 1 to 1"),
-        ("one", ["--encoding=ascii"], r"a\.txt: line 1: .* is not text in ascii"),
+        ("one", ["--encoding=klingon"], "encoding is 'klingon'"),
         ("one", ["--window=nan"], "--window is nan"),
         ("one", ["--device=abacus"], "--device is 'abacus'"),
         ("one", ["--model=./absent"], "no such folder"),

@@ -132,13 +132,13 @@ def test_every_way_of_saving_reads_alike(tmp_path, encoding, end):
     assert split_words(read_transcript(str(tmp_path / "t"))) == TEXT.split()
 
 
-def test_a_guessed_encoding_is_named(tmp_path):
+def test_no_encoding_is_guessed(tmp_path):
     (tmp_path / "t").write_bytes(TEXT.encode("cp1252"))
-    with pytest.warns(UserWarning, match="read as Windows-1252"):
-        assert read_transcript(str(tmp_path / "t")) == TEXT
+    with pytest.raises(InputError, match="encoding="):
+        read_transcript(str(tmp_path / "t"))
     for content in TEXT.encode("utf-16-le"), TEXT.encode("utf-16")[:-1]:
         (tmp_path / "t").write_bytes(content)
-        with pytest.raises(InputError, match=r"t: .*not (a text file|text in utf_16)"):
+        with pytest.raises(InputError, match=r"t: .*not (a text file|text in utf-)"):
             read_transcript(str(tmp_path / "t"))
 
 

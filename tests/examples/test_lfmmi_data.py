@@ -190,5 +190,5 @@ def test_a_folder_may_be_in_any_encoding(tmp_path):
     (tmp_path / "wav.scp").write_text("a a.wav\nb a.wav")
     (tmp_path / "text").write_bytes("a 你好\nb 好".encode("gbk"))
     assert corpus.read_kaldi(tmp_path, tmp_path, "gbk").test[0].words == ("你好",)
-    with pytest.warns(UserWarning, match="text is not Unicode"):
+    with pytest.raises(InputError, match="encoding="):
         corpus.read_kaldi(tmp_path)

@@ -54,13 +54,14 @@ def test_word_pieces(folder):
 
 def test_gbk(folder):
     assert spelled(read_lexicon(folder / "gbk.dict", encoding="gbk")) == {"你好": "n i h ao"}
-    with pytest.warns(UserWarning, match="not Unicode"):
+    with pytest.raises(InputError, match="encoding="):
         read_lexicon(folder / "gbk.dict")
 
 
 def test_latin1_symbols(folder):
-    with pytest.warns(UserWarning, match="not Unicode"):
-        assert read_symbols(folder / "latin1.syms") == {"café": 0}
+    with pytest.raises(InputError, match="encoding="):
+        read_symbols(folder / "latin1.syms")
+    assert read_symbols(folder / "latin1.syms", encoding="latin-1") == {"café": 0}
 
 
 def test_vertical_tab(folder):

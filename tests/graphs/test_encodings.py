@@ -2,10 +2,6 @@
 
 import gzip
 import io
-import random
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -84,11 +80,32 @@ def test_any_encoding_may_be_given(read, kind):
 
 
 @every_text
-@pytest.mark.parametrize("word", WORDS[:2])
-def test_other_text_is_read_as_western_with_one_warning(read, kind, word):
-    with pytest.warns(UserWarning, match=f"f is not Unicode.*'{word}'.*encoding=") as caught:
-        assert read(kind, word, "cp1252") == [word]
-    assert [each.filename for each in caught] == [__file__]
+@pytest.mark.parametrize(
+    ("word", "encoding"), [("café", "cp1252"), ("你好", "gbk"), ("да", "cp1251")]
+)
+def test_other_text_is_refused_until_its_encoding_is_given(read, kind, word, encoding):
+    with pytest.raises(InputError, match=r"f: .* is not text in utf-8: .*encoding="):
+        read(kind, word, encoding)
+
+
+@every_text
+def test_a_bom_overrules_the_encoding(read, kind):
+    for saved_as in "utf-8-sig", "utf-16":
+        assert read(kind, "да", saved_as, encoding="latin-1") == ["да"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_joined_files_read_as_one(tmp_path, encoding, end):
+    def joined(*texts):
+        parts = (text.replace("\n", end).encode(encoding) for text in texts)
+        (tmp_path / "f").write_bytes(b"".join(parts))
+        return tmp_path / "f"
+
+    assert list(read_lexicon(joined("a b\n", "", "c\ufeffd e\n")).words) == ["a", "c\ufeffd"]
+    assert dict(read_symbols(joined("a 1\n", "b 2\n"))) == {"a": 0, "b": 1}
+    assert read_fst(joined("0 1 1\n", "1 2 2\n2\n")).num_arcs == 2
+    assert [key for key, _ in read_ark(joined("a \n0\n\n", "b \n0\n\n"))] == ["a", "b"]
 
 
 @every_text
@@ -109,9 +126,8 @@ def test_names_in_binary_files(tmp_path, kind):
     (content, reader), path = BINARIES[kind], tmp_path / "f"
     path.write_bytes(content("你好".encode("gbk")))
     assert list(reader(path, encoding="gbk")) == ["你好"]
-    with pytest.warns(UserWarning, match="not Unicode") as caught:
+    with pytest.raises(InputError, match="encoding="):
         reader(path)
-    assert len(caught) == 1
     path.write_bytes(content("你好".encode()))
     assert list(reader(path)) == ["你好"]
 
@@ -123,35 +139,13 @@ def test_a_stored_symbol_may_hold_anything(tmp_path):
     assert list(read_symbols(tmp_path / "f")) == names
 
 
-def test_text_is_never_judged_by_its_looks():
-    rng, signs = random.Random(0), "§©°±µ¶·÷€™…—“”\xa0œŠ"
-    for letters in signs, "пивтДЖЛab", "ابتﺕ", "ɑɐʃʒθŋʰ\u02d0\u0303a":
-        for _ in range(200):
-            text = " ".join("".join(rng.choices(letters, k=rng.randint(1, 3))) for _ in range(3))
-            assert read_text(io.BytesIO(text.encode())) == text
-    for text in "… a\n", "± a c … ÷\n":
-        with pytest.warns(UserWarning, match="Windows-1252"):
-            assert read_text(io.BytesIO(text.encode("cp1252"))) == text
-
-
-def test_a_file_that_is_partly_utf8_is_not_unicode(tmp_path):
+def test_one_stray_byte_is_refused_with_its_line(tmp_path):
     (tmp_path / "f").write_bytes("é EY\r\n".encode() + "à AA\r\n".encode("latin-1"))
-    with pytest.warns(UserWarning, match="not Unicode.*'Ã©'"):
+    with pytest.raises(InputError, match=r"line 2: .* is not text in utf-8.*encoding="):
         read_lexicon(tmp_path / "f")
-    with pytest.raises(InputError, match=r"line 2: .* is not text in utf-8"):
-        read_lexicon(tmp_path / "f", encoding="utf-8")
 
 
 def test_read_text_takes_no_other_argument():
     for file in 3, io.StringIO("a"), b"a":
         with pytest.raises(InputError, match="file must be a path or a binary file"):
             read_text(file)
-
-
-@pytest.mark.slow
-def test_a_binary_graph_is_read_without_the_libraries_for_text_and_gzip(tmp_path):
-    (tmp_path / "g").write_bytes(binary())
-    program = "import sys; sys.modules.update(charset_normalizer=None, zlib_ng=None); "
-    program += "import lattice; lattice.graphs.read_fst(sys.argv[1])"
-    command = [sys.executable, "-c", program, tmp_path / "g"]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)

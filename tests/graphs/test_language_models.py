@@ -199,10 +199,11 @@ def test_words_match_however_their_accents_are_stored(tmp_path):
     assert weights(graph, [0]) == [pytest.approx(expected)]
 
 
-def test_a_large_model_says_that_it_backs_off_by_epsilons(tmp_path, monkeypatch):
+def test_a_large_model_is_refused_until_the_caller_chooses(tmp_path, monkeypatch):
     monkeypatch.setattr("lattice.graphs.language.arpa._MOST_EXACT_ARCS", 5)
-    with pytest.warns(UserWarning, match="exact=False"):
-        assert -1 in read(tmp_path, ARPA).label
+    with pytest.raises(InputError, match=r"LanguageModel.*exact=False"):
+        read(tmp_path, ARPA)
+    assert -1 in read(tmp_path, ARPA, exact=False).label
     assert -1 not in read(tmp_path, ARPA, exact=True).label
 
 

@@ -80,8 +80,7 @@ def test_forms_of_files(tmp_path):
     expected = {"A": {"AH0": 0.5, "EY1": 0.5}, "#SIGN": {"S AH0": 1}, "SÉ": {"S EY1": 1}}
     for content in CMU, *as_users_save(CMU):
         assert read(tmp_path, content) == expected
-    with pytest.warns(UserWarning, match="not Unicode"):
-        assert read(tmp_path, CMU.encode("latin-1")) == expected
+    assert read(tmp_path, CMU.encode("latin-1"), encoding="latin-1") == expected
     for content in WEIGHTED, WEIGHTED.replace(".", ","), *as_users_save(WEIGHTED):
         assert read(tmp_path, content) == {"a": {"AH": 0.8, "EY": 0.2}, "to": {"T UW": 1}}
     assert read(tmp_path, "a 1 2\nb 7\n") == {"a": {"1 2": 1}, "b": {"7": 1}}
@@ -123,16 +122,20 @@ def test_phones_may_look_like_numbers_or_comments(tmp_path, text, expected):
 
 @pytest.mark.parametrize("phone", ["#noun", "0.5", "\uff10\uff0e\uff15"])
 def test_a_phone_that_may_be_something_else_is_named(tmp_path, phone):
-    with pytest.warns(UserWarning, match=f"'{phone}' was read as a phone"):
-        assert read(tmp_path, f"cat K {phone} T\n") == {"cat": {f"K {phone} T": 1}}
+    with pytest.raises(InputError, match=f"if '{phone}' is a phone, pass phones="):
+        read(tmp_path, f"cat K {phone} T\n")
+    assert read(tmp_path, f"cat K {phone} T\n", phones=["K", phone, "T"]) == {
+        "cat": {f"K {phone} T": 1}
+    }
 
 
 def test_text_from_other_programs(tmp_path):
     pasted = "to\tT\xa0UW\ntwo\xa0T\xa0UW\n\xa0\ntoo\xa0T UW\n10\xa0k T UW\n\u3000 T UW\n"
     words = ["to", "two", "too", "10\xa0k", "\u3000"]
     assert read(tmp_path, pasted) == {word: {"T UW": 1} for word in words}
-    with pytest.warns(UserWarning, match="not Unicode"):
-        assert read(tmp_path, "l\u2019œil O\n".encode("cp1252")) == {"l\u2019œil": {"O": 1}}
+    assert read(tmp_path, "l\u2019œil O\n".encode("cp1252"), encoding="cp1252") == {
+        "l\u2019œil": {"O": 1}
+    }
     assert read(tmp_path, "e\u0301 ã\né a\u0303 ã\n") == {"e\u0301": {"ã": 0.5, "ã ã": 0.5}}
     assert spellings(read_lexicon(tmp_path / "lexicon"), "é").keys() == {"ã", "ã ã"}
 

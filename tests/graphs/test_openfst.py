@@ -87,7 +87,7 @@ def test_label_map(read):
         ("0 1 10 0.1\n1 2 -1 0.2\n2\n", "line 2 has the label -1, with which k2.*from_arcs"),
         ("0 1 7 8 0.1\n1 2 -1 -1 0\n2\n", "line 2 .* k2"),
         ("0 1 7 1\n1 2 -1 0\n2\n", "line 2 .* k2"),
-        (b"\x00\xff\xfe\x01", "line 1 holds a NUL, so this is not a text file"),
+        (b"\x00\x02\x03\x01", "line 1 holds a NUL, so this is not a text file"),
         (FORMS["gzip"][:-5], "the gzip data is damaged"),
         (binary()[:-3], r"byte \d+: the arcs of state 2 should take 16 bytes, but 13 are left"),
         (binary() + b"x", "1 more bytes follow"),
@@ -185,8 +185,9 @@ def test_symbols_are_never_guessed(read, content, options, message):
 
 def test_tables_land_on_the_graph(read):
     stored = binary(tables=[[(b"-", 0), (b"x", 1), (b"same", 1)], [(b"\xe9", 2), (b"<eps>", 5)]])
-    with pytest.warns(UserWarning, match="not Unicode"):
-        graph = read(stored)
+    with pytest.raises(InputError, match="encoding="):
+        read(stored)
+    graph = read(stored, encoding="latin-1")
     assert (graph.symbols, graph.symbols.epsilon) == ({"x": 0}, "-")
     assert graph.output_symbols == {"é": 1, "<eps>": 4}
     renamed = read(stored, symbols=LETTERS, encoding="latin-1")

@@ -117,7 +117,7 @@ def test_openfst_finds_the_same_total(tmp_path):
 
 
 def test_what_cannot_be_stored_is_named(tmp_path):
-    with pytest.warns(UserWarning, match="will not hold the graph's own leak"):
+    with pytest.raises(InputError, match="has a leak of its own"):
         write_fst(for_chunks(LOOP), tmp_path / "g")
     with pytest.raises(InputError, match=r"weight of -1e\+300.*log64"):
         write_fst(LOOP.replace(weight=[-1e300]), tmp_path / "g")
@@ -192,7 +192,6 @@ def test_only_spaces_and_tabs_part_a_tables_fields(tmp_path, symbol):
         (b"a 1\nb\n", "line 2 has 1 fields"),
         (b"1 a\n", "line 1: the number 'a'"),
         (b"a 1\na 2\n", "line 2: the symbol 'a' has number 2, but it already has number 1"),
-        (b"a 1\nb 1\n", "line 2: the symbol 'b' has number 1, but so has 'a'"),
         (binary(), "this is an FST"),
         (binary_table([])[:-8] + struct.pack("<q", 2**50), f"byte 25: a table of {2**50} symbols"),
     ],

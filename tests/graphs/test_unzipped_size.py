@@ -45,11 +45,8 @@ def test_all_the_members_of_a_file_count(tmp_path, reader):
 
 
 @pytest.mark.parametrize("form", ENTRIES)
-@pytest.mark.parametrize("measured_from", [0, 10**9])
 @pytest.mark.parametrize("name", ["ark", "scp"])
-def test_an_archive_is_limited_entry_by_entry(tmp_path, monkeypatch, form, measured_from, name):
-    for module in "kaldi", "openfst.binary":
-        monkeypatch.setattr(f"lattice.graphs.io.{module}._MEASURED_FROM", measured_from)
+def test_an_archive_is_limited_entry_by_entry(tmp_path, monkeypatch, form, name):
     monkeypatch.setattr("lattice.graphs.io.openfst.reader._BLOCK", 5)
     entry = b"key " + ENTRIES[form]
     (tmp_path / "ark").write_bytes(gzip.compress(entry * 9))
@@ -63,8 +60,7 @@ def test_an_archive_is_limited_entry_by_entry(tmp_path, monkeypatch, form, measu
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs a named pipe")
-def test_a_pipe_is_read_only_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("lattice.graphs.io.openfst.binary._MEASURED_FROM", 0)
+def test_a_pipe_is_read_only_once(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     content = gzip.compress((b"key " + binary()) * 2)
     threading.Thread(target=pipe.write_bytes, args=[content], daemon=True).start()
@@ -106,7 +102,8 @@ resource.setrlimit(resource.RLIMIT_AS, (used + 200_000_000,) * 2)
 for case in sys.argv[2:]:
     reader, name = case.split()
     try:
-        list(getattr(lattice.graphs, reader)(f"{sys.argv[1]}/{name}"))
+        with lattice.size_limits(unzipped_bytes=2**25):
+            list(getattr(lattice.graphs, reader)(f"{sys.argv[1]}/{name}"))
     except lattice.InputError as error:
         print(case, error)
 """
@@ -114,11 +111,11 @@ for case in sys.argv[2:]:
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="caps the memory as Linux does")
-def test_4_gib_are_refused_in_little_memory(tmp_path):
+def test_4_gib_are_refused_in_the_memory_of_the_limit(tmp_path):
     cases = write_huge_files(tmp_path)
     command = [sys.executable, "-c", PROGRAM, tmp_path, *cases]
     lines = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).splitlines()
     causes = {"zeros": "a key and its FST", "line": "a line of over 1,048,576 bytes"}
     causes.update(script_line=causes["line"], blanks="over 1,048,576 blank bytes")
     for case, line in zip(cases, lines, strict=True):
-        assert causes.get(case.removeprefix("read_ark "), "the limit is 2,147,483,648") in line
+        assert causes.get(case.removeprefix("read_ark "), "the limit is 33,554,432") in line

@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from lattice._checks import flag, instance
-from lattice.errors import InputError, warn
+from lattice.errors import InputError
 from lattice.graphs.core.building import untraced
 from lattice.graphs.graph import Graph, builds_graph
-from lattice.graphs.io.charsets import TextDecoder
 from lattice.graphs.io.openfst import binary, tables
 from lattice.graphs.io.openfst import text as text_form
 from lattice.graphs.io.openfst.fst import Fst, from_graph, read_label_map, to_graph
@@ -18,10 +17,11 @@ from lattice.graphs.io.openfst.reader import Reader
 from lattice.graphs.io.openfst.saving import save
 from lattice.graphs.io.textfiles import (
     FilePath,
-    decoder_for,
+    as_text,
     naming,
     numbered_fields,
     read_bytes,
+    read_encoding,
     require_path,
 )
 from lattice.graphs.symbols import SymbolTable, as_table
@@ -65,7 +65,7 @@ def read_fst(
     >>> graph.label, graph.weight
     (tensor([2]), tensor([-0.5000], dtype=torch.float64))
     """
-    decoder = decoder_for(path, encoding)
+    encoding = read_encoding(encoding)
     symbols = _table(symbols, "symbols", encoding)
     output_symbols = _table(output_symbols, "output_symbols", encoding)
     label_map = read_label_map(label_map)
@@ -73,7 +73,7 @@ def read_fst(
     with naming(path):
         fst = parse(
             read_bytes(path),
-            decoder,
+            encoding,
             acceptor=acceptor,
             symbols=symbols,
             output_symbols=output_symbols,
@@ -92,8 +92,8 @@ def write_fst(
     name that ends in .txt or .txt.gz, it is text with numeric labels and exact weights.
 
     OpenFst has one start state, with no weight. Any other start becomes a new last state with an
-    epsilon arc to each start state, which keeps every path's score. It has no leak either: one
-    that was set by `replace` or `for_chunks` is left out, with a warning.
+    epsilon arc to each start state, which keeps every path's score. It has no leak either, so a
+    graph that was given one by `replace` or `for_chunks` is refused.
 
     >>> import pathlib, tempfile
     >>> graph = Graph.from_arcs([(0, 1, 2, -0.5)], final=1)
@@ -107,9 +107,9 @@ def write_fst(
     if arc_type not in _ARC_TYPES:
         raise InputError(f"arc_type is {arc_type!r}, but must be one of {', '.join(_ARC_TYPES)}")
     if graph._plain.leak is not None:
-        warn(
-            f"{os.fspath(path)} will not hold the graph's own leak, as OpenFst has no place for "
-            "it: restore it with replace(leak=...), or drop it first with replace(leak=None)"
+        raise InputError(
+            "graph has a leak of its own, for which OpenFst has no place: pickle the graph, or "
+            "write graph.replace(leak=None) and keep graph.leak apart"
         )
     if text is None:
         text = os.fspath(path).lower().endswith((".txt", ".txt.gz"))
@@ -130,15 +130,15 @@ def read_symbols(path: FilePath, *, encoding: str | None = None) -> SymbolTable:
     ...     dict(read_symbols(path))
     {'yes': 0, 'no': 1}
     """
-    decoder = decoder_for(path, encoding)
+    encoding = read_encoding(encoding)
     with naming(path):
         data = read_bytes(path)
         if data.startswith(binary.MAGIC):
             raise InputError("this is an FST: its table is read_fst(path).symbols")
         if not data.startswith(tables.MAGIC):
-            return tables.parse_text(numbered_fields(decoder.decode(data)))
+            return tables.parse_text(numbered_fields(as_text(data, encoding)))
         reader = Reader.of(data)
-        table = tables.parse_binary(reader, decoder)
+        table = tables.parse_binary(reader, encoding)
         _require_end(reader, len(data), "table")
         return table
 
@@ -159,7 +159,7 @@ def write_symbols(symbols: SymbolTable, path: FilePath) -> None:
 
 def parse(
     data: bytes,
-    decoder: TextDecoder,
+    encoding: str,
     *,
     acceptor: bool | None,
     symbols: SymbolTable | None = None,
@@ -171,11 +171,11 @@ def parse(
             raise InputError("this is a Kaldi archive: read it with read_ark")
         if data.startswith(_FAR_MAGIC):
             raise InputError("this is an OpenFst archive (FAR): take its FSTs out with farextract")
-        if not (lines := numbered_fields(decoder.decode(data))):
+        if not (lines := numbered_fields(as_text(data, encoding))):
             raise InputError("the file is empty")
         return text_form.parse(lines, acceptor, symbols, output_symbols)
     reader = Reader.of(data)
-    fst = binary.parse(reader, decoder)
+    fst = binary.parse(reader, encoding)
     _require_end(reader, len(data), "FST")
     if symbols is not None:
         is_shared = fst.symbols is not None and fst.output_symbols == fst.symbols

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import FloatArray, IntArray
-from lattice.graphs.io.charsets import TextDecoder
 from lattice.graphs.io.openfst import tables
 from lattice.graphs.io.openfst.fst import Fst
 from lattice.graphs.io.openfst.reader import Reader, string_bytes
@@ -25,11 +24,8 @@ _VERSION = 2
 _EXPANDED_AND_MUTABLE = 3
 """The properties of every vector FST. OpenFst works out the others when it needs them."""
 
-_MEASURED_FROM = 1 << 24
-"""A gzipped FST that reaches this many bytes is measured before the rest of it is kept."""
 
-
-def parse(reader: Reader, decoder: TextDecoder) -> Fst:
+def parse(reader: Reader, encoding: str) -> Fst:
     """Read a vector or const FST, and stop at its end."""
     reader.skip(len(MAGIC), "the header")
     kind_at = reader.at
@@ -47,8 +43,8 @@ def parse(reader: Reader, decoder: TextDecoder) -> Fst:
             f"byte {kind_at}: the arc type is {arc_type!r}, but must be one of "
             + ", ".join(COST_TYPES)
         )
-    symbols = tables.parse_binary(reader, decoder) if flags & _HAS_INPUT_SYMBOLS else None
-    output_symbols = tables.parse_binary(reader, decoder) if flags & _HAS_OUTPUT_SYMBOLS else None
+    symbols = tables.parse_binary(reader, encoding) if flags & _HAS_INPUT_SYMBOLS else None
+    output_symbols = tables.parse_binary(reader, encoding) if flags & _HAS_OUTPUT_SYMBOLS else None
     body_at, cost = reader.at, COST_TYPES[arc_type]
     if kind == "vector":
         final, degree, records = _vector(reader, cost, states)
@@ -107,41 +103,20 @@ def _state_words(degree: IntArray, cost: str) -> NDArray[np.bool_]:
 def _vector(reader: Reader, cost: str, states: int) -> tuple[FloatArray, IntArray, NDArray[Any]]:
     """Each state is followed by its arcs. A count of -1 means: until the file ends."""
     state, arc = _state_type(cost), _arc_type(cost, padded=False)
-    if states == -1:
-        reader.measure_rest()
-    else:
+    if states != -1:
         reader.refuse_past_end(states * state.itemsize, f"the header's {states} states")
-    begin, is_measured = reader.place, states == -1
+    begin = reader.place
     degrees: list[int] = []
     while len(degrees) < states or (states == -1 and reader.peek(1)):
         _, count = reader.numbers(cost + "q", f"state {len(degrees)} of {states}")
-        if not is_measured and reader.place + count * arc.itemsize > _MEASURED_FROM:
-            _measure(reader, cost, degree=count, states=states - len(degrees) - 1)
-            is_measured = True
         reader.skip(count * arc.itemsize, f"the arcs of state {len(degrees)}")
         degrees.append(count)
-        if states != -1:
-            degrees += _hop(reader, states - len(degrees), state.itemsize, arc.itemsize)
+        left = len(reader.window) if states == -1 else states - len(degrees)
+        degrees += _hop(reader, left, state.itemsize, arc.itemsize)
     degree = np.array(degrees, np.int64)
     body = np.frombuffer(reader.window[begin : reader.place], "<u4")
     is_state = _state_words(degree, cost)
     return _widen(body[is_state].view(state)["final"]), degree, body[~is_state].view(arc)
-
-
-def _measure(reader: Reader, cost: str, *, degree: int, states: int) -> None:
-    """Refuse a gzipped FST if the next `degree` arcs and the `states` after them are too large."""
-    state_size, arc_size = _state_type(cost).itemsize, _arc_type(cost, padded=False).itemsize
-    scout = reader.scout()
-    while scout is not None and degree >= 0:
-        end = scout.at + degree * arc_size
-        reader.refuse_past_limit(end - reader.at + states * state_size)
-        scout.seek(end)
-        states -= len(_hop(scout, states, state_size, arc_size))
-        if not states or len(scout.peek(state_size)) < state_size:
-            return
-        _, degree = struct.unpack_from(f"<{cost}q", scout.peek(state_size))
-        scout.seek(scout.at + state_size)
-        states -= 1
 
 
 def _hop(reader: Reader, most: int, state_size: int, arc_size: int) -> list[int]:

@@ -1,22 +1,21 @@
 """A place in a stream of bytes, which may be far larger than memory."""
 
+import gzip
 import io
 import re
 import struct
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lattice.errors import InputError
-from lattice.graphs.io import gzipped
 from lattice.limits import require_within
 
 _BLOCK = 1 << 16
 _LARGEST_FILE = 1 << 62
 _LINE = re.compile(rb"[^\r\n]*(\r\n?|\n)?")
+_BLANK_LINE = re.compile(rb"\n[ \t]*[\r\n]|\r(?:[ \t]*\r|[ \t]+\n)")
 
 LONGEST_LINE = 1 << 20
 """No line of an archive or a script is this long, so one that is need not be read to its end."""
@@ -29,20 +28,10 @@ class Reader:
     In a gzipped stream, the bytes since the last drop count against the limit on unzipped size.
     """
 
-    def __init__(
-        self,
-        stream: io.BufferedIOBase,
-        size: int | None,
-        *,
-        is_gzipped: bool = False,
-        reopen: Callable[[], "Reader"] | None = None,
-    ) -> None:
-        """`size` is that of the whole stream, if known. `reopen` makes the reader of `scout`."""
-        self.window = bytearray()
-        self.place = 0
+    def __init__(self, stream: io.BufferedIOBase, size: int | None) -> None:
+        """`size` is that of the whole stream, if known."""
+        self.window, self.place = bytearray(), 0
         self._stream, self._size, self._dropped = stream, size, 0
-        self._is_gzipped, self._reopen = is_gzipped, reopen
-        self._scout: Reader | None = None
 
     @classmethod
     def of(cls, data: bytes) -> "Reader":
@@ -62,33 +51,15 @@ class Reader:
         if not 0 <= at - self._dropped <= len(self.window):
             if at > (_LARGEST_FILE if self._size is None else self._size):
                 raise InputError(f"byte {at} lies past the end of the file")
-            with self._damage_at(at):
-                self._stream.seek(at)
+            self._stream.seek(at)
             self.window.clear()
             self._dropped = at
         self.place = at - self._dropped
         self.drop()
 
-    def scout(self) -> "Reader | None":
-        """Return a second reader of a gzipped file, at this place. Any other stream has none.
-
-        It runs ahead and keeps nothing, so that a huge entry is refused before it fills the memory.
-        """
-        if self._reopen is not None:
-            self._scout = self._scout or self._reopen()
-            self._scout.seek(self.at)
-        return self._scout
-
-    def _damage_at(self, at: int) -> AbstractContextManager[None]:
-        return gzipped.naming_damage(f"byte {at}: ") if self._is_gzipped else nullcontext()
-
     def _fill(self, size: int) -> int:
         """Try to hold the next `size` bytes, and return how many are held."""
-        while len(self.window) < self.place + size:
-            with self._damage_at(self._dropped + len(self.window)):
-                block = self._stream.read1(_BLOCK)
-            if not block:
-                break
+        while len(self.window) < self.place + size and (block := self._stream.read1(_BLOCK)):
             self.window += block
         return len(self.window) - self.place
 
@@ -97,27 +68,22 @@ class Reader:
         self._fill(size)
         return bytes(self.window[self.place : self.place + size])
 
-    def block(self) -> bytes:
-        """Return the next bytes and keep none of them; nothing at the end."""
-        self.place += len(block := self.peek(4 * _BLOCK))
-        self.drop()
-        return block
-
     def refuse_past_limit(self, size: int = 0) -> None:
         """Refuse to unzip `size` more bytes, if the entry would then be too large."""
-        if self._is_gzipped:
+        if isinstance(self._stream, gzip.GzipFile):
             what = f"byte {self._dropped}: unzipped, the entry has {{}} bytes or more"
             require_within("unzipped_bytes", self.place + size, what)
 
-    def measure_rest(self) -> None:
-        """Refuse an entry that runs to the end of the file, if that is too far."""
-        scout = self.scout()
-        while scout is not None and scout.block():
-            self.refuse_past_limit(scout.at - self.at)
+    def hold_paragraph(self) -> None:
+        """Unzip up to a blank line, so that a huge text is refused before any of it is parsed."""
+        held = 0
+        while isinstance(self._stream, gzip.GzipFile) and held < (more := self._fill(held + 1)):
+            if _BLANK_LINE.search(self.window, max(self.place + held - 16, self.place - 1, 0)):
+                return
+            self.refuse_past_limit(held := more)
 
     def rest(self) -> bytes:
         """Return all the bytes from here on."""
-        self.measure_rest()
         begin = self.place
         while held := self._fill(_BLOCK):
             self.skip(held, "the text")
@@ -171,6 +137,11 @@ class Reader:
             if match.end() < len(self.window) or self._fill(2 * held + 1) == held:
                 self.place = match.end()
                 return bytes(match[0])
+
+
+def narrow(encoding: str) -> str:
+    """Return the encoding of the names inside a binary file, which are never UTF-16 or UTF-32."""
+    return "utf-8" if encoding.startswith(("utf-16", "utf-32")) else encoding
 
 
 def string_bytes(text: str) -> bytes:

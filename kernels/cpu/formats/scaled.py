@@ -14,6 +14,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from lattice._tensors import kept
 from lattice.graphs.layouts.layout import CompiledBatch
@@ -42,6 +43,10 @@ _DRIFT = 6.5e-8
 _MOST_SHORT_STEPS = 100
 """Over this many steps, `_DRIFT` adds up to a third of what the contract allows, on any graph."""
 
+_MOST_STEPS, _STILL = 700, 120
+"""Scores that never change can keep paths apart even in a graph that mixes, and errors then grow
+with T. So this format takes no more steps than these, and no scores that seem to stand still."""
+
 _FEWEST_STATES = 500
 """A longer sweep of a graph with fewer states than this is always exact."""
 
@@ -63,9 +68,25 @@ def tries(sweep: Sweep) -> bool:
     # A checkpoint's piece has other ends than its graph, and its errors join those of the rest.
     is_whole = sweep.start is graphs.tensors.start and sweep.final is graphs.tensors.final
     is_short = is_whole and sweep.scores.shape[1] <= _MOST_SHORT_STEPS
+    if max(sweep.scores.shape[1], sweep.all_steps) > _MOST_STEPS or _stands_still(sweep):
+        return False
     if not (is_short or kept(graphs.arcs_cache, _forgets_errors, lambda: _forgets_errors(graphs))):
         return False
     return kept(graphs.arcs_cache, _is_tame, lambda: _is_tame(graphs)) and least_mass(sweep) > 0
+
+
+def _stands_still(sweep: Sweep) -> bool:
+    """Return whether a long sequence has nearly the same frame `_STILL` steps later."""
+    scores, steps = sweep.scores.detach(), sweep.scores.shape[1]
+    if max(steps, sweep.all_steps) <= 2 * _STILL or steps < 2:
+        return False
+    gap = min(_STILL, steps - 1)
+    change = (scores[:, gap::60] - scores[:, :-gap:60]).nan_to_num_(0.0).abs_().amax(2)
+    return bool(
+        (
+            (change < 0.5) & (torch.arange(gap, steps, 60, device="cpu") < sweep.lengths[:, None])
+        ).any()
+    )
 
 
 def lanes_for(layout: str, sequences: int) -> int:

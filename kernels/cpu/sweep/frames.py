@@ -87,6 +87,9 @@ def read_frame(
         for block in range(count):
             if is_used(users, block, low, high):
                 shift = simd.larger(raw_scores(flat, begins, columns, base + block, ahead), shift)
+        # This differs from step to step, or else a constant score would always round alike.
+        noise = memory.load(log_scale, 0, LANES) * 997.0
+        shift = shift + (noise - simd.nearest(noise))
         shift = shift if ACROSS else simd.splat(simd.largest_lane(shift), LANES)
         memory.store(log_scale, 0, memory.load(log_scale, 0, LANES) + shift)
     for block in range(count):

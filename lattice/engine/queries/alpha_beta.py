@@ -1,5 +1,6 @@
 """Alpha and beta at every step. Beta is the forward sweep over reversed graphs and scores."""
 
+import math
 from functools import partial
 
 import torch
@@ -10,9 +11,11 @@ from lattice.engine.call import Call, Query
 from lattice.engine.operators.operator import operator
 from lattice.engine.operators.refusal import refuse, save_shapes
 from lattice.engine.prepared import Prepared
+from lattice.engine.queries.epsilon_paths import stand_ins
 from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.layout import CompiledBatch, GraphTensors
 from lattice.graphs.layouts.sparse import Sparse
+from lattice.kernels.reference.formats import format_for
 from lattice.kernels.reference.sweeps import betas as plain_betas
 
 
@@ -34,21 +37,21 @@ def _empty(scores: Tensor, weights: Tensor | None, call: Call, states: int) -> T
 def _alphas(scores: Tensor, weights: Tensor | None, call: Call, states: int) -> Tensor:
     if states == 0:
         return _empty(scores, weights, call, states)
-    prepared = Prepared(scores, weights, call, folding=call.semiring.folding._replace(hubs=False))
-    return prepared.sweeps.alphas(prepared.sweep)
+    prepared = Prepared(scores, weights, call)
+    return _without_hubs(prepared.sweeps.alphas(prepared.sweep), prepared, states, False)
 
 
 @operator(_empty, partial(refuse, what="derivative of backward_scores"), save_shapes)
 def _betas(scores: Tensor, weights: Tensor | None, call: Call, states: int) -> Tensor:
     if states == 0:
         return _empty(scores, weights, call, states)
-    folding = call.semiring.folding._replace(hubs=False)
+    folding = call.semiring.folding._replace(every_state=True)
     prepared = Prepared(scores, weights, call, folding=folding, layouts=(Band, Sparse))
     sweep, (num_states, start, final, arcs) = prepared.sweep, prepared.tensors
     if call.semiring.leak:
         # The kernels add up a row, and spread that by the leak's distribution. Beta needs the
         # opposite: to weigh a row by the distribution, and spread that evenly.
-        return plain_betas(sweep)
+        return _without_hubs(plain_betas(sweep), prepared, states, True)
     turned, cache = kept(sweep.graphs.arcs_cache, "reversed", lambda: (arcs.reversed(), Cache()))
     tensors = GraphTensors(num_states, final, start, turned)
     graphs = CompiledBatch(tensors, sweep.graphs.most_labels, None, {}, cache)
@@ -56,7 +59,23 @@ def _betas(scores: Tensor, weights: Tensor | None, call: Call, states: int) -> T
     sweep = sweep._replace(
         scores=_flipped(scores, lengths), graphs=graphs, start=final, final=start
     )
-    return _flipped(prepared.sweeps.alphas(sweep), lengths + 1)
+    return _without_hubs(
+        _flipped(prepared.sweeps.alphas(sweep), lengths + 1), prepared, states, True
+    )
+
+
+def _without_hubs(rows: Tensor, prepared: Prepared, states: int, are_betas: bool) -> Tensor:
+    """Return the first `states` of `rows`. A state's beta gains those of the hubs it enters."""
+    numbers = format_for(prepared.call.semiring)
+    for at, graph in stand_ins(prepared).items():
+        if graph.folded.entries is not None:
+            size = len(graph.unfolded.start)
+            if are_betas:  # On the host, where sums have a fixed order.
+                owner, place, weight = map(torch.from_numpy, graph.folded.entries[:3])
+                terms = numbers.times(rows[at].cpu()[:, place], weight)
+                rows[at, :, :size] = numbers.plus_by(terms, owner.expand_as(terms), size)
+            rows[at, :, size:] = -math.inf
+    return rows[:, :, :states].contiguous()
 
 
 def _flipped(rows: Tensor, lengths: Tensor) -> Tensor:

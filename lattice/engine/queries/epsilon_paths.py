@@ -23,7 +23,7 @@ def stand_ins(prepared: Prepared) -> dict[int, StandIn]:
 
 def own_states(states: Tensor, arcs: Tensor, folded: dict[int, StandIn]) -> Tensor:
     """Return paths' `states` without hubs: an arc into a hub copies one into a user's state."""
-    with_hubs = {at: graph for at, graph in folded.items() if graph.has_hubs}
+    with_hubs = {at: graph for at, graph in folded.items() if graph.folded.entries}
     if not with_hubs:
         return states
     own, numbers = states.cpu().numpy(), arcs.cpu().numpy()
