@@ -1,7 +1,7 @@
 """The sweeps, the walks back through them, and the fused log-softmax."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -90,7 +90,7 @@ class Posteriors(NamedTuple):
     # If they cost a back end nothing, [B, 2 * S + N]: how often paths start and end in each state,
     # and then `counts`. They are 0 without a path, and NaN if the total is.
     all_counts: torch.Tensor | None = None
-    last_alpha: torch.Tensor | None = None  # likewise if it costs nothing: what `advance` returns
+    last_alpha: torch.Tensor | None = None  # what `advance` returns, if the back end has it anyway
 
 
 class Backtrace(NamedTuple):
@@ -205,9 +205,16 @@ class Sweeps(Protocol):
         """
 
 
-Swept = tuple[torch.Tensor, Any, Any, Any, Any, Any]
-"""A sweep's totals, and then what is None unless wanted: the `values`, `all_counts` and `columns`
-of `Posteriors`, and the normalisers and shifts of `Normalised`."""
+class Swept(NamedTuple):
+    """A sweep's totals, and fields of `Posteriors` and `Normalised` that are None unless wanted."""
+
+    total: torch.Tensor
+    values: torch.Tensor | None
+    all_counts: torch.Tensor | None
+    columns: torch.Tensor | None
+    normalisers: torch.Tensor | None
+    shifts: torch.Tensor | None = None
+
 
 Exactly = Callable[[Sweep], Swept]
 

@@ -41,6 +41,7 @@ class _Word:
     margin: float
     sounded: int = 0
     heard: float = 0.0
+    head: str = ""  # what came before `text`, which is decoded already
 
     def confidence(self) -> float:
         """Return the mean probability of its labels, lowered by how close its closest rival is."""
@@ -100,11 +101,14 @@ def read(
             word.margin = margin
         if not is_spelling:  # Doubt about a delimiter is doubt about the words on both sides.
             gap_margin = min(gap_margin, margin)
+    if not is_whole and not "\udc80" <= word.text[-1:] <= "\udcff":  # Bytes may await more.
+        word.head, word.text = word.head + as_text(word.text), ""
     mark = Bookmark(word if found else None, is_spelling, met_at, rival_end, gap_margin)
     if not is_whole or (word.number == NONE and vocabulary.spelling.letter_weight == -math.inf):
         del found[-1:]  # These letters are no word yet.
     words = [
-        vocabulary.words[each.number] if each.number >= 0 else as_text(each.text) for each in found
+        vocabulary.words[each.number] if each.number >= 0 else each.head + as_text(each.text)
+        for each in found
     ]
     passage = Passage(
         text=" ".join(words),

@@ -48,7 +48,7 @@ def use_backend(name: str) -> Iterator[None]:
 def offered(
     name: str, semiring: Any
 ) -> tuple[Backend, dict[Any, Sweeps], Any, dict[Any, FirstTry]]:
-    """Return a back end, its `sweeps_for` the semiring, their layouts, and its `first_tries`."""
+    """Return a back end, its `sweeps_for` the semiring, their layouts, and its `FIRST_TRIES`."""
     backend = kernels(name)
     sweeps, tries = backend.sweeps_for(semiring), getattr(backend, "FIRST_TRIES", {})
     return backend, sweeps, tuple(sweeps), tries.get(semiring, {})

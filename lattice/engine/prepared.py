@@ -120,13 +120,13 @@ class Prepared:
             kept = width or min(sweep.classes, sweep.graphs.most_labels)
             sweep, shifts, normalisers = sweeps.normalise(sweep, kept, hidden)
         if width == 0:
-            return sweeps.total(sweep), None, None, None, normalisers, shifts
+            return Swept(sweeps.total(sweep), None, None, None, normalisers, shifts)
         if self._is_small:
             found = sweeps.posteriors(sweep, width, budget, sweep.counts)
         else:
             found = posteriors_within_budget(sweeps, sweep, width, budget)
         counts = self._all_counts(sweep, found) if sweep.counts else None
-        return found.total, found.values, counts, found.columns, normalisers, shifts
+        return Swept(found.total, found.values, counts, found.columns, normalisers, shifts)
 
     def _all_counts(self, sweep: Sweep, found: Posteriors) -> Tensor:
         """Return `Posteriors.all_counts`, also where the back end has not."""

@@ -116,3 +116,10 @@ def test_the_exact_format_agrees_with_the_first_try(repeated):
     with lattice.memory_budget(0):
         assert_accurate(run(reduction="none"), first)
     assert repeated == [3]
+
+
+def test_large_sequences_that_fail_are_not_copied(repeated):
+    scores = torch.randn(300, 1, 2000).expand(-1, 5, -1)
+    loss = ctc_loss(scores, [[1, 2]] * 5, [300, 1, 300, 1, 300], [2] * 5, reduction="none")
+    assert repeated == [1, 1]
+    assert loss.isinf().tolist() == [False, True, False, True, False]

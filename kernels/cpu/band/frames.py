@@ -67,7 +67,8 @@ def read_frames(
 ) -> tuple[float, float]:
     """Fill the steps' tables for the blocks `low` to `high`.
 
-    Returns a log that they lack, and a factor by which they are too large.
+    Each is scaled to at most 1. Returns the sum of those scales' logs, and the product of the
+    softmaxes' denominators, by which the total must still be divided.
     """
     scores, tables, size, stride = (
         frames.scores,

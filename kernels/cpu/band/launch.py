@@ -30,6 +30,9 @@ _MOST_UNASKED = 2**22
 _LARGEST_TABLES = 2**22
 """With more scores in a sequence, converting them twice is quicker than keeping them."""
 
+_MOST_COPIED = 2**20
+"""The most scores of failed sequences that are gathered into one batch."""
+
 _NEAR = (0, 1), (0, 1, 2)
 """Offsets that have kernels of their own."""
 
@@ -47,7 +50,7 @@ def first_try(
     most_threads = (budget if width else min(budget, _MOST_UNASKED)) // (8 * room)
     if graphs.leak is not None or slots > _MOST_SLOTS or not (steps and most_threads):
         return None
-    if steps * shape[5] > _LARGEST_TABLES:
+    if steps * shape.width > _LARGEST_TABLES:
         return None
     # A few long rows of logits are better normalised by all threads, a tile at a time.
     if are_logits and (strides[2] != 1 or classes > 1024 * size):
@@ -83,13 +86,12 @@ def first_try(
         work(np.zeros(1, np.int64))
     else:
         threads.run(work, min(size, most_threads), operations)
-    found = (
+    found = Swept(
         torch.from_numpy(totals),
         posteriors if width else None,
         torch.from_numpy(counts) if wants_counts else None,
         torch.from_numpy(columns) if is_narrow else None,
         torch.from_numpy(normalisers) if are_logits else None,
-        None,
     )
     return _mended(found, sweep, exactly) if math.isnan(sum(totals.tolist())) else found
 
@@ -100,26 +102,30 @@ def _planned(
 ) -> tuple[Shape, int]:
     """Return the `Shape`, and the size of its `Memory`."""
     margin = -(min(offsets[0], 0) & -8) + (max(offsets[-1], 1) + 7 & -8)
-    shape = steps, states, len(offsets), margin, classes, min(classes, most_labels)
+    shape = Shape(steps, states, len(offsets), margin, classes, min(classes, most_labels))
     return shape, sum(part_sizes.py_func(shape))  # type: ignore[attr-defined]
 
 
 def _mended(found: Swept, sweep: Sweep, exactly: Exactly) -> Swept | None:
-    """Sweep the sequences that failed again, as a batch of their own, unless that is all."""
-    if (has_failed := found[0].isnan()).all():
+    """Sweep the sequences that failed again, a few at a time, unless they are most."""
+    failed, (size, steps, classes) = found.total.isnan().nonzero()[:, 0], sweep.scores.shape
+    if 2 * len(failed) > size:
         return None
+    for some in failed.split(max(_MOST_COPIED // (steps * classes), 1)):
+        which = some if len(some) > 1 else slice(int(some), int(some) + 1)  # A slice is no copy.
 
-    def own(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach()[has_failed] if len(tensor) > 1 else tensor
+        def own(tensor: torch.Tensor, which: Any = which) -> torch.Tensor:
+            return tensor.detach()[which] if len(tensor) > 1 else tensor
 
-    tensors = sweep.graphs.tensors.map(own)
-    graphs = CompiledBatch(tensors, sweep.graphs.most_labels, None, {}, {})
-    rest = own(sweep.scores), own(sweep.lengths), graphs, tensors.start, tensors.final
-    *again, shifts = exactly(Sweep._make([*rest, *sweep[5:]]))
-    again[0] = again[0] if shifts is None else again[0] + shifts
-    for whole, part in zip(found, again, strict=False):
-        if whole is not None:
-            whole[has_failed] = part
+        tensors = sweep.graphs.tensors.map(own)
+        graphs = CompiledBatch(tensors, sweep.graphs.most_labels, None, {}, {})
+        rest = own(sweep.scores), own(sweep.lengths), graphs, tensors.start, tensors.final
+        again = exactly(Sweep._make([*rest, *sweep[len(rest) :]]))
+        if again.shifts is not None:
+            again.total.add_(again.shifts)
+        for whole, part in zip(found, again, strict=True):
+            if whole is not None and part is not None:
+                whole[which] = part
     return found
 
 
@@ -128,7 +134,7 @@ def _mended(found: Swept, sweep: Sweep, exactly: Exactly) -> Swept | None:
 def _sweep_sequences(
     bands: Bands,
     near: tuple[int, ...],  # the offsets if they are `_NEAR`: a tuple's length is a constant
-    by_state: tuple[int, ...],  # empty if not
+    by_state: tuple[int, ...],  # likewise a constant: one number if labels go by state, or none
     scores: Array,  # flat
     strides: tuple[int, int, int],
     lengths: Array,  # [B]
@@ -152,11 +158,11 @@ def _sweep_sequences(
         if sequence >= len(totals):
             break
         steps, pairs = (
-            min(max(read(lengths, sequence), 0), shape[0]),
+            min(max(read(lengths, sequence), 0), shape.steps),
             len(normalisers) // len(totals),
         )
         bounds, total = read_weights(bands, sequence, steps, memory)
-        width = read_labels(bands, sequence, bounds.size, strides[2], shape[5], memory)
+        width = read_labels(bands, sequence, bounds.size, strides[2], shape.width, memory)
         for at in range(columns.shape[1]):
             write(
                 columns,

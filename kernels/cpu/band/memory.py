@@ -8,10 +8,16 @@ from lattice.kernels.cpu.jit import inline
 LANES = 8
 
 EPOCH = 8
-"""The steps in one."""
+"""For this many steps, a block of states keeps its exponent."""
 
-Shape = tuple[int, int, int, int, int, int]
-"""T, S, K, the margin, C, and a bound on W."""
+
+class Shape(NamedTuple):
+    steps: int  # T
+    states: int  # S
+    slots: int  # K
+    margin: int  # see `Memory`
+    classes: int  # C
+    width: int  # a bound on W
 
 
 class Memory(NamedTuple):
@@ -63,7 +69,7 @@ def carved(shape: Shape, reals: Array, integers: Array) -> Memory:
     """Divide memory of the size `sum(part_sizes(shape))`, which is given as both types."""
     sizes = part_sizes(shape)
     return Memory(
-        margin=shape[3],
+        margin=shape.margin,
         line=sizes[3],
         ends=reals[_part(sizes, 0)],
         weights=reals[_part(sizes, 1)],
@@ -77,7 +83,7 @@ def carved(shape: Shape, reals: Array, integers: Array) -> Memory:
         tops=reals[_part(sizes, 9)],
         ceilings=reals[_part(sizes, 10)],
         begins=integers[_part(sizes, 11)],
-        place=integers[_part(sizes, 12)][: shape[4]],
+        place=integers[_part(sizes, 12)][: shape.classes],
         used=integers[_part(sizes, 13)],
         spaced=integers[_part(sizes, 14)],
         spans=integers[_part(sizes, 15)],

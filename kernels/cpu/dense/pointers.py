@@ -50,11 +50,15 @@ def forward(
     for step in range(task.lengths[sequence]):
         if is_stopped(counter):
             break
-        read_frame(task, rows, sequence, step)
+        if not task.is_direct:
+            read_frame(task, rows, sequence, step)
+        frame = sequence * task.batch_stride + step * task.step_stride
         before, at = at, 3 * MOST_STATES - at
         for dst in range(0, entered, LANES):
             simd.keep_rolled()
             score, best = load(rows, dst, LANES), simd.splat(-math.inf, LANES)
+            if task.is_direct:
+                score = load_logs(task.scores, frame + dst, entered - dst)
             chosen = simd.splat(np.int32(0), LANES)
             for src in range(entered if step else states):
                 simd.keep_rolled()

@@ -42,6 +42,7 @@ def totals(
     else:
         width = posteriors_width(query) if counts or needs_gradient(scores) else 0
     if counts and _are_counts_too_many(scores, weights, call.graphs):
+        # The backward pass reads the lengths again, and by then the caller may have changed them.
         counts, call = False, call._replace(lengths=call.lengths.clone())
     found = _totals(scores, weights, offsets, call, reduction, width, counts, not with_posteriors)
     return found[:2]
