@@ -112,7 +112,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
-    compare(Step([2, 20, 8, 20, 8], 0.5), 1)  # Compiles and imports.
+    compare(Step([2, 60, 20, 20, 8], 0.5), 1)  # Compiles and imports.
     figures = compare(Step(options.shape, options.shortest), options.rounds)
 
     print(header("Step", "ms", "Peak MB", "Time, of plain", "Memory, of plain", "Targets"))

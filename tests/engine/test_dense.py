@@ -367,10 +367,10 @@ def test_few_states_tie_as_the_reference_does(states, is_chain):
 
 @pytest.mark.parametrize("is_chain", [True, False])
 def test_many_short_sequences_count_a_shared_graph_in_parts(is_chain, monkeypatch):
-    scores, matrix = torch.randn(9, 2, 12).double(), torch.randn(12, 12).double()
+    scores, matrix = torch.randn(9, 2, 20).double(), torch.randn(20, 20).double()
     scores[4, 0, 0] = math.nan
     upstream = torch.randn(9).double().index_fill(0, torch.tensor(4), 0)
-    src, dst = torch.ones(12, 12).nonzero().T
+    src, dst = torch.ones(20, 20).nonzero().T
 
     def derivatives():
         leaves, lengths = (
@@ -388,7 +388,7 @@ def test_many_short_sequences_count_a_shared_graph_in_parts(is_chain, monkeypatc
         return first, torch.autograd.grad(first[1].square().sum() + shares[2, 0, 0], leaves)
 
     expected, sizes, whole = derivatives(), [], totals.weighted_counts
-    monkeypatch.setattr(totals, "_MOST_COUNTS", 300)
+    monkeypatch.setattr(totals, "_MOST_COUNTS", 850)
     monkeypatch.setattr(
         totals, "weighted_counts", lambda x, *a, **k: sizes.append(len(x)) or whole(x, *a, **k)
     )

@@ -59,7 +59,7 @@ def _are_counts_too_many(scores: Tensor, weights: Any, batch: Any) -> bool:
         len(each) for each in (weights, batch.structure.graphs, *batch[1:3]) if each is not None
     ]
     cells: int = scores.shape[1] * batch.structure.most_states
-    return max(rows) == 1 and 4 * cells < len(weights[0])
+    return max(rows) == 1 and 8 * cells < len(weights[0])
 
 
 def _by_shared_weights(saved: SavedSweep, upstream: Tensor) -> Tensor:
