@@ -31,7 +31,8 @@ class SymbolTable(Mapping[str, int]):
             pairs = ((symbol, label) for label, symbol in enumerate(symbols))
         self._labels: dict[str, int] = {}
         self._symbols: dict[int, str] = {}
-        self._aliases: dict[str, int] = {}  # A file's further symbols for a label, never listed.
+        # A file's further symbols for a label, which are never listed.
+        self._aliases: dict[str, int] = getattr(symbols, "_aliases", {})
         for symbol, label in pairs:
             if not isinstance(symbol, str):
                 raise InputError(f"the symbol {symbol!r} must be a string")

@@ -95,9 +95,8 @@ def test_with_infinite_penalties_it_is_forced_align(dtype):
     labels, scores = forced_align(log_probs[None], targets[None])
     options = {"gap_penalty": math.inf, "skip_penalty": math.inf}
     found = align_segments(log_probs, targets.split([1, 22, 0, 8, 9]), **options)
-    pairs = zip(
-        itertools.chain(*found), merge_tokens(labels[0], scores[0].double().exp()), strict=True
-    )
+    probabilities = (scores[0] - log_probs.double().logsumexp(1)).exp()
+    pairs = zip(itertools.chain(*found), merge_tokens(labels[0], probabilities), strict=True)
     for ours, theirs in pairs:
         assert vars(ours) == pytest.approx(vars(theirs))
 

@@ -21,8 +21,10 @@ from lattice.decode import Decoder, LanguageModel, ctc_decoder, stream
 from lattice.graphs import (
     Lexicon,
     LFMMIGraphs,
+    SymbolTable,
     leak_distribution,
     markov_chain,
+    read_ark,
     read_arpa,
     read_fst,
     read_symbols,
@@ -54,7 +56,11 @@ def sentence_score(graph, words):
 def test_a_number_may_have_several_symbols(tmp_path):
     table = read_symbols(saved(tmp_path, "<eps> 0\n<blk> 0\na 1\nb 2\nA 1\n"))
     write_symbols(table, tmp_path / "again")
-    for each in table, pickle.loads(pickle.dumps(table)), read_symbols(tmp_path / "again"):
+    for each in (
+        table,
+        pickle.loads(pickle.dumps(SymbolTable(table))),
+        read_symbols(tmp_path / "again"),
+    ):
         assert (dict(each), each["A"], each.encode("Ab")) == ({"a": 0, "b": 1}, 0, [0, 1])
         graph = read_fst(saved(tmp_path, "0 1 A\n1 2 <blk>\n2 3 a\n3\n", "g"), symbols=each)
         assert graph.label.tolist() == [0, -1, 0]
@@ -67,6 +73,23 @@ def test_unk_may_be_in_a_bigram_alone(tmp_path):
     for words, log10 in (["a", "<unk>"], -1.5 - 2 - 1), (["<unk>"], -100.5 - 1):
         assert LanguageModel(path).score(words) == pytest.approx(log10 * math.log(10))
         assert sentence_score(read_arpa(path), words) == pytest.approx(log10 * math.log(10))
+
+
+def test_words_in_another_case_than_the_models_are_refused(tmp_path):
+    path = saved(tmp_path, arpa(["-1 no", "-1 on", "-1 1", "-1 </s>"], []))
+    with pytest.raises(InputError, match="letter case, as in 'no'"):
+        read_arpa(path, ["NO", "ON", "1"])
+
+
+def test_joined_files_may_be_empty_or_begin_with_a_blank_line(tmp_path):
+    path = saved(tmp_path, "\ufeff".join(["", "a \n0\n\n", "", "\nb \n0\n\n", ""]))
+    assert [key for key, _ in read_ark(path)] == ["a", "b"]
+    path.write_bytes(b"a \n0\n\ncaf\xe9 \n0\n\n")
+    with pytest.raises(InputError, match=r"line 4: .*encoding="):
+        list(read_ark(path))
+    path.write_bytes("é 1\n".encode("cp1252") + "è 2\n".encode("utf-8-sig"))
+    with pytest.raises(InputError, match="UTF-8 was joined"):
+        read_symbols(path, encoding="cp1252")
 
 
 def test_a_bigram_of_1500_words_is_exact(tmp_path):
@@ -110,7 +133,7 @@ def test_lengths_that_change_before_the_backward_pass():
         torch.autograd.grad(loss, logits, create_graph=True)
 
 
-@pytest.mark.parametrize("offset", [0, 30, -100])
+@pytest.mark.parametrize("offset", [0, 30, -15, -100])
 def test_align_segments_takes_logits_but_no_probabilities(offset):
     logits = 9 * torch.eye(5)[[0, 1, 1, 0, 2, 4, 4, 3, 0]] + torch.randn(9, 5) + offset
     found, expected = (align_segments(x, [[1, 2], [3]]) for x in (logits, logits.log_softmax(1)))
@@ -153,7 +176,8 @@ def test_maximum_path_reads_the_whole_mask(dtype):
 def test_a_crfs_forbidden_moves_survive_weight_decay():
     emissions, tags = torch.randn(6, 4, 3), torch.zeros(6, 4, dtype=torch.int64)
     masked, infinite = CRF(3), CRF(3)
-    masked.forbid(torch.eye(3).roll(1, 1).bool(), end=[False, False, True])
+    masked.forbid(torch.eye(3).roll(1, 1).bool())
+    masked.forbid(end=[False, False, True])
     infinite.transitions.data[0, 1] = -math.inf
     for crf in masked, infinite:
         optimiser = torch.optim.Adam(crf.parameters(), weight_decay=0.1)

@@ -1,8 +1,8 @@
 """Finding the time of each word: the one place where lattice is used."""
 
-import functools
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -127,6 +127,17 @@ def _frames_needed(columns: Sequence[int]) -> int:
     return len(columns) + sum(a == b for a, b in itertools.pairwise(columns))
 
 
+def _align(scores: torch.Tensor, segments: Sequence[Sequence[int]]) -> list[Spans]:
+    """`scores` has only some of the model's classes, so a span's score is not normalised."""
+    found = align_segments(scores, segments, BLANK, gap_penalty=_GAP_PENALTY)
+    probabilities = scores.double().exp().numpy()
+
+    def rescored(span: TokenSpan) -> TokenSpan:
+        return replace(span, score=float(probabilities[span.start : span.end, span.token].mean()))
+
+    return [spans and list(map(rescored, spans)) for spans in found]
+
+
 def align_words(
     model: Model, recording: Recording, segments: Sequence[Segment], window: float
 ) -> Timing:
@@ -138,14 +149,13 @@ def align_words(
     best = scores[:, ANYTHING] + COST_OF_ANYTHING
     unspelled = torch.maximum(scores[:, BLANK] - _UNSPELLED_PAUSE, best - _UNSPELLED_SPEECH)
     scores = torch.cat([scores, unspelled[:, None]], 1)
-    align = functools.partial(align_segments, blank=BLANK, gap_penalty=_GAP_PENALTY)
-    whole = align(scores, columns)
+    whole = _align(scores, columns)
     found: list[list[Spans]] = [
         [spans and spans[place] for place in own.places]
         for own, spans in zip(targets, whole, strict=True)
     ]
     by_word = [[own.columns[place] for place in own.places] for own in targets]
-    mend(scores, by_word, found, align, aligner.frame)
+    mend(scores, by_word, found, _align, aligner.frame)
 
     words, skipped, heard = list[Word](), [], scores.argmax(1)
     for segment, own in zip(segments, found, strict=True):

@@ -113,7 +113,7 @@ def fold_through_hubs(arcs: Arcs, how: Arithmetic, every_state: bool = False) ->
     that `fold` gives it. No hub is final. An arc has a copy into its own state and each hub that
     this reaches, from each state and hub that reaches the arc without passing a hub.
 
-    With `every_state`, a path can be in any state, and hubs are `_FAINT`.
+    With `every_state`, a path can be in any state between two steps, as after a leak.
     """
     size, real = len(arcs.start), _real(arcs)
     src, dst = arcs.src[real], arcs.dst[real]

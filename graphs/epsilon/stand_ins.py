@@ -18,10 +18,15 @@ from lattice.graphs.epsilon.folding import (
     fold_by_doubling,
     fold_if_small,
     fold_through_hubs,
+    folded_size,
 )
 from lattice.graphs.epsilon.routes import Best, BestWeight, Sum, require_foldable
 from lattice.graphs.epsilon.tape import Tape, Unfolding
+from lattice.limits import require_within
 from lattice.semirings import Folding, Tropical
+
+_TAPED_ROOM = 3
+"""An arc that is folded with a record of its epsilons takes this many times the memory."""
 
 
 class StandIn(PlainGraph):
@@ -102,9 +107,10 @@ def _fold(graph: PlainGraph, folding: Folding) -> PlainGraph:
         return PlainGraph(_mean_weights(usual.folded))
     if (folded := fold_if_small(arcs, how := arithmetic(is_small=True))) is None:
         how = arithmetic(is_small=False)
-        if (
-            folding.taped and folding.every_state
-        ):  # A leak into a hub would skip its epsilons' counts.
+        if folding.taped and folding.every_state:
+            # A leak into a hub would skip its epsilons' counts, so there are no hubs.
+            room = _TAPED_ROOM * folded_size(arcs)
+            require_within("folded_arcs", room, "counting would take the room of {} folded arcs")
             folded = fold(arcs, how)
         else:
             folded = fold_through_hubs(arcs, how, folding.every_state)

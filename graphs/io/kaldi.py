@@ -18,6 +18,7 @@ from lattice.graphs.io.streams import LineReader, open_lines, open_reader
 from lattice.graphs.io.textfiles import (
     FilePath,
     as_text,
+    decoded,
     naming,
     read_bytes,
     read_encoding,
@@ -84,7 +85,8 @@ def _archive(lines: LineReader) -> Iterator[tuple[str, Fst]]:
                 "the file is truncated or damaged"
             )
         reader.skip(match.end(), "a key")
-        key = as_text(match[1], lines.encoding, None)
+        # An archive of binary FSTs has no lines.
+        key = decoded(match[1], lines.encoding, None if binary.MAGIC in head else lines.number + 1)
         with naming(f"key {key[:80]!r}"):
             fst = _entry(lines, is_key_spaced=match.end() > match.end(1))
             reader.refuse_past_limit()

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import re
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -28,19 +29,23 @@ class LineReader:
 
     def skip_blanks(self) -> bool:
         """Go to the next field, and return whether a line ended on the way."""
-        size = 1
-        while (head := self.reader.peek(size)).isspace() and len(head) == size:
+        size = 8
+        while len(blanks := self._blanks(size)) > size - len(codecs.BOM_UTF8):
             if size > LONGEST_LINE:
                 raise InputError(
                     f"byte {self.reader.at}: over {LONGEST_LINE:,} blank bytes begin here: "
                     "the file is damaged"
                 )
             size *= 8
-        blanks = head[: len(head) - len(head.lstrip())]
         self.reader.place += len(blanks)
         ends = blanks.count(b"\n") + blanks.count(b"\r") - blanks.count(b"\r\n")
         self.number += ends
         return ends > 0
+
+    def _blanks(self, size: int) -> bytes:
+        """Return the blanks that begin the next bytes. The BOM of a joined file is one."""
+        pattern = rb"(?:\s+|\xef\xbb\xbf)*" if self.encoding == "utf-8" else rb"\s*"
+        return next(re.finditer(pattern, self.reader.peek(size)))[0]
 
 
 def open_reader(path: Path, files: ExitStack) -> Reader:

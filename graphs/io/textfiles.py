@@ -74,18 +74,21 @@ def decoded(data: bytes, encoding: str, first_line: int | None = None) -> str:
         place = "" if first_line is None else f"line {first_line + ends}: "
         raise InputError(
             f"{place}{error.object[error.start : error.end]!r} is not text in {encoding}: "
-            "mend it, or pass the file's encoding=, such as 'cp1252' or 'gbk'"
+            "mend it, or pass the file's encoding=, such as 'cp1252', 'gbk' or 'utf-16-le'"
         ) from None
 
 
-def as_text(data: bytes, encoding: str, first_line: int | None = 1) -> str:
+def as_text(data: bytes, encoding: str, first_line: int = 1) -> str:
     """Return a file or some of its lines. Where files were joined, any line may have a BOM."""
-    text = decoded(data, encoding_of(data, encoding), first_line)
+    text = decoded(data, encoding := encoding_of(data, encoding), first_line)
+    if not encoding.startswith("utf") and b"\n" + codecs.BOM_UTF8 in data:
+        raise InputError(f"a file in UTF-8 was joined to this one in {encoding}: convert either")
     if re.match(r"[^\r\n\0]{0,999}[\r\n]?\0", text):
         raise InputError(
             f"line {first_line} holds a NUL, so this is not a text file. If it is UTF-16 without a "
             "BOM, pass encoding='utf-16-le' or 'utf-16-be'"
         )
+    # BOMs that begin a line. The pattern begins with the BOM, since that is quick to search for.
     return re.sub("\ufeff(?<![^\r\n]\ufeff)\ufeff*", "", text)
 
 

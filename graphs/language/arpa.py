@@ -53,6 +53,9 @@ def read_arpa(
     if own and not labels:
         raise InputError(f"{path}: words has none of the model's words, such as {own[0]!r}")
     if others := [word for word in own if word not in labels and word.lower() != "<unk>"]:
+        recased = {word.lower() for word in others} & {word.lower() for word in table}
+        if len(recased) > len(labels):
+            raise InputError(f"{path}: it and words differ in letter case, as in {min(recased)!r}")
         warn(f"{path}: left out {len(others)} words that are not in words, such as {others[0]!r}")
     label = np.array([labels.get(word, EPSILON) for word in arpa.words])
     arcs = _with_epsilons(build(_usable(arpa, label)), label, arpa.words.index(END))

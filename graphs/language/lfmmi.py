@@ -142,8 +142,9 @@ class LFMMIGraphs:
         """Return the graph for `best_path`, which reads pdfs and writes `lexicon.words`.
 
         `grammar` is a graph of those words; by default a loop in which all are equally likely.
-        A `Decoder` that has a language model uses that in the loop's place. The phone n-gram has no
-        part in it.
+        A `Decoder` that has a language model uses that in the default loop's place. A graph that is
+        made from this one, or read from a file, keeps the loop's weights as any grammar's: give a
+        loop of weight 0 for that. The phone n-gram has no part in it.
         """
         words = self.lexicon.words
         if grammar is None:
@@ -228,14 +229,18 @@ def _encoded(
 
 
 def _spelled(lexicon: Lexicon, transcripts: Iterable[Words]) -> Iterator[Graph]:
-    """Yield each training transcript's phones. Warn if the lexicon seems not to suit them."""
+    """Yield each training transcript's phones. Say so if the lexicon lacks most words."""
     lacking: list[str] = []
     total = 0
     for labels in _encoded(lexicon, transcripts, lacking):
         total += len(labels)
         yield Graph(**spell_all(lexicon._spellings, [labels]).arcs._asdict())
     if 2 * len(lacking) > total:
-        warn(
+        message = (
             f"{lexicon._unknown!r} stands for {len(lacking):,} of the transcripts' {total:,} "
             f"words: {lexicon._absence(lacking[0])}"
         )
+        known = {word.lower() for word in lexicon.words}
+        if 2 * sum(word.lower() in known for word in lacking) > len(lacking):
+            raise InputError(message)
+        warn(message)

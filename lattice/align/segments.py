@@ -41,7 +41,7 @@ def align_segments(
     either aligned whole or skipped. A span's `score` is its token's mean probability.
 
     Args:
-        log_probs: [T, C], of one recording. Logits give the same result.
+        log_probs: [T, C], of one recording. Each frame is normalised, so logits serve too.
         segments: the tokens of each sentence or line, in order.
         blank: the blank's class.
         gap_penalty: outside the segments, a frame scores the blank or, at this cost, its likeliest
@@ -72,9 +72,7 @@ def align_segments(
     frames = frames_by_pieces(Recording(scores, gap, blank), with_tokens, skip_penalty)
     if frames is None:
         raise _no_path(np.concatenate(with_tokens), len(scores), skip_penalty)
-    # Log-probabilities stay as they are, since a caller may have left out or added columns.
-    are_logits = len(best) > 0 and not -10 < best.max() < 0.01
-    spans, results = iter(_spans(scores, np.concatenate(with_tokens), frames, are_logits)), []
+    spans, results = iter(_spans(scores, np.concatenate(with_tokens), frames)), []
     for row in rows:
         own = [next(spans) for _ in row]
         results.append(None if own and own[0].start < 0 else own)
@@ -108,18 +106,14 @@ def _no_path(tokens: IntArray, frames: int, skip_penalty: float) -> InputError:
     return InputError("the segments cannot be aligned, because log_probs has -inf on every path")
 
 
-def _spans(
-    log_probs: torch.Tensor, tokens: IntArray, frames: IntArray, are_logits: bool
-) -> list[TokenSpan]:
+def _spans(log_probs: torch.Tensor, tokens: IntArray, frames: IntArray) -> list[TokenSpan]:
     """Return a span for each token, given its [U, 2] `frames`. A skipped one's is empty."""
     lengths = frames[:, 1] - frames[:, 0]
     owner = np.repeat(np.arange(len(tokens)), lengths)
     frame = np.arange(len(owner)) + (frames[:, 1] - lengths.cumsum())[owner]
     heard = log_probs[torch.from_numpy(frame), torch.from_numpy(tokens[owner])]
-    if are_logits:
-        pieces = log_probs.split(max(2**20 // log_probs.shape[1], 1))
-        masses = torch.cat([each.double().logsumexp(1) for each in pieces])
-        heard = heard - masses[torch.from_numpy(frame)]
+    pieces = torch.from_numpy(frame).split(max(2**20 // log_probs.shape[1], 1))
+    heard = heard - torch.cat([log_probs[each].double().logsumexp(1) for each in pieces])
     sums = np.bincount(owner, heard.double().exp().numpy(force=True), len(tokens))
     fields = tokens, frames[:, 0], frames[:, 1], sums / np.maximum(lengths, 1)
     return list(map(TokenSpan, *(each.tolist() for each in fields)))

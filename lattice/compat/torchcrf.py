@@ -61,12 +61,14 @@ class CRF(nn.Module):
     def forbid(self, transitions: Any = None, *, start: Any = None, end: Any = None) -> None:
         """Rule out moves, first tags and last tags, given masks shaped like the parameters.
 
-        They replace any earlier masks, and are no part of the `state_dict`. A parameter of `-inf`
-        forbids too, but weight decay turns that into NaN.
+        Each mask that is given replaces its earlier one. They are no part of the `state_dict`. A
+        parameter of `-inf` forbids too, but weight decay turns that into NaN.
         """
         for (name, parameter), mask in zip(self._named(), (transitions, start, end), strict=True):
-            given = None if mask is None else torch.as_tensor(mask, device=parameter.device).clone()
-            if given is not None and (given.dtype, given.shape) != (torch.bool, parameter.shape):
+            if mask is None:
+                continue
+            given = torch.as_tensor(mask, device=parameter.device).clone()
+            if (given.dtype, given.shape) != (torch.bool, parameter.shape):
                 raise InputError(
                     f"the mask of {name} must be booleans of shape {list(parameter.shape)}"
                 )
@@ -80,12 +82,11 @@ class CRF(nn.Module):
         return [(name, getattr(self, name)) for name in _PARAMETERS]
 
     def _weights(self) -> list[Tensor]:
-        return [
-            each
-            if (mask := getattr(self, f"forbidden_{name}", None)) is None
-            else each.masked_fill(mask, -math.inf)
-            for name, each in self._named()
-        ]
+        weights = []
+        for name, each in self._named():
+            mask = getattr(self, f"forbidden_{name}", None)
+            weights.append(each if mask is None else each.masked_fill(mask, -math.inf))
+        return weights
 
     def _refuse_nan(self) -> None:
         for name, each in zip(_PARAMETERS, self._weights(), strict=True):

@@ -101,8 +101,10 @@ def _refuse_unlike(best: list[list[str]], truths: list[list[str]]) -> None:
     """Refuse references that are written so that no hypothesis could match them."""
     found, wanted = ({word for words in each for word in words} for each in (best, truths))
     recased = {word.lower() for word in found - wanted} & {word.lower() for word in wanted - found}
-    if len(recased) > 1 and " ".join(found).isupper() != " ".join(wanted).isupper():
+    is_one_in_capitals = " ".join(found).isupper() != " ".join(wanted).isupper()
+    if len(recased) > 1 and (is_one_in_capitals or not found & wanted):
         raise InputError(f"references and hypotheses differ in letter case, as in {min(recased)!r}")
+    # One word of three or more characters, in a script that has no spaces, is a whole sentence.
     is_uncut = all(len(each) == 1 and is_unspaced_script(each[0][2:]) for each in truths)
     if is_uncut and all(len(words) > 2 for words in best) and truths:
         raise InputError(

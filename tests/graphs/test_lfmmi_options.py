@@ -258,8 +258,10 @@ def test_the_unknown_word_stands_for_any_other():
     assert repr(added) == "Lexicon(2 words, 2 pronunciations, 2 phones, unknown 'SPN')"
     graphs = LFMMIGraphs(added, ["a wasp", "a"], topology=ONE_FRAME)
     assert summed(paths(graphs.numerator("a bee"))) == {((0, 1), (0, 1)): pytest.approx(0.5)}
-    with pytest.warns(UserWarning, match="2 of the transcripts' 3 words: the word 'A' .* has 'a'"):
+    with pytest.raises(InputError, match=r"2 of the transcripts' 3 words: the word 'A' .* has 'a'"):
         LFMMIGraphs(added, ["A a", "A"])
+    with pytest.warns(UserWarning, match="2 of the transcripts' 3 words: the word 'bee'"):
+        LFMMIGraphs(added, ["bee a", "wasp"])
 
 
 TOKENS = ["<pad>", "<s>", " ", "o", "n", "\u00e9", "<unk>", "z"]

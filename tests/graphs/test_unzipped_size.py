@@ -115,7 +115,7 @@ def test_4_gib_are_refused_in_the_memory_of_the_limit(tmp_path):
     cases = write_huge_files(tmp_path)
     command = [sys.executable, "-c", PROGRAM, tmp_path, *cases]
     lines = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).splitlines()
-    causes = {"zeros": "a key and its FST", "line": "a line of over 1,048,576 bytes"}
-    causes.update(script_line=causes["line"], blanks="over 1,048,576 blank bytes")
+    causes = {"zeros": "a key and its FST", "script_line": "a line of over 1,048,576 bytes"}
+    causes.update(blanks="over 1,048,576 blank bytes")
     for case, line in zip(cases, lines, strict=True):
         assert causes.get(case.removeprefix("read_ark "), "the limit is 33,554,432") in line

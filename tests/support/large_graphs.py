@@ -102,15 +102,11 @@ def too_much_folding():
     for graph, size in (hub, "400,020,000"), (looped, "200,010,000"):
         fields = "src", "dst", "label", "weight", "start", "final"
         acceptor = Graph(**{name: getattr(graph, name) for name in fields})
-        calls = (
-            lambda graph: lattice.forward_scores(scores, graph),
-            lambda graph: lattice.forward_scores(scores, graph, semiring=lattice.Tropical()),
-            lambda graph: lattice.total_score(scores, graph, semiring=lattice.Leaky(0.1)),
-            for_chunks,
-            remove_epsilon,
-        )
-        for call in calls:
+        for call in for_chunks, remove_epsilon:
             refused(lambda: call(acceptor), f"folding the epsilons would make {size} arcs")  # noqa: B023
+    words = 1 + np.arange(3000)
+    loop = graph_of((words, 0, -1), (0, words, 0), final=0)
+    refused(lambda: lattice.arc_counts(scores, loop, semiring=lattice.Leaky(0.1)), "the room of")
 
 
 def a_tangle():

@@ -43,9 +43,12 @@ _DRIFT = 6.5e-8
 _MOST_SHORT_STEPS = 100
 """Over this many steps, `_DRIFT` adds up to a third of what the contract allows, on any graph."""
 
-_MOST_STEPS, _STILL = 700, 120
+_MOST_STEPS, _MOST_STILL_STEPS = 700, 240
 """Scores that never change can keep paths apart even in a graph that mixes, and errors then grow
-with T. So this format takes no more steps than these, and no scores that seem to stand still."""
+with T. So this format takes no more steps than these: the second, if scores seem to stand still."""
+
+_STRIDE, _ALIKE = 60, 0.5
+"""Frames this many steps apart are compared, and are alike if no score differs by this much."""
 
 _FEWEST_STATES = 500
 """A longer sweep of a graph with fewer states than this is always exact."""
@@ -76,17 +79,15 @@ def tries(sweep: Sweep) -> bool:
 
 
 def _stands_still(sweep: Sweep) -> bool:
-    """Return whether a long sequence has nearly the same frame `_STILL` steps later."""
-    scores, steps = sweep.scores.detach(), sweep.scores.shape[1]
-    if max(steps, sweep.all_steps) <= 2 * _STILL or steps < 2:
+    """Return whether a long sequence has three frames in a row alike, of one in `_STRIDE`."""
+    steps = sweep.scores.shape[1]
+    if max(steps, sweep.all_steps) <= _MOST_STILL_STEPS or steps < 3:
         return False
-    gap = min(_STILL, steps - 1)
-    change = (scores[:, gap::60] - scores[:, :-gap:60]).nan_to_num_(0.0).abs_().amax(2)
-    return bool(
-        (
-            (change < 0.5) & (torch.arange(gap, steps, 60, device="cpu") < sweep.lengths[:, None])
-        ).any()
-    )
+    stride = min(_STRIDE, (steps - 1) // 2)
+    frames = sweep.scores.detach()[:, ::stride]
+    is_alike = frames.diff(dim=1).nan_to_num_(0.0).abs_().amax(2) < _ALIKE
+    is_real = torch.arange(2 * stride, steps, stride, device="cpu") < sweep.lengths[:, None]
+    return bool((is_alike[:, 1:] & is_alike[:, :-1] & is_real).any())
 
 
 def lanes_for(layout: str, sequences: int) -> int:

@@ -95,7 +95,7 @@ def _real_size(given: _Arrays, sequence: int) -> tuple[int, int]:
     """Return a sequence's frames and positions."""
     _, frames, positions, _ = given.picks.shape
     own = min(max(read(given.lengths, sequence), 0), frames)
-    return own, min(max(read(given.counts, sequence) + 1, 0), positions)
+    return own, min(max(read(given.counts, sequence), -1), positions - 1) + 1
 
 
 @inline

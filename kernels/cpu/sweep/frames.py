@@ -87,7 +87,8 @@ def read_frame(
         for block in range(count):
             if is_used(users, block, low, high):
                 shift = simd.larger(raw_scores(flat, begins, columns, base + block, ahead), shift)
-        # This differs from step to step, or else a constant score would always round alike.
+        # Dither, or else a constant score would always round alike. The fraction of a large
+        # multiple of the running scale is as good as random.
         noise = memory.load(log_scale, 0, LANES) * 997.0
         shift = shift + (noise - simd.nearest(noise))
         shift = shift if ACROSS else simd.splat(simd.largest_lane(shift), LANES)
