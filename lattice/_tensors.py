@@ -100,13 +100,17 @@ def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Return `tensor` on `device`. A copy to a GPU does not synchronise with it."""
     if tensor.device == device:
         return tensor
-    may_be_captured = tensor.is_cpu and not (torch.compiler.is_compiling() or has_modes())
-    if may_be_captured and current_stream(device) is None and not tensor.is_pinned():
-        # Each replay would read host memory that has long been freed.
-        raise InputError(
-            "a CUDA graph is being captured, but this call copies from the host: keep lengths and "
-            "targets on the GPU, give a GraphBatch for a list of graphs, and call it once before"
-        )
+    if tensor.is_cpu and not (torch.compiler.is_compiling() or has_modes()):
+        is_captured, is_pinned = current_stream(device) is None, tensor.is_pinned()
+        if is_captured and not is_pinned:  # Each replay would read memory that has been freed.
+            raise InputError(
+                "a CUDA graph is being captured, but this call copies from the host: keep lengths "
+                "and targets on the GPU, give a GraphBatch for a list of graphs, and call it once "
+                "before"
+            )
+        if is_pinned and not is_captured:
+            # The GPU reads pinned memory later, when the caller may have filled it again.
+            tensor = tensor.clone()
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 

@@ -199,3 +199,13 @@ def test_a_capture_refuses_a_copy_from_the_host(stream):
         for arguments in (NUMERATORS, BATCH[1]), (list(NUMERATORS), lengths):
             with pytest.raises(lattice.InputError, match="a CUDA graph is being captured"):
                 lattice.total_score(scores, *arguments, validate=False)
+
+
+def test_only_a_capture_reads_the_callers_pinned_memory(stream, monkeypatch):
+    with running_on("triton") as device:
+        lengths = torch.tensor(BATCH[1])
+        monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: tensor is lengths)
+        monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *_, **__: tensor)
+        assert _tensors.moved(lengths, device).data_ptr() != lengths.data_ptr()
+        stream[0] = None
+        assert _tensors.moved(lengths, device) is lengths
