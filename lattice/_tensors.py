@@ -101,14 +101,15 @@ def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if tensor.device == device:
         return tensor
     if tensor.is_cpu and not (torch.compiler.is_compiling() or has_modes()):
-        is_captured, is_pinned = current_stream(device) is None, tensor.is_pinned()
-        if is_captured and not is_pinned:  # Each replay would read memory that has been freed.
+        is_captured = current_stream(device) is None
+        if is_captured and not tensor.is_pinned():
+            # Each replay would read host memory that has long been freed.
             raise InputError(
                 "a CUDA graph is being captured, but this call copies from the host: keep lengths "
                 "and targets on the GPU, give a GraphBatch for a list of graphs, and call it once "
                 "before"
             )
-        if is_pinned and not is_captured:
+        if not is_captured and (is_transformed() or tensor.is_pinned()):  # `vmap` cannot ask.
             # The GPU reads pinned memory later, when the caller may have filled it again.
             tensor = tensor.clone()
     return tensor.to(device, non_blocking=device.type == "cuda")
