@@ -198,8 +198,11 @@ def one_of(value: object, name: str, choices: tuple[str, ...]) -> str:
 def word_list(words: object) -> list[str]:
     """Return a list of words, given that or a string with spaces between them."""
     given = words.split() if isinstance(words, str) else words
-    listed = instance(given, Iterable, "words", "string or a list")
-    return [instance(word, str, f"the word {word!r}", "string") for word in listed]
+    listed = list(instance(given, Iterable, "words", "string or a list"))
+    for word in listed:
+        if not isinstance(word, str):
+            instance(word, str, f"the word {word!r}", "string")
+    return listed
 
 
 def read_reduction(reduction: object) -> str:

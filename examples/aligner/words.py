@@ -130,10 +130,11 @@ def _frames_needed(columns: Sequence[int]) -> int:
 def _align(scores: torch.Tensor, segments: Sequence[Sequence[int]]) -> list[Spans]:
     """`scores` has only some of the model's classes, so a span's score is not normalised."""
     found = align_segments(scores, segments, BLANK, gap_penalty=_GAP_PENALTY)
-    probabilities = scores.double().exp().numpy()
+    logs = scores.numpy()
 
     def rescored(span: TokenSpan) -> TokenSpan:
-        return replace(span, score=float(probabilities[span.start : span.end, span.token].mean()))
+        probabilities = np.exp(logs[span.start : span.end, span.token], dtype=np.float64)
+        return replace(span, score=float(probabilities.mean()))
 
     return [spans and list(map(rescored, spans)) for spans in found]
 

@@ -11,10 +11,9 @@ from lattice.errors import InputError
 from lattice.graphs.core.arcs import EPSILON, Arcs, IntArray, join, links, running_total
 from lattice.graphs.core.building import require_readable
 from lattice.graphs.epsilon.folding import folded_size
-from lattice.graphs.epsilon.routes import SizeCheck, require_foldable
+from lattice.graphs.epsilon.routes import SizeCheck, most_foldable, require_foldable
 from lattice.graphs.graph import Graph
 from lattice.graphs.symbols import SymbolTable
-from lattice.limits import limit_on
 
 
 class Draft(NamedTuple):
@@ -146,7 +145,7 @@ def _without_epsilons(draft: Draft) -> Draft:
             "the result would have learned weights, and epsilon arcs that form a cycle or carry "
             "output labels: detach the weights, or remove those arcs first"
         )
-    if len(epsilons.src) * len(draft.src) > min(limit_on("arcs"), limit_on("folded_arcs")):
+    if len(epsilons.src) * len(draft.src) > most_foldable():
         require_foldable(_count_runs(draft))
     result = real = draft.select(~is_epsilon)
     check = running_total(require_foldable)

@@ -21,10 +21,11 @@ from lattice.graphs.epsilon.routes import (
     empty_routes,
     followed,
     merged,
+    most_foldable,
     repeated,
     require_foldable,
 )
-from lattice.limits import limit_on, require_within
+from lattice.limits import require_within
 
 _SMALL, _SMALL_GROWTH = 100_000, 4
 """A folding is small if it makes at most this many arcs, or multiplies the graph's size by this."""
@@ -180,11 +181,7 @@ def _count_copies(halves: _Halves, src: IntArray, dst: IntArray) -> int:
 
 
 def _small_size(arcs: Arcs) -> float:
-    return min(
-        max(_SMALL, _SMALL_GROWTH * (len(arcs.start) + len(arcs.src))),
-        limit_on("arcs"),
-        limit_on("folded_arcs"),
-    )
+    return min(max(_SMALL, _SMALL_GROWTH * (len(arcs.start) + len(arcs.src))), most_foldable())
 
 
 def _real(arcs: Arcs) -> IntArray:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import FloatArray, IntArray, join, log_sum_by
-from lattice.limits import require_within
+from lattice.limits import limit_on, require_within
 from lattice.semirings import Selective
 
 _DOUBLINGS = 40
@@ -122,6 +122,11 @@ class Routes(NamedTuple):
 
     def select(self, which: NDArray[Any]) -> "Routes":
         return Routes(*(part[which] for part in self))
+
+
+def most_foldable() -> float:
+    """Return the most arcs that `require_foldable` allows."""
+    return min(limit_on("arcs"), limit_on("folded_arcs"))
 
 
 def require_foldable(count: int) -> None:

@@ -63,9 +63,9 @@ def _graphs(path: Path, label_map: LabelMap, encoding: str) -> Iterator[tuple[st
     with naming(path), ExitStack() as files:
         lines = open_lines(path, encoding, files)
         reader = lines.reader
+        lines.skip_blanks()
         if reader.peek(len(binary.MAGIC)) == binary.MAGIC:
             raise InputError("this is a single FST with no key: read it with read_fst")
-        lines.skip_blanks()
         head = reader.peek(_LONGEST_KEY)
         is_script = _SCRIPT_LINE.match(head) and b"\0" not in head and binary.MAGIC not in head
         entries = _script(lines, path.parent, narrow(encoding)) if is_script else _archive(lines)

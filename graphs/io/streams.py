@@ -63,8 +63,7 @@ def open_lines(path: Path, encoding: str, files: ExitStack) -> LineReader:
     In UTF-16 and UTF-32 they are not, so such a file is read whole and turned into UTF-8.
     """
     reader = open_reader(path, files)
-    encoding = encoding_of(head := reader.peek(_HEAD), encoding)
+    encoding = encoding_of(reader.peek(_HEAD), encoding)
     if narrow(encoding) != encoding:
         return LineReader(Reader.of(as_text(reader.rest(), encoding).encode()), "utf-8")
-    reader.skip(3 * head.startswith(codecs.BOM_UTF8), "the byte order mark")
     return LineReader(reader, encoding)

@@ -213,11 +213,6 @@ class Listed(Structure):
         graph = _listed_graph(self._ends.numpy().tobytes(), states, by_state)
         return _through(graph, moved(labels, target.device), weights, target)
 
-    def largest_labels(self, batch: Batch, weights: Any, classes: int) -> Tensor:
-        return torch.nn.functional.pad(
-            self.listing(batch, weights).arcs.label, (1, 0), value=-1
-        ).amax(1)
-
     def listing(self, batch: Batch, weights: Any) -> Listing:
         start, final, weight = _parts(weights, self.most_states)
         label: Any = batch.labels  # An impossible arc may have been given any label.

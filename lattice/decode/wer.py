@@ -1,8 +1,8 @@
 """Counting word errors."""
 
 from collections.abc import Iterable
-from typing import Any
 
+from lattice._checks import word_list
 from lattice.errors import InputError
 
 
@@ -23,8 +23,10 @@ def word_errors(hypothesis: str | Iterable[str], reference: str | Iterable[str])
 
 
 def read_words(text: object, name: str) -> list[str]:
-    words = text.split() if isinstance(text, str) else text
-    listed: list[Any] = list(words) if isinstance(words, Iterable) else [words]
-    if not all(isinstance(word, str) for word in listed):
-        raise InputError(f"{name} is {text!r:.40}, but must be a string or a list of words")
-    return listed
+    """As `word_list`, but an error names the argument."""
+    try:
+        return word_list(text)
+    except InputError:
+        raise InputError(
+            f"{name} is {text!r:.40}, but must be a string or a list of words"
+        ) from None
