@@ -18,8 +18,9 @@ from lattice import losses
 
 DURATIONS, BIG_BLANKS, WINDOW = [0, 1, 2, 3, 4], [2, 4, 8], 5
 PLAIN, JOINT, PRUNED = "`rnnt_loss`", "`joint_rnnt_loss`", f"Simple and pruned, window {WINDOW}"
-TARGETS = {JOINT: (1.4, 1 / 10), PRUNED: (1 / 8, 1 / 5)}
-"""The most time and memory, as shares of the plain step's."""
+TDT, JOINT_TDT = "`tdt_loss`", "`joint_rnnt_loss`, TDT"
+TARGETS = {JOINT: (PLAIN, 1.4, 1 / 10), PRUNED: (PLAIN, 1 / 8, 1 / 5), JOINT_TDT: (TDT, 1, 1 / 10)}
+"""The most time and memory, as shares of another step's."""
 
 
 class Joiner(nn.Linear):
@@ -45,9 +46,9 @@ class Step(nn.Module):
         logits = joiner(self.encoded[:, :, None], self.predicted[:, None])
         return loss(logits, self.targets, *self.lengths, *durations)
 
-    def joint(self) -> Tensor:
+    def joint(self, joiner: Joiner, durations: list[int] | None = None) -> Tensor:
         return losses.joint_rnnt_loss(
-            self.encoded, self.predicted, self.joiner, self.targets, *self.lengths
+            self.encoded, self.predicted, joiner, self.targets, *self.lengths, durations=durations
         )
 
     def pruned(self) -> Tensor:
@@ -64,9 +65,10 @@ class Step(nn.Module):
             "`rnnt_loss`, HAT": partial(
                 self.whole, partial(losses.rnnt_loss, hat=True), self.joiner
             ),
-            JOINT: self.joint,
+            JOINT: partial(self.joint, self.joiner),
             PRUNED: self.pruned,
-            "`tdt_loss`": partial(self.whole, losses.tdt_loss, self.tdt_joiner, DURATIONS),
+            TDT: partial(self.whole, losses.tdt_loss, self.tdt_joiner, DURATIONS),
+            JOINT_TDT: partial(self.joint, self.tdt_joiner, DURATIONS),
             "`multi_blank_rnnt_loss`": partial(
                 self.whole, losses.multi_blank_rnnt_loss, self.joiner, BIG_BLANKS
             ),
@@ -97,7 +99,9 @@ def compare(step: Step, rounds: int) -> dict[str, tuple[float, float]]:
         for name, loss in step.ways().items():
             seconds, peak, results[name] = step.measure(loss)
             figures[name] = min(seconds, figures[name][0]), max(peak, figures[name][1])
-    for ours, plain in zip(results[JOINT], results[PLAIN], strict=True):
+    for ours, plain in zip(
+        results[JOINT] + results[JOINT_TDT], results[PLAIN] + results[TDT], strict=True
+    ):
         assert (ours - plain).norm() <= 1e-4 * plain.norm(), "the joint loss is not the plain one"
     return figures
 
@@ -121,9 +125,10 @@ def main() -> None:
         shares = [ours / plain for ours, plain in zip(figures[name], figures[PLAIN], strict=True)]
         verdict = ""
         if name in TARGETS:
-            if any(share > most for share, most in zip(shares, TARGETS[name], strict=True)):
+            other, most_time, most_memory = TARGETS[name]
+            if seconds > most_time * figures[other][0] or peak > most_memory * figures[other][1]:
                 missed.append(name)
-            verdict = "{:g} and {:g}, ".format(*TARGETS[name])
+            verdict = f"{most_time:g} and {most_memory:g} of {other}, "
             verdict += "missed" if name in missed else "met"
         cells = milliseconds(seconds), megabytes(peak), *(f"{share:.3f}" for share in shares)
         print(row(name, *cells, verdict))

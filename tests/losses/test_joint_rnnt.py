@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lattice import InputError
-from lattice.losses import JointRNNTLoss, gather_ranges, joint_rnnt_loss, rnnt_loss
+from lattice.losses import JointRNNTLoss, gather_ranges, joint_rnnt_loss, rnnt_loss, tdt_loss
 from tests.support.sampling import combinations
 
 LENGTHS, COUNTS = [9, 3, 0, 7, 7], [4, 5, 0, 0, 3]
@@ -35,7 +35,8 @@ def problem(dtype=torch.float32, dropout=0.0):
 
 
 def plain(encoded, predicted, joiner, *batch, **options):
-    return rnnt_loss(joiner(encoded[:, :, None], predicted[:, None]), *batch, **options)
+    loss = tdt_loss if "durations" in options else rnnt_loss
+    return loss(joiner(encoded[:, :, None], predicted[:, None]), *batch, **options)
 
 
 def run(loss, encoded, predicted, joiner, *batch, **options):
@@ -63,12 +64,49 @@ def test_it_equals_the_plain_joiner_and_reads_no_padding(variant, tile_size, ben
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("variant", ["regular", "constrained"])
-def test_one_tile_lives_at_a_time_and_unlikely_ones_have_no_backward_pass(variant):
+@combinations(
+    durations=([0, 1, 2], [2, 1], [3]),
+    tile_size=(1, 7, None),
+    sigma=(0.0, 0.2),
+    omega=(0.0, 0.5, 1.0),
+)
+def test_with_durations_it_equals_tdt_loss(durations, tile_size, sigma, omega):
+    encoded, predicted, joiner, targets, *lengths = problem(torch.float64)
+    arguments = encoded, predicted, joiner, targets % 2, *lengths
+    options = {"durations": durations, "sigma": sigma, "omega": omega, "zero_infinity": True}
+    for seed in 0, 1:  # The first draws RNN-T where omega is 0.5, and the second does not.
+        torch.manual_seed(seed)
+        expected = run(plain, *arguments, **options)
+        torch.manual_seed(seed)
+        found = run(joint_rnnt_loss, *arguments, **options, tile_size=tile_size)
+        torch.testing.assert_close(found, expected, rtol=1e-12, atol=1e-12)
+
+
+def test_options_that_do_not_go_with_durations_are_named():
+    for options, message in [
+        ({"durations": [1], "variant": "modified"}, "variant must be left at its default"),
+        ({"durations": [1], "hat": True}, "hat must be left"),
+        ({"durations": [1], "fastemit": 0.1}, "fastemit must be left"),
+        ({"sigma": 0.1}, "durations is not given"),
+        ({"durations": [0]}, "a blank needs one of 1 or more"),
+        (
+            {"durations": range(6)},
+            r"joiner\(...\) has 6 classes, but needs one for the blank and 6",
+        ),
+        ({"durations": range(3), "blank": 3}, r"blank is 3, but joiner\(...\)\[...,:-3\] has 3"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            JointRNNTLoss(**options)(*problem())
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"variant": "constrained"}, {"durations": [0, 1]}], ids=str
+)
+def test_one_tile_lives_at_a_time_and_unlikely_ones_have_no_backward_pass(options):
     encoded, predicted, joiner = torch.randn(2, 90, 3) * 5, torch.randn(2, 31, 4) * 5, Joiner()
     joiner.out.weight.data *= 10
-    arguments = encoded, predicted, joiner, torch.randint(5, (2, 30)), [90, 50], [30, 20]
-    expected = run(plain, *arguments, variant=variant)
+    arguments = encoded, predicted, joiner, torch.randint(3, (2, 30)), [90, 50], [30, 20]
+    expected = run(plain, *arguments, **options)
     nodes, storages = [], []
 
     def watch(module, inputs, logits):
@@ -77,7 +115,7 @@ def test_one_tile_lives_at_a_time_and_unlikely_ones_have_no_backward_pass(varian
         nodes.append(logits.shape[:3].numel())
 
     joiner.out.register_forward_hook(watch)
-    found = run(joint_rnnt_loss, *arguments, variant=variant, tile_size=100)
+    found = run(joint_rnnt_loss, *arguments, **options, tile_size=100)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     assert max(nodes) <= 100
     assert 1 < sum(nodes) / (90 * 31 + 50 * 21) < 1.8

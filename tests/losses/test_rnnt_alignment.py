@@ -88,3 +88,43 @@ def test_a_sequence_without_a_path_is_named_or_left_as_padding():
         assert score.isfinite().tolist() == [True, False, True, True]
     with pytest.raises(InputError, match=r"targets\[1, 0\] is 3, but that is the blank"):
         rnnt_align(logits, *BATCH)
+
+
+def tdt_paths(tokens, skips, targets, durations, t=0, frames=()):
+    """Yield each path's frames and score, on [T, U + 1, ...] log-probabilities."""
+    u = len(frames)
+    if t >= len(tokens):
+        yield from [(frames, 0.0)] * (t == len(tokens) and u == len(targets))
+        return
+    for duration, skip in zip(durations, skips[t, u].tolist(), strict=True):
+        arcs = [(0, frames)] * (duration > 0)
+        if u < len(targets) and t + duration < len(tokens):
+            arcs.append((targets[u], (*frames, t)))
+        for token, after in arcs:
+            for path, rest in tdt_paths(tokens, skips, targets, durations, t + duration, after):
+                yield path, float(tokens[t, u, token]) + skip + rest
+
+
+@combinations(backend=BACKENDS, durations=([0, 1, 2], [3, 0, 1]), fused=(True, False))
+def test_with_durations_it_is_the_best_of_tdts_paths(backend, durations, fused):
+    logits = torch.randn(4, 5, 4, 7) * 3
+    logits[1, 2:] = logits[1, :, 3] = logits[3] = math.nan
+    with running_on(backend) as device:
+        found = rnnt_align(
+            logits.to(device), *BATCH, 0, fused_log_softmax=fused, durations=durations
+        )
+    parts = [each.log_softmax(3) if fused else each for each in logits.double().split([4, 3], 3)]
+    rows = zip(*(each.tolist() for each in found), *parts, *BATCH, strict=True)
+    for frames, score, tokens, skips, targets, length, count in rows:
+        paths = tdt_paths(tokens[:length], skips, targets[:count], durations)
+        best, expected = max(paths, key=lambda each: each[1])
+        assert frames == [*best, *[-1] * (4 - count)]
+        assert score == pytest.approx(expected, abs=1e-5)
+
+
+def test_durations_that_cannot_fit_are_named():
+    arguments = torch.zeros(1, 3, 2, 3), [[0]], [3], [1]
+    with pytest.raises(InputError, match=r"exactly 3 frames on its 1 tokens .* durations \[2\]"):
+        rnnt_align(*arguments, durations=[2])
+    with pytest.raises(InputError, match="variant must be left at its default"):
+        rnnt_align(*arguments, durations=[1], variant="modified")

@@ -126,6 +126,17 @@ class TDT(RNNT):
         return -enumerated_tdt(torch.cat([scores, ramp(scores, 3)], 2), targets, self.durations, 0)
 
 
+class JointTDT(Joint):
+    oracle, durations = TDT.oracle, TDT.durations
+
+    def __repr__(self):
+        return "Joint"
+
+    def __call__(self, scores, *batch, **options):
+        logits = torch.cat([scores, ramp(scores, 3)], dim=3)
+        return super().__call__(logits, *batch, durations=self.durations, **options)
+
+
 class MultiBlank(RNNT):
     """Two more classes follow: the big blank, whose logit is a constant, and the blank."""
 
@@ -199,4 +210,4 @@ class PlainTDT(WithOptions, TDT):
     oracle = RNNT.oracle
 
 
-WITH_OPTIONS = (HAT(), JointHAT(), PrunedHAT(), AmOnly(), PlainTDT())
+WITH_OPTIONS = (HAT(), JointHAT(), PrunedHAT(), AmOnly(), PlainTDT(), JointTDT())

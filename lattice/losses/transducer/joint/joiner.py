@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from lattice._checks import class_index, scores_tensor
+from lattice._checks import scores_tensor
 from lattice._torch import is_transformed
 from lattice.engine.call import pinned_kernels, to_working_device
 from lattice.engine.picks import pick_log_probs
@@ -21,6 +21,7 @@ from lattice.kernels.interface.sweeps import Pick
 from lattice.losses.transducer.hat import pick_hat
 from lattice.losses.transducer.joint.heap import Heap
 from lattice.losses.transducer.joint.joiner_state import HeldFunction, HeldModule
+from lattice.losses.transducer.skipping import token_classes, with_durations
 
 Joiner = Callable[[Tensor, Tensor], Tensor]
 
@@ -28,7 +29,7 @@ OUTPUT = "joiner(...)"
 
 
 class TileJoiner:
-    """A joiner, followed by the pick of the blank and the label."""
+    """A joiner, followed by the pick of the blank, the label and so many `durations`."""
 
     def __init__(
         self,
@@ -37,10 +38,12 @@ class TileJoiner:
         predicted: Tensor,
         blank: int,
         hat: bool,
+        durations: int,
         validate: bool,
         replays: bool,
     ) -> None:
         self.blank, self.hat, self.pinned = blank, hat, pinned_kernels(encoded)
+        self.durations = durations
         self.types = encoded.dtype, predicted.dtype
         self.may_synchronise = validate and not encoded.is_cuda
         self.heap, self.replays = Heap(), replays
@@ -53,7 +56,7 @@ class TileJoiner:
         )
 
     def __call__(self, encoded: Tensor, predicted: Tensor, *tile: Tensor) -> Tensor:
-        """Return [N, frames, 2 * positions], given a tile's labels, lengths and last positions."""
+        """Return [N, frames, K * positions], given a tile's labels, lengths and last positions."""
         if self.wrapper is not None:
             wrapper, self.wrapper = self.wrapper, None
             return self._picks(wrapper, encoded, predicted, *tile)
@@ -99,11 +102,11 @@ class TileJoiner:
         if logits.is_cpu:
             widest = max(encoded.shape[2:].numel(), predicted.shape[2:].numel(), logits.shape[3])
             self.heap.note(logits.nbytes // logits.shape[3] * widest)
-        blank = class_index(self.blank, "blank", logits.shape[3], OUTPUT, from_end=True)
+        classes, blank, _ = token_classes(logits.shape[3], self.durations, self.blank, OUTPUT)
         with self.pinned():
             columns = torch.stack([torch.full_like(labels, blank), labels], 2)
             pick = Pick(columns, lengths, last_positions, skew=False, normalise=True)
-            logits = to_working_device(logits)
+            logits, pick = to_working_device(logits), with_durations(pick, classes, logits.shape[3])
             return (pick_hat(logits, pick, blank) if self.hat else pick_log_probs(logits, pick))[0]
 
     def _if_same(self, picks: Tensor, first: Tensor) -> Tensor:

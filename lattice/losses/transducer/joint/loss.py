@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from lattice._checks import Integers, class_index, flag, read_reduction, whole
+from lattice._checks import Integers, flag, number, read_reduction, whole
 from lattice._tensors import widened
 from lattice._torch import break_trace, is_batched, is_eager
 from lattice.engine.call import result_for, to_working_device
@@ -19,8 +19,15 @@ from lattice.losses.transducer.checks import read_joiner_inputs, read_variant
 from lattice.losses.transducer.grid import Grid, make_grid, reduction_for
 from lattice.losses.transducer.joint.joiner import OUTPUT, Joiner, TileJoiner
 from lattice.losses.transducer.joint.tiles import Tile, cut
+from lattice.losses.transducer.skipping import (
+    Durations,
+    TDTGrid,
+    make_tdt_grid,
+    refuse_beside_durations,
+    token_classes,
+)
 
-_NAMES = Names("encoded", "logit_lengths", positions="predicted", classes=OUTPUT)
+_NAMES = Names("encoded", "logit_lengths", positions="predicted")
 
 _CPU_TILE, _GPU_TILE = 2**10, 2**15
 
@@ -42,6 +49,9 @@ def joint_rnnt_loss(
     fastemit: float = 0.0,
     delay_penalty: float = 0.0,
     hat: bool = False,
+    durations: Durations | None = None,
+    sigma: float = 0.0,
+    omega: float = 0.0,
     zero_infinity: bool = False,
     tile_size: int | None = None,
     validate: bool = True,
@@ -57,6 +67,8 @@ def joint_rnnt_loss(
         predicted: [B, U + 1, P].
         joiner: a module or function from [n, t, 1, E] and [n, 1, u, P] to [n, t, u, V] logits,
             which treats each node by itself. Gradients reach every tensor that it uses.
+        durations: if given, the loss is `tdt_loss`, with its `sigma` and `omega`. The joiner's
+            last `len(durations)` logits are then those of the durations.
         tile_size: the most nodes in a tile. By default 1,024 on a CPU, and 32,768 elsewhere.
 
     >>> encoded, predicted = torch.zeros(1, 2, 3), torch.zeros(1, 2, 3)
@@ -66,13 +78,27 @@ def joint_rnnt_loss(
     size, frames, positions = read_joiner_inputs(encoded, predicted)
     if not callable(joiner):
         raise InputError(f"joiner must be a module or a function, but is {type(joiner).__name__}")
-    grid = make_grid(frames, positions, variant, delay_penalty, fastemit)
+    plain = make_grid(frames, positions, variant, delay_penalty, fastemit)
     reduction, hat = read_reduction(reduction), flag(hat, "hat")
+    if durations is not None:
+        refuse_beside_durations(
+            variant=variant != "regular",
+            fastemit=plain.fastemit != 0,
+            delay_penalty=plain.delay_penalty != 0,
+            hat=hat,
+        )
+    elif number(sigma, "sigma") != 0 or number(omega, "omega") != 0:
+        raise InputError("sigma and omega belong to TDT, but durations is not given")
     nodes = _CPU_TILE if encoded.is_cpu else _GPU_TILE
     nodes = nodes if tile_size is None else whole(tile_size, "tile_size", least=1)
 
     def compute() -> Tensor:
         like = to_working_device(encoded.new_empty(size, 0, 0))
+        grid: Grid | TDTGrid = plain
+        skips = 0  # How many of the logits are durations.
+        if durations is not None:
+            grid = make_tdt_grid(frames, positions, durations, sigma, omega, like.device)
+            skips = len(grid.durations)
         given = known = as_given(size, logit_lengths, targets, target_lengths, _NAMES)
         batch = beside(like, given, given.targets.shape[1])
         if is_eager(*given):  # The tiles and the checks then share one synchronisation.
@@ -83,8 +109,8 @@ def joint_rnnt_loss(
         is_large = (
             sum(each.encoded.shape[:2].numel() * each.predicted.shape[1] for each in tiles) > nodes
         )
-        join = TileJoiner(joiner, encoded, predicted, blank, hat, validate, replays=is_large)
-        shape = size, grid.steps, 2 * grid.states
+        join = TileJoiner(joiner, encoded, predicted, blank, hat, skips, validate, is_large)
+        shape = size, grid.steps, grid.columns
         if tiles:
             picks, places = _join_tiles(join, tiles, batch, grid)
         else:
@@ -92,10 +118,11 @@ def joint_rnnt_loss(
         output = join.output
         assert output is not None
 
-        classes = output.shape[1]
-        column = class_index(blank, "blank", classes, OUTPUT, from_end=True)
+        classes, column, name = token_classes(output.shape[1], skips, blank, OUTPUT)
         if flag(validate, "validate"):
-            room = Room(frames, positions, classes, classes, [column], _NAMES)
+            room = Room(
+                frames, positions, classes, classes, [column], _NAMES._replace(classes=name)
+            )
             read_transcripts(like.new_empty(size, device="cpu"), *known, room, True)
         steps = batch.lengths + batch.target_lengths if grid.skew else batch.lengths
         is_cut = any(tile.first_frame or tile.first_position for tile in tiles)
@@ -113,7 +140,7 @@ def joint_rnnt_loss(
 
 
 def _join_tiles(
-    join: TileJoiner, tiles: list[Tile], batch: Transcripts, grid: Grid
+    join: TileJoiner, tiles: list[Tile], batch: Transcripts, grid: Grid | TDTGrid
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Return each tile's picks, and their places in the whole batch's flattened scores."""
     device = batch.lengths.device
@@ -127,7 +154,7 @@ def _join_tiles(
         ends = batch.lengths[members] - frame, batch.target_lengths[members] - position
         picks.append(join(encoded, predicted, labels[members, u], *ends).flatten())
         place = torch.cat(grid.places_of(count[t, None], count[u]), dim=1)
-        places.append((members[:, None, None] * (grid.steps * 2 * grid.states) + place).flatten())
+        places.append((members[:, None, None] * (grid.steps * grid.columns) + place).flatten())
     return picks, places
 
 
@@ -149,16 +176,15 @@ def _detach_negligible(
     picks: list[Tensor],
     places: list[Tensor],
     batch: Transcripts,
-    grid: Grid,
+    grid: Grid | TDTGrid,
     steps: Tensor,
     dtype: torch.dtype,
 ) -> list[Tensor]:
     """Cut off the tiles that the likely paths avoid. The first stays, even without a path."""
     with torch.no_grad():
-        scores = _assemble(picks, places, (len(batch.lengths), grid.steps, 2 * grid.states))
+        scores = _assemble(picks, places, (len(batch.lengths), grid.steps, grid.columns))
         shares = totals(grid.query(scores, batch, steps, True), with_posteriors=True)[1]
-        if grid.variant == "constrained":  # A label also reads the next position's blank.
-            shares[:, :, 1 : grid.states] += shares[:, :, grid.states : -1]
+        shares = grid.reliance(shares)
         masses = torch.stack([shares.take(place).sum() for place in places])
     is_negligible = [False, *(masses < _NEGLIGIBLE[dtype == torch.float64]).tolist()[1:]]
     return [each.detach() if cut else each for each, cut in zip(picks, is_negligible, strict=True)]
