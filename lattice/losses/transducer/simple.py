@@ -1,6 +1,6 @@
 """The transducer whose joiner is a sum. It is cheap, and tells a pruned loss where to look."""
 
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -10,12 +10,12 @@ from lattice._tensors import constant
 from lattice.engine.call import result_for, to_working_device
 from lattice.engine.jobs import node_columns, windows
 from lattice.engine.queries.totals import totals
-from lattice.engine.transcripts import Names, Room, read_transcripts
+from lattice.engine.transcripts import Names, Room, Transcripts, read_transcripts
 from lattice.errors import InputError
 from lattice.losses.base import LossModule
 from lattice.losses.transducer.additive import Shares, additive_log_probs
 from lattice.losses.transducer.checks import fraction, read_variant, require_pair
-from lattice.losses.transducer.grid import make_grid, reduction_for
+from lattice.losses.transducer.grid import Grid, make_grid, reduction_for
 from lattice.losses.transducer.ranges import range_width
 
 _NAMES = Names("am", "logit_lengths", positions="lm")
@@ -71,6 +71,46 @@ def simple_rnnt_loss(  # type: ignore[misc]
     >>> loss, ranges.tolist()  # -ln(3 / 81)
     (tensor(3.2958), [[[0, 1], [1, 2]]])
     """
+    window = None if window is None else whole(window, "window", least=1)
+    options = blank, lm_only_scale, am_only_scale, variant, delay_penalty, validate
+    arcs = additive_arcs(am, lm, targets, logit_lengths, target_lengths, *options)
+    grid, scores, batch, known, steps, like = arcs
+    how = reduction_for(like, reduction, zero_infinity)
+    if window is None:
+        return result_for(like, grid.loss(scores, batch, steps, how))
+
+    width = range_width(window, grid, known.lengths, known.target_lengths)
+    # The best window is a matter of small differences, so the posteriors have float64's precision.
+    loss, posteriors = totals(grid.query(scores, batch, steps, True), how, with_posteriors=True)
+    ranges = windows(posteriors.detach(), grid.places, batch, width, width - 1 if grid.skew else 1)
+    return result_for(like, loss), ranges.to(like.device)
+
+
+class AdditiveArcs(NamedTuple):
+    """The arguments of `Grid.query`, and what a loss needs beside them."""
+
+    grid: Grid
+    scores: Tensor
+    batch: Transcripts
+    known: Transcripts  # `batch`, on the host if it was checked there
+    steps: Tensor
+    like: Tensor  # decides the type and the device of the results
+
+
+def additive_arcs(
+    am: Tensor,
+    lm: Tensor,
+    targets: Integers,
+    logit_lengths: Integers,
+    target_lengths: Integers,
+    blank: int,
+    lm_only_scale: float,
+    am_only_scale: float,
+    variant: str,
+    delay_penalty: float,
+    validate: bool,
+) -> AdditiveArcs:
+    """Check the arguments of `simple_rnnt_loss`, and score the arcs of its grid."""
     _, frames, classes = scores_tensor(am, "am", "B, T, V").shape
     positions = companion(lm, "lm", "B, U + 1, V", am).shape[1]
     require_pair(am, lm, "am", "lm")
@@ -86,25 +126,16 @@ def simple_rnnt_loss(  # type: ignore[misc]
             f"lm_only_scale is {shares.lm} and am_only_scale is {shares.am}, "
             "but together they must be at most 1"
         )
-    window = None if window is None else whole(window, "window", least=1)
     like = lm if lm.dtype == torch.float64 else am
     am, lm = to_working_device(am), to_working_device(lm)
     room = Room(frames, positions, classes, classes, [blank], _NAMES)
     batch, known = read_transcripts(am, logit_lengths, targets, target_lengths, room, validate)
 
-    how = reduction_for(like, reduction, zero_infinity)
     (columns, steps) = node_columns(batch, blank, positions, grid.skew)
     pairs = additive_log_probs(am, lm, columns, batch, shares)
     both = constant((0, 1), torch.int64, am.device).expand_as(columns).contiguous()
     scores, _ = grid.pick(pairs, both, batch, normalise=False)
-    if window is None:
-        return result_for(like, grid.loss(scores, batch, steps, how))
-
-    width = range_width(window, grid, known.lengths, known.target_lengths)
-    # The best window is a matter of small differences, so the posteriors have float64's precision.
-    loss, posteriors = totals(grid.query(scores, batch, steps, True), how, with_posteriors=True)
-    ranges = windows(posteriors.detach(), grid.places, batch, width, width - 1 if grid.skew else 1)
-    return result_for(like, loss), ranges.to(like.device)
+    return AdditiveArcs(grid, scores, batch, known, steps, like)
 
 
 class SimpleRNNTLoss(LossModule, function=simple_rnnt_loss, variant=read_variant):
