@@ -21,7 +21,7 @@ from lattice.graphs.io.textfiles import FilePath, as_text, naming, read_bytes, r
 BEGIN, END = "<s>", "</s>"
 
 _COUNT = re.compile(r"ngram(?P<order>[0-9]{1,9})=(?P<count>[0-9]{1,18})")
-_LARGEST_WEIGHT = 1e-3
+LARGEST_WEIGHT = 1e-3
 """Toolkits round some log-probabilities of 0 upwards."""
 _LARGEST_BACK_OFF = 1e300
 
@@ -249,7 +249,7 @@ def _read_block(block: _Text, order: int, find: _FindWords) -> Listed:
     weight, back_off = fields.numbers(fields.first), np.zeros(len(fields.first))
     back_off[has_back_off] = fields.numbers(fields.first[has_back_off] + order + 1)
     refuse(
-        ~(weight <= _LARGEST_WEIGHT),
+        ~(weight <= LARGEST_WEIGHT),
         lambda _, row: f" has {row[0]!r} where a log-probability, 0 or less must be",
     )
     refuse(

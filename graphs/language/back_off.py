@@ -46,13 +46,16 @@ class _Tree(NamedTuple):
     orders: list[slice]  # the indices of the 1-grams, the 2-grams and so on
 
 
-def build(arpa: Arpa) -> BackOff:
-    """Return the automaton that gives each sentence the score that the ARPA format defines."""
+def build(arpa: Arpa, *, each_word: bool = False) -> BackOff:
+    """Return the automaton that gives each sentence the score that the ARPA format defines.
+
+    With `each_word`, every history with a back-off weight is a state, so no arc pays one early.
+    """
     tree = _tree(arpa)
     history, word = np.empty(len(tree.key), np.int32), np.empty(len(tree.key), np.int32)
     np.divmod(tree.key, tree.size, out=(history, word), casting="unsafe")
     suffix = _link_suffixes(tree, history, word)
-    is_state = np.zeros(len(word), bool)
+    is_state = each_word & (tree.back_off != 0) & (word != arpa.words.index(END))
     is_state[history[1:]] = is_state[0] = True
     # For each n-gram as a history: the state that it backs off to, and the weight of doing so.
     state, passed = np.cumsum(is_state, dtype=np.int32) - 1, np.zeros(len(word))
@@ -64,7 +67,7 @@ def build(arpa: Arpa) -> BackOff:
         passed[order] = np.where(is_state[order], 0.0, back_off[order])
     begin = _find(tree.key, np.array([arpa.words.index(BEGIN)])).clip(0)[0]
     weight = np.add(tree.weight, passed, out=tree.weight, where=word != arpa.words.index(END))
-    begins = np.flatnonzero(history[1:] != history[:-1])  # The empty n-gram's history is -1.
+    begins = history[1:].searchsorted(np.flatnonzero(is_state).astype(np.int32))
     return BackOff(
         first=np.append(begins, len(word) - 1).astype(np.int32),
         word=word[1:],

@@ -194,8 +194,8 @@ class Searcher(Protocol):
         `check` is given each number of candidates or events before there is room for it.
         """
 
-    def total_weight(self, automaton: Automaton, state: int, words: Array) -> float:
-        """Return what `words` score, from `state` on."""
+    def total_weight(self, automaton: Automaton, state: int, words: Array) -> tuple[float, int]:
+        """Return what `words` score from `state` on, and the state after them."""
 
     def in_parallel(
         self, work: Callable[[Callable[[], bool]], None], most: int, steps: int

@@ -3,20 +3,24 @@
 import functools
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from lattice._checks import require_known_format, word_list
+from lattice._checks import instance, require_known_format, whole, word_list
 from lattice.engine.backends import searcher
 from lattice.errors import InputError
 from lattice.graphs.core.arcs import FloatArray, IntArray
-from lattice.graphs.io.textfiles import FilePath
+from lattice.graphs.io.openfst.saving import save
+from lattice.graphs.io.textfiles import LINE_END, FilePath, naming, read_text, require_path
+from lattice.graphs.language import kneser_ney
 from lattice.graphs.language.arpa_text import BEGIN, END, Arpa, Listed, parse
-from lattice.graphs.language.back_off import build
+from lattice.graphs.language.arpa_writing import arpa_blocks
+from lattice.graphs.language.back_off import BackOff, build
 from lattice.graphs.language.text import canonical
 from lattice.kernels.interface.search import Automaton
+from lattice.limits import require_within
 
 FORMAT_VERSION = 1
 """Of a pickled language model. Every earlier version must stay readable."""
@@ -24,6 +28,9 @@ FORMAT_VERSION = 1
 _UNKNOWN = "<unk>", "<UNK>"
 _UNLISTED_UNKNOWN = -100 * math.log(10)
 """KenLM's weight for `<unk>` in a model that does not list it."""
+
+_START = -1
+"""The state before the first word, in which a stored model may owe the back-off of `<s>`."""
 
 _STORED_AS = Automaton(*map(np.dtype, ("<i4", "<i4", "<f8", "<i4", "<i4", "<f8")))  # type: ignore[arg-type]
 
@@ -50,11 +57,50 @@ class LanguageModel:
 
     def __init__(self, path: FilePath, *, encoding: str | None = None) -> None:
         arpa = _with_unknown(parse(path, encoding))
-        model = build(arpa)
+        self._take(build(arpa, each_word=True), arpa.words, len(arpa.orders))
+
+    def _take(self, model: BackOff, words: list[str], order: int) -> None:
         self._automaton = Automaton(*(getattr(model, name) for name in Automaton._fields))
-        self._start, self._start_weight = model.start, model.start_weight
-        self._order = len(arpa.orders)
-        self._words = "\n".join(arpa.words)  # As Python objects, they would add half to the size.
+        self._start, self._start_weight, self._order = model.start, model.start_weight, order
+        self._words = "\n".join(words)  # As Python objects, they would add half to the size.
+
+    @classmethod
+    def estimate(
+        cls,
+        sentences: Iterable[str | Iterable[str]] | FilePath,
+        order: int = 4,
+        *,
+        encoding: str | None = None,
+    ) -> "LanguageModel":
+        """Return the model of a text, with modified Kneser-Ney smoothing and no pruning.
+
+        Args:
+            sentences: each a list of words or a string with spaces between them, or the path of a
+                file with one on each line. Words count as they are written, and empty sentences
+                are skipped. For a model of letters or pieces, give those as the words.
+            encoding: of that file, as in `read_text`.
+
+        >>> model = LanguageModel.estimate(["the cat sat", "the dog sat"], order=2)
+        >>> model.score("the cat sat") > model.score("sat the cat")
+        True
+        """
+        require_within("ngram_order", order := whole(order, "order", least=1), "order is {}")
+        if isinstance(sentences, (str, os.PathLike)):
+            lines = enumerate(LINE_END.split(read_text(sentences, encoding=encoding)), start=1)
+            with naming(sentences):
+                named = ((f"line {number}", line.split()) for number, line in lines)
+                words, model = kneser_ney.estimate(named, order)
+        else:
+            words, model = kneser_ney.estimate(_named(sentences), order)
+        made = cls.__new__(cls)
+        made._take(model, words, order)
+        return made
+
+    def write(self, path: FilePath) -> None:
+        """Write an ARPA file that gives every sentence the same score, gzipped if it is a .gz."""
+        require_path(path)
+        model = BackOff(*self._automaton, self._start, self._start_weight)
+        save(arpa_blocks(model, self.words, self._order), path)
 
     @property
     def order(self) -> int:
@@ -71,10 +117,27 @@ class LanguageModel:
 
         `words` is a list, or a string with spaces between them.
         """
-        listed = word_list(words)
-        numbers = self._find([*listed, END])
+        return self._follow(_START, [*word_list(words), END])[0]
+
+    def start(self) -> int:
+        """Return the state at a sentence's beginning. Equal states score all later words alike."""
+        return _START
+
+    def step(self, state: int, word: str) -> tuple[float, int]:
+        """Return the natural log of the probability of `word` in `state`, and the next state."""
+        return self._follow(state, [instance(word, str, "word", "string")])
+
+    def end(self, state: int) -> float:
+        """Return the natural log of the probability that the sentence ends in `state`."""
+        return self._follow(state, [END])[0]
+
+    def _follow(self, state: int, words: list[str]) -> tuple[float, int]:
+        state = whole(state, "state", least=_START, most=len(self._automaton.shorter) - 1)
+        owed, state = (self._start_weight, self._start) if state == _START else (0.0, state)
+        numbers = self._find(words)
         numbers[numbers < 0] = self._unknown
-        return self._start_weight + searcher().total_weight(self._automaton, self._start, numbers)
+        weight, state = searcher().total_weight(self._automaton, state, numbers)
+        return owed + weight, state
 
     def __contains__(self, word: object) -> bool:
         return isinstance(word, str) and bool(self._find([word])[0] >= 0)
@@ -137,6 +200,13 @@ class LanguageModel:
 
 
 def as_language_model(lm: object) -> LanguageModel | None:
+    if isinstance(lm, LanguageModel):
+        for name in "score", "start", "step", "end":
+            if getattr(getattr(lm, name), "__func__", None) is not getattr(LanguageModel, name):
+                raise InputError(
+                    f"lm has a `{name}` of its own, but the search reads only its n-grams: pass a "
+                    "plain LanguageModel, and rescore the n best with yours"
+                )
     if lm is None or isinstance(lm, LanguageModel):
         return lm
     if not isinstance(lm, (str, os.PathLike)):
@@ -149,6 +219,13 @@ def as_language_model(lm: object) -> LanguageModel | None:
 def is_marker(word: str) -> bool:
     """Return whether a model's `word` is one that nobody says."""
     return word in (BEGIN, END, *_UNKNOWN)
+
+
+def _named(sentences: Iterable[str | Iterable[str]]) -> Iterator[tuple[str, list[str]]]:
+    for at, sentence in enumerate(instance(sentences, Iterable, "sentences", "list or a path")):
+        # The lines of an open file may begin with a BOM.
+        words = sentence.lstrip("\ufeff").split() if isinstance(sentence, str) else None
+        yield f"sentences[{at}]", word_list(sentence) if words is None else words
 
 
 def _hashes(words: Sequence[str]) -> IntArray:

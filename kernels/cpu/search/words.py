@@ -27,13 +27,13 @@ def follow(automaton: Automaton, state: int, word: int) -> tuple[float, int]:
 
 
 @kernel
-def total_weight(automaton: Automaton, state: int, words: Array) -> float:
-    """Return the weight of `words`, from `state` on."""
+def total_weight(automaton: Automaton, state: int, words: Array) -> tuple[float, int]:
+    """Return the weight of `words` from `state` on, and the state after them."""
     total = 0.0
     for word in words:
         weight, state = follow(automaton, state, wide(word))
         total += weight
-    return total
+    return total, state
 
 
 @inline
