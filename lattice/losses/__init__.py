@@ -3,6 +3,7 @@
 from lattice.losses.ctc import CTCLoss, ctc_loss
 from lattice.losses.gaussian_ctc import GaussianCTCLoss, gaussian_ctc_loss
 from lattice.losses.lfmmi import LFMMILoss, lfmmi_loss
+from lattice.losses.linear.loss import LinearCTCLoss, linear_ctc_loss
 from lattice.losses.topology import TopologyLoss, topology_loss
 from lattice.losses.transducer.durations import (
     MultiBlankRNNTLoss,
@@ -21,6 +22,7 @@ __all__ = [
     "GaussianCTCLoss",
     "JointRNNTLoss",
     "LFMMILoss",
+    "LinearCTCLoss",
     "MultiBlankRNNTLoss",
     "PrunedRNNTLoss",
     "RNNTLoss",
@@ -32,6 +34,7 @@ __all__ = [
     "gaussian_ctc_loss",
     "joint_rnnt_loss",
     "lfmmi_loss",
+    "linear_ctc_loss",
     "multi_blank_rnnt_loss",
     "pruned_rnnt_loss",
     "rnnt_loss",

@@ -65,6 +65,6 @@ def test_the_benchmark_runs_and_notices_a_wrong_joint_loss(monkeypatch):
     step = benchmark.Step([2, 9, 6, 7, 4], 0.5)
     assert all(seconds > 0 for seconds, _ in benchmark.compare(step, 1).values())
     joint = step.joint
-    monkeypatch.setattr(step, "joint", lambda: joint() * 1.001)
+    monkeypatch.setattr(step, "joint", lambda *given: joint(*given) * 1.001)
     with pytest.raises(AssertionError, match="not the plain one"):
         benchmark.compare(step, 1)

@@ -1,0 +1,1 @@
+"""CTC behind a linear layer, whose logits never exist whole."""
