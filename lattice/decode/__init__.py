@@ -5,10 +5,12 @@ from lattice.decode.decoder import Decoder
 from lattice.decode.hypothesis import Hypothesis
 from lattice.decode.language_model import LanguageModel
 from lattice.decode.mwer import mwer_loss
+from lattice.decode.prefix_scorer import CTCPrefixScorer
 from lattice.decode.stream import Stream
 from lattice.decode.wer import word_errors
 
 __all__ = [
+    "CTCPrefixScorer",
     "Decoder",
     "Hypothesis",
     "LanguageModel",
