@@ -71,35 +71,85 @@ class Tree(NamedTuple):
     weight: Array  # [E] float64: of spelling the word that way
 
 
-class Spelling(NamedTuple):
-    """How the graph's P outputs spell words. If P is 0, each output is a whole word."""
+LETTER, UNSPACED, MARK, APOSTROPHE, SPACE, CUT, BYTE = range(7)
+"""The kinds of character. UNSPACED is a letter of a script without spaces, and MARK is punctuation.
+CUT ends a word where the text shows nothing. A BYTE is part of a character in UTF-8, and is held as
+the lone surrogate U+DC80 to U+DCFF."""
+CHARACTER = record(
+    kind="i4",
+    first="i4",  # where its letters begin in `Alphabet.letters`
+    size="i4",  # how many they are, or 0 if its one letter is itself
+)
+BOUNDARY, OPENING = ord(" "), 0xD800
+"""The letter between words, and that after which a spelling names the mark that it opens with."""
 
-    ends_word: Array  # [P] bool: whether the word before ends here, ahead of the output's letters
-    first: Array  # [P + 1] int32: where each output's letters begin
+
+class Alphabet(NamedTuple):
+    """The letters by which each character is matched."""
+
+    characters: Array  # [U] CHARACTER, by code point
     letters: Array  # int32
+
+
+class Spelling(NamedTuple):
+    """The text of the graph's P outputs, and its words. If P is 0, each output is a whole word.
+
+    A word ends at a SPACE or a CUT. It also ends between a MARK and a letter, and where the script
+    changes, unless a listed word goes on there. The marks around a word are no part of it, unless
+    it is listed with them.
+    """
+
+    has_letters: Array  # [P] bool: whether an output writes more than space
+    first: Array  # [P + 2] int32: where each output's text begins. Output P is a space.
+    text: Array  # int32 code points
+    alphabet: Alphabet
     tree: Tree
     letter_weight: float  # Any other spelling is a word too, with this weight for each letter.
     unlisted_guess: float  # about what such a word scores besides
 
 
 class Scoring(NamedTuple):
-    """What each of W words scores. Entry W serves all others."""
+    """What each of W words or P outputs scores. Entry W serves all other words."""
 
     model: Automaton
-    model_word: Array  # [W + 1] int32: the word as the language model numbers it
+    model_word: Array  # [W + 1] int32: the word as the language model numbers it, or NONE
     bonus: Array  # [W + 1] float64: what it scores besides
+    model_output: Array  # [P] int32: likewise, for a model of tokens; otherwise [0]
+    output_bonus: Array  # [P] or [0] float64
     model_weight: float
-    end: int  # the model's word for the end of a sentence
+    end: int  # the model's word for the end of a sentence, or NONE
     start: int  # the model's first state
-    start_score: float
+    start_weight: float
+
+
+PHRASE = record(
+    first_child="i4",  # The next state's is the end of its children.
+    shorter="i4",  # the state of its longest proper suffix
+    depth="i4",  # its letters, without boundaries
+    finished="i4",  # likewise, of the longest phrase that it ends with, or 0
+    earned="f8",  # the bonuses of all phrases that it ends with
+    hope="f8",  # see CANDIDATE
+)
+
+
+class Phrases(NamedTuple):
+    """Aho and Corasick's automaton: a state is the longest beginning of a phrase that the text ends
+    with. State 0 is the empty one."""
+
+    states: Array  # [S + 1] PHRASE
+    symbol: Array  # [S] int32: the last of each state, rising among siblings
 
 
 class Hotwords(NamedTuple):
-    phrases: Automaton  # Its weights are the bonuses.
-    tree: Tree  # The spellings of the phrases' words, which may be numbered from W on.
-    model_word: Array  # int32: as in `Scoring`, for those from W on
+    """Phrases earn their bonus when they are finished, and are spared `letter_weight`."""
+
+    phrases: Phrases
+    reads_text: bool  # If so, symbols are letters, marks and BOUNDARY. Otherwise they are words.
+    alphabet: Alphabet  # for those letters
+    tree: Tree  # Spellings for a closed vocabulary. Words that it lacks are numbered from W on.
+    hope: Array  # [N] float64: at each node of that tree
+    model_word: Array  # int32: as in `Scoring`, for the words from W on
     bonus: Array  # float64: likewise
-    gain: float  # the most that one output can add to a score through these
 
 
 class Problem(NamedTuple):
@@ -111,23 +161,31 @@ class Problem(NamedTuple):
     hotwords: Hotwords
     gain: float  # An arc is not tried if it is outside the beam even with this much for its output.
     beam: float
+    column_beam: float  # Nor is a column that scores more than this below its step's best.
     max_active: int
 
 
 CANDIDATE = record(
     score="f8",
-    # Where it is. Candidates that agree in these five have the same future.
+    hope="f8",  # An unfinished hotword lets it lie this much further behind than the beam allows.
+    # Where it is. Candidates that agree in these have the same future.
     state="i4",
-    node="i4",  # in `Spelling.tree`
+    node="i4",  # in `Spelling.tree`, or 0 between words
+    core="i4",  # likewise, without the marks after the word
     hot_node="i4",  # in `Hotwords.tree`
     history="i4",  # the state of `Scoring.model`
     phrase="i4",  # the state of `Hotwords.phrases`
+    opening="i4",  # the mark before the word, or 0
+    pending="i4",  # the bits of an unfinished character, times 4, plus the bytes that it lacks
+    last="i4",  # the kind of the last character
+    credit="i4",  # letters of the phrase's earlier words that `letter_weight` was charged for
     # How it came there.
-    letters="i4",  # of the word that is being spelled
+    letters="i4",  # of the word that is being spelled, less those of finished hotwords
     event="i4",  # its last in the trace
     end="i4",  # one more than its last step that was not silence
     sounded="i4",  # how many such steps it has taken since its last output
     heard="f4",  # the sum of their labels' probabilities
+    modelled="f8",  # the language model's weight for its last output
     shape="u8",  # a hash of its outputs and rivals, without their steps
 )
 
@@ -142,8 +200,18 @@ EVENT = record(
     heard="f4",  # likewise
     serial="i4",  # tells it from the other events of its step, however the trace is moved
     deficit="f8",  # how far behind the rival was; for an output, the closest that differs there
+    bonus="f8",  # what the output added to the score, beyond its arc's weight and column
+    modelled="f8",  # the language model's weight in that, before `model_weight`
 )
 MEETING = -2
+
+
+def first_candidates(problem: Problem, count: int) -> Array:
+    """Return `count` times the CANDIDATE with which a search begins."""
+    scoring, starts = problem.scoring, np.zeros(count, CANDIDATE)
+    starts["state"], starts["event"], starts["last"] = len(problem.graph.states) - 1, NONE, SPACE
+    starts["history"], starts["score"] = scoring.start, scoring.model_weight * scoring.start_weight
+    return starts
 
 
 class Search(Protocol):
@@ -196,6 +264,23 @@ class Searcher(Protocol):
 
     def total_weight(self, automaton: Automaton, state: int, words: Array) -> tuple[float, int]:
         """Return what `words` score from `state` on, and the state after them."""
+
+    def phrases(
+        self, symbols: Array, first: Array, bonuses: Array, hopes: Array, boundary: int
+    ) -> Phrases:
+        """Return the automaton of H sorted, distinct phrases, none of them empty.
+
+        Phrase h is `symbols[first[h] : first[h + 1]]`. Its hope grows to `hopes[h]` with each
+        symbol that is not the `boundary`.
+        """
+
+    def extend(self, problem: Problem, readings: Array, outputs: Array) -> Array:
+        """Return the readings of N texts after one more token each, without a graph or scores.
+
+        A text has a row of `readings`, [N, K] CANDIDATE: its best ways to be cut into words, best
+        first, and then ones that score `-inf`. Its token is any of its row of `outputs`, [N, M]
+        int32 and padded with NONE. A row that begins with NONE ends the sentence.
+        """
 
     def in_parallel(
         self, work: Callable[[Callable[[], bool]], None], most: int, steps: int

@@ -2,6 +2,7 @@
 
 from lattice.decode.ctc import ctc_decoder
 from lattice.decode.decoder import Decoder
+from lattice.decode.hotword_lists import read_hotwords
 from lattice.decode.hypothesis import Hypothesis
 from lattice.decode.language_model import LanguageModel
 from lattice.decode.mwer import mwer_loss
@@ -17,5 +18,6 @@ __all__ = [
     "Stream",
     "ctc_decoder",
     "mwer_loss",
+    "read_hotwords",
     "word_errors",
 ]

@@ -9,16 +9,11 @@ import numpy as np
 import torch
 
 from lattice._checks import Integers, instance, length_vector, number, require_known_format, whole
-from lattice.decode.decoding import Decoding, Setup, in_blocks
-from lattice.decode.hotwords import (
-    NO_HOTWORDS,
-    BatchHotwords,
-    GivenHotwords,
-    compile_hotwords,
-    for_each_sequence,
-    read_hotwords,
-)
+from lattice.decode.decoding import Decoding, in_blocks, read_scores
+from lattice.decode.hotword_lists import BatchHotwords, GivenHotwords, for_each_sequence
+from lattice.decode.hotwords import HotwordCompiler
 from lattice.decode.hypothesis import Hypothesis
+from lattice.decode.keys import alphabet
 from lattice.decode.language_model import LanguageModel, as_language_model
 from lattice.decode.scoring import Weights, WordScorer, check_words
 from lattice.decode.search_graph import arrange
@@ -31,7 +26,7 @@ from lattice.errors import InputError, warn
 from lattice.graphs.core.arcs import EPSILON, LARGEST_INDEX, Arcs
 from lattice.graphs.graph import Graph, word_weight_of
 from lattice.graphs.io.textfiles import FilePath
-from lattice.kernels.interface.search import NONE, Array, Problem, SearchGraph, Spelling
+from lattice.kernels.interface.search import NONE, Array, Problem, Spelling
 from lattice.limits import limit_on, size_limits
 
 FORMAT_VERSION = 1
@@ -40,7 +35,13 @@ FORMAT_VERSION = 1
 Result = TypeVar("Result")
 
 _WHOLE_WORDS = Spelling(
-    np.zeros(0, bool), np.zeros(1, np.int32), np.zeros(0, np.int32), BARE, -np.inf, 0.0
+    has_letters=np.zeros(0, bool),
+    first=np.zeros(2, np.int32),
+    text=np.zeros(0, np.int32),
+    alphabet=alphabet(" ", False, False),
+    tree=BARE,
+    letter_weight=-np.inf,
+    unlisted_guess=0.0,
 )
 
 
@@ -52,7 +53,7 @@ class Decoder:
     with a batch's sequences on as many threads as torch uses. Scores on a GPU are copied.
 
     `decoder(scores, lengths=None, *, nbest=1, hotwords=())` takes [B, T, C] scores, and returns for
-    each sequence a list of up to `nbest` hypotheses with distinct words, best first. The list is
+    each sequence a list of up to `nbest` hypotheses with distinct texts, best first. The list is
     empty if no path survives. A hotword is a word or a phrase, or a pair of that and its bonus.
     `hotwords` is one list of them, or B lists.
 
@@ -74,7 +75,7 @@ class Decoder:
     [[Hypothesis('hi', score=0), Hypothesis('', score=-1)]]
     """
 
-    __slots__ = "_arguments", "_latest", "_plain"  # So that `decoder.beam = 5` is an error.
+    __slots__ = "_arguments", "_graph", "_hotwords"  # So that `decoder.beam = 5` is an error.
 
     def __init__(
         self,
@@ -89,8 +90,8 @@ class Decoder:
         silence: Iterable[int] = (),
     ) -> None:
         instance(graph, Graph, "graph")
-        weights = read_weights(lm_weight, word_score)
-        self._set_limits(beam, max_active, hotword_weight)
+        weights = Weights(number(lm_weight, "lm_weight", least=0), number(word_score, "word_score"))
+        self._set_limits(beam, max_active)
         if not isinstance(silence, Iterable):
             raise InputError(f"silence is {silence!r}, but must be a list of labels")
         silence = [whole(label, "a label in silence") for label in silence]
@@ -99,37 +100,17 @@ class Decoder:
         outputs, vocabulary = _words_of(graph, lm, weights)
         if lm is not None:
             arcs = arcs._replace(weight=arcs.weight - word_weight_of(graph) * (outputs >= 0))
-        self._set_words(
-            arrange(arcs, outputs, silence, None if lm else weights.word_score), vocabulary, weights
-        )
+        self._graph = arrange(arcs, outputs, silence, None if lm else weights.word_score)
+        self._hotwords = HotwordCompiler(vocabulary, hotword_weight)
+        self._arguments |= {"hotword_weight": self._hotwords.weight}
+        self._arguments |= {"lm_weight": weights.lm_weight, "word_score": weights.word_score}
         self._arguments |= {"graph": graph, "lm": lm, "silence": silence}
 
-    def _set_limits(
-        self, beam: float, max_active: int | None, hotword_weight: float | None
-    ) -> None:
-        if hotword_weight is not None:
-            hotword_weight = number(hotword_weight, "hotword_weight")
+    def _set_limits(self, beam: float, max_active: int | None) -> None:
         self._arguments: dict[str, Any] = {
             "beam": _read_beam(beam),
             "max_active": None if max_active is None else whole(max_active, "max_active", least=1),
-            "hotword_weight": hotword_weight,
         }
-
-    def _set_words(self, graph: SearchGraph, vocabulary: Vocabulary, weights: Weights) -> None:
-        self._arguments |= {"lm_weight": weights.lm_weight, "word_score": weights.word_score}
-        problem = Problem(
-            graph=graph,
-            spelling=vocabulary.spelling,
-            scoring=vocabulary.scoring,
-            hotwords=NO_HOTWORDS,
-            gain=max(
-                float(vocabulary.guesses.max() if vocabulary.pieces else weights.word_score), 0.0
-            ),
-            beam=self._arguments["beam"],
-            max_active=min(self._arguments["max_active"] or LARGEST_INDEX, LARGEST_INDEX),
-        )
-        self._plain = Setup(problem, vocabulary)
-        self._latest: tuple[dict[str, float], Setup] = {}, self._plain
 
     def __call__(
         self,
@@ -169,18 +150,16 @@ class Decoder:
 
     def stream(self, hotwords: GivenHotwords = ()) -> Stream:
         """Begin a sequence whose scores come in chunks."""
-        return open_stream(self._setup(hotwords))
+        return open_stream(*self._setup(hotwords))
 
-    def _setup(self, hotwords: GivenHotwords) -> Setup:
-        if not (bonuses := read_hotwords(hotwords, self._arguments["hotword_weight"])):
-            return self._plain
-        latest, setup = self._latest
-        if bonuses != latest:
-            problem, vocabulary = self._plain
-            compiled = compile_hotwords(bonuses, vocabulary)
-            problem = problem._replace(hotwords=compiled, gain=problem.gain + compiled.gain)
-            self._latest = bonuses, (setup := Setup(problem, vocabulary))
-        return setup
+    def _setup(self, hotwords: GivenHotwords) -> tuple[Problem, Vocabulary]:
+        setup, beam = self._hotwords(hotwords), self._arguments["beam"]
+        # Where any text may be written, no score of the text is worth an unlikely token.
+        is_open = setup.vocabulary.spelling.letter_weight > -math.inf
+        most = min(self._arguments["max_active"] or LARGEST_INDEX, LARGEST_INDEX)
+        return setup.problem(
+            self._graph, beam, beam if is_open else math.inf, most
+        ), setup.vocabulary
 
     def _search(
         self,
@@ -190,7 +169,8 @@ class Decoder:
         nbest: int | None,
         finish: Callable[[Decoding], Result],
     ) -> list[Result]:
-        scores = self._plain.read_scores(given, "scores", "B, T, C")
+        width, tokens = len(self._graph.is_silence), self._hotwords.plain.vocabulary.tokens
+        scores = read_scores(given, "scores", "B, T, C", width, tokens)
         size, steps, _ = scores.shape
         counts = [steps] * size
         if lengths is not None:
@@ -205,9 +185,13 @@ class Decoder:
         def work(is_stopped: Callable[[], bool]) -> None:
             with size_limits(candidates=room):  # Each thread has limits of its own.
                 for at in todo:
-                    decoding = Decoding(setups[at % len(setups)], nbest, counts[at])
-                    for block in in_blocks(scores[at, : counts[at]], f"scores[{at}, "):
+                    decoding = Decoding(*setups[at % len(setups)], nbest, counts[at])
+                    blocks = functools.partial(
+                        in_blocks, scores[at, : counts[at]], f"scores[{at}, "
+                    )
+                    for block in blocks():
                         decoding.advance(block, is_stopped)
+                    decoding.finish(blocks, is_stopped)
                     if is_stopped():
                         return
                     results[at] = finish(decoding)
@@ -216,8 +200,8 @@ class Decoder:
         return [results[at] for at in range(size)]
 
     def __repr__(self) -> str:
-        shown = {name: value for name, value in self._arguments.items() if name != "tokens"}
-        options = (f"{name}={value!r:.80}" for name, value in shown.items())
+        shown = (each for each in self._arguments.items() if each[0] not in ("tokens", "spelling"))
+        options = (f"{name}={value!r:.80}" for name, value in shown)
         return f"Decoder({', '.join(options)})"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -235,10 +219,6 @@ def _read_beam(beam: float) -> float:
     if not number(beam, "beam", finite=False) > 0:
         raise InputError(f"beam is {beam!r}, but must be positive")
     return float(beam)
-
-
-def read_weights(lm_weight: float, word_score: float) -> Weights:
-    return Weights(number(lm_weight, "lm_weight", least=0), number(word_score, "word_score"))
 
 
 def _words_of(graph: Graph, lm: LanguageModel | None, weights: Weights) -> tuple[Array, Vocabulary]:

@@ -1,175 +1,227 @@
 """Words and phrases that earn a bonus, as the search takes them."""
 
-import collections
+import dataclasses
+import functools
 import itertools
-import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
-from typing import cast
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from lattice._checks import instance, number
-from lattice.decode.scoring import INDIFFERENT, automaton
-from lattice.decode.tree import BARE, build_tree
+from lattice._checks import number
+from lattice.decode.hotword_lists import GivenHotwords, bonuses_of
+from lattice.decode.keys import CUT, alphabet, has_one_case, has_unspaced, is_mark, key, kind_of
+from lattice.decode.tokens import Speller
+from lattice.decode.tree import BARE, build_tree, code_points
 from lattice.decode.vocabulary import Vocabulary
-from lattice.errors import InputError, warn
-from lattice.kernels.interface.search import Automaton, Hotwords
+from lattice.engine.backends import searcher
+from lattice.errors import warn
+from lattice.kernels.interface.search import (
+    BOUNDARY,
+    LETTER,
+    NONE,
+    PHRASE,
+    UNSPACED,
+    Alphabet,
+    Array,
+    Hotwords,
+    Phrases,
+    Problem,
+    SearchGraph,
+)
 
-GivenHotwords = Iterable[str | tuple[str, float]] | Mapping[str, float] | str | None
-BatchHotwords = GivenHotwords | Sequence[GivenHotwords]
-NO_HOTWORDS = Hotwords(INDIFFERENT, BARE, np.zeros(0, np.int32), np.zeros(0), 0.0)
+_MOST_HOPE = 12.0
+"""However large its bonus, a hotword gets no further behind the beam than this."""
+_AROUND = ',;:!?"\u201c\u201d\xab\xbb()\u3002\uff0c\u3001 '
+"""Punctuation that is no part of a hotword that it surrounds."""
 
-_BONUS_FOR_EACH_LETTER, _LARGEST_BONUS = 2.0, 12.0
+
+class Setup(NamedTuple):
+    """All that a search needs, but for its graph, its limits and the scores."""
+
+    vocabulary: Vocabulary
+    hotwords: Hotwords
+    gain: float
+
+    def problem(self, graph: SearchGraph, beam: float, column_beam: float, most: int) -> Problem:
+        vocabulary, hotwords, gain = self
+        spelling, scoring = vocabulary.spelling, vocabulary.scoring
+        return Problem(graph, spelling, scoring, hotwords, gain, beam, column_beam, most)
 
 
-def for_each_sequence(given: BatchHotwords, size: int) -> list[GivenHotwords]:
-    """Return the hotwords of each of `size` sequences, or a list of one if they share them."""
+class HotwordCompiler:
+    """Adds hotwords to a vocabulary, and remembers the latest. `weight` is `hotword_weight`."""
 
-    def is_one(each: object) -> bool:
-        is_pair = isinstance(each, Sequence) and len(each) == 2 and isinstance(each[0], str)
-        return (
-            not isinstance(each, Iterable)
-            or isinstance(each, str)
-            or (is_pair and not isinstance(cast(Sequence[object], each)[1], str | tuple | list))
+    def __init__(self, vocabulary: Vocabulary, weight: float | None) -> None:
+        self.weight = None if weight is None else number(weight, "hotword_weight")
+        self._vocabulary = vocabulary
+        self._none = Hotwords(
+            phrases=Phrases(np.zeros(2, PHRASE), np.zeros(1, np.int32)),
+            reads_text=vocabulary.is_text,
+            alphabet=vocabulary.spelling.alphabet,
+            tree=BARE,
+            hope=np.zeros(len(BARE.letter)),
+            model_word=np.zeros(0, np.int32),
+            bonus=np.zeros(0),
         )
+        self.plain = Setup(vocabulary, self._none, vocabulary.gain)
+        self._latest: tuple[dict[str, float], Setup] = {}, self.plain
+        self._by_case: dict[bool, tuple[Speller, Alphabet]] = {}
 
-    if not isinstance(given, list | tuple) or not given or any(map(is_one, given)):
-        return [cast(GivenHotwords, given)]
-    if len(given) != size:
-        raise InputError(f"hotwords has {len(given)} lists, but the batch has {size} sequences")
-    return list(given)
+    def __call__(self, given: GivenHotwords) -> Setup:
+        """Leave out those that the search could never find, with a warning."""
+        if not (bonuses := bonuses_of(given, self.weight)):
+            return self.plain
+        latest, setup = self._latest
+        if bonuses != latest:
+            refused: list[str] = []
+            read = self._of_letters if self._vocabulary.is_text else self._of_words
+            vocabulary, hotwords = read(bonuses, refused)
+            if refused:
+                cause = "the tokens cannot spell" if vocabulary.pieces else "the graph cannot write"
+                warn(f"{cause} the hotword {refused[0]!r}; left out: {len(refused)}")
+            states, charge = hotwords.phrases.states, vocabulary.spelling.letter_weight
+            spared = -charge * states["depth"][-2] if -np.inf < charge < 0 else 0.0
+            gain = self.plain.gain + states["earned"].max() + 2 * _MOST_HOPE + spared
+            self._latest = bonuses, (setup := Setup(vocabulary, hotwords, float(gain)))
+        return setup
 
+    def _of_letters(
+        self, bonuses: dict[str, float], refused: list[str]
+    ) -> tuple[Vocabulary, Hotwords]:
+        vocabulary = self._vocabulary
+        assert vocabulary.tokens is not None
+        folds = vocabulary.tokens.has_one_case or has_one_case(bonuses)
+        if folds not in self._by_case:
+            pieces = [each.replace(CUT, "") for each in vocabulary.pieces]
+            letters = alphabet("".join(vocabulary.pieces) + " ", folds, vocabulary.is_unspaced)
+            self._by_case[folds] = Speller(pieces, folds), letters
+        speller, letters = self._by_case[folds]
+        is_simple, phrases, accepted = not vocabulary.is_unspaced, {}, []
+        for text, bonus in bonuses.items():
+            own = text.lower() if folds else text
+            if is_simple and own.isascii() and own.isalpha() and speller.plain.issuperset(own):
+                pattern = f" {own} "
+            elif (pattern := self._pattern(text, folds, speller)) == "":
+                refused += [text] * bool(text.strip())
+                continue
+            phrases[pattern] = bonus
+            accepted.append(text)
+        for pattern in [] if folds else list(filter(str.islower, phrases)):
+            for capitalised in pattern.title(), pattern[:2].title() + pattern[2:]:
+                phrases.setdefault(capitalised, phrases[pattern])
+        listed = sorted(phrases)
+        symbols = code_points("".join(listed))
+        hotwords = self._with(symbols, listed, [phrases[each] for each in listed], BOUNDARY)
+        hotwords = hotwords._replace(alphabet=letters)
+        if vocabulary.spelling.letter_weight > -np.inf:
+            return vocabulary, hotwords
+        words = {each.strip(_AROUND) for text in accepted for each in text.split()}
+        ways = {word: vocabulary.spell(word) for word in sorted(words - vocabulary.listed)}
+        size = len(vocabulary.words)
+        spellings = {size + at: own for at, own in enumerate(ways.values())}
+        return vocabulary, self._with_tree(hotwords, spellings, {}, list(ways))
 
-def _usual_bonus(text: str) -> float:
-    """A wide character, as of Chinese, is a syllable, and counts as three letters."""
-    widths = map(unicodedata.east_asian_width, "".join(text.split()))
-    letters = sum(3 if width == "W" else 1 for width in widths)
-    return min(_BONUS_FOR_EACH_LETTER * letters, _LARGEST_BONUS)
+    def _pattern(self, text: str, folds: bool, speller: Speller) -> str:
+        """Return the symbols that the search reads where the model writes `text`, or ""."""
+        own = key(" ".join(text.split()), folds).strip(_AROUND).rstrip(".")
+        own = "".join(" " if is_mark(at) and not speller.has_letters(at) else at for at in own)
+        spaced = "".join(" " if is_mark(at) else at for at in own)
+        is_spelled = speller.has_letters if self._vocabulary.is_unspaced else speller.can_spell
+        if not all(map(is_spelled, own.split())) and not all(map(is_spelled, spaced.split())):
+            return ""
+        symbols, before = [], UNSPACED
+        for word in own.split():
+            for place, letter in enumerate(word):
+                kind = kind_of(letter, self._vocabulary.is_unspaced)
+                is_inner = kind == before and (kind == UNSPACED or (kind == LETTER and place > 0))
+                symbols.append(letter if is_inner else f" {letter}")
+                before = kind
+        return "".join(symbols) + " " * (before != UNSPACED) if spaced.strip() else ""
 
+    def _of_words(
+        self, bonuses: dict[str, float], refused: list[str]
+    ) -> tuple[Vocabulary, Hotwords]:
+        vocabulary = self._vocabulary
+        others: dict[str, int] = {}  # Words that the vocabulary lacks are numbered after its own.
+        spellings: dict[int, Sequence[str]] = {}
 
-def read_hotwords(given: GivenHotwords, default: float | None) -> dict[str, float]:
-    """Return each hotword's bonus."""
-    if given is None or isinstance(given, str):
-        given = [given] if given else []
-    instance(given, Iterable, "hotwords", "list or a dict")
-    bonuses = {}
-    for each in given.items() if isinstance(given, Mapping) else given:
-        if isinstance(each, str):
-            bonuses[each] = _usual_bonus(each) if default is None else default
-        elif isinstance(each, Sequence) and len(each) == 2 and isinstance(each[0], str):
-            bonuses[each[0]] = number(each[1], f"the weight of the hotword {each[0]!r}")
-        else:
-            raise InputError(f"the hotword {each!r} must be a string, or one and its weight")
-    return bonuses
+        def find(word: str) -> int | None:
+            found = vocabulary.find(word)
+            ways = vocabulary.spell(word if found is None else vocabulary.words[found])
+            if found is None and ways:
+                found = others.setdefault(word, len(vocabulary.words) + len(others))
+            if found is not None:
+                spellings[found] = ways
+            return found
 
+        phrases: dict[tuple[int, ...], float] = {}
+        shares: dict[int, float] = {}
+        for text, bonus in bonuses.items():
+            words = self._split(text)
+            numbers = tuple(found for found in map(find, words) if found is not None)
+            if len(numbers) < len(words):
+                refused.append(text)
+            elif numbers:
+                phrases[numbers] = bonus
+                for each in numbers:
+                    shares[each] = max(shares.get(each, 0.0), min(bonus, _MOST_HOPE) / len(numbers))
+        listed = sorted(phrases)
+        symbols = np.fromiter(itertools.chain.from_iterable(listed), np.int32)
+        hotwords = self._with(symbols, listed, [phrases[each] for each in listed], NONE)
+        hotwords = self._with_tree(
+            hotwords, {at: spellings[at] for at in shares}, shares, [*others]
+        )
+        if others:
+            vocabulary = dataclasses.replace(vocabulary, words=[*vocabulary.words, *others])
+        return vocabulary, hotwords
 
-def compile_hotwords(bonuses: dict[str, float], vocabulary: Vocabulary) -> Hotwords:
-    """Leave out those that the search could never find, with a warning."""
-    others: dict[str, int] = {}  # Words that the vocabulary lacks are numbered after its own.
-    spellings: dict[int, Sequence[str]] = {}
-    other_words: list[str] = []
+    def _split(self, text: str) -> list[str]:
+        """Return the longest listed words that make up text in a script without spaces."""
+        find, words = self._vocabulary.find, []
+        for word in [text] if find(text) is not None else text.split():
+            rest = word
+            while has_unspaced(rest) and find(rest) is None:
+                ends = (end for end in range(len(rest), 0, -1) if find(rest[:end]) is not None)
+                words.append(rest[: (end := next(ends, len(rest)))])
+                rest = rest[end:]
+            words += [rest] * bool(rest)
+        return words
 
-    def find(word: str) -> int | None:
-        found, ways = vocabulary.find(word), vocabulary.spell(word)
-        if not ways and (found is None or vocabulary.pieces):
-            return None
-        if found is None:
-            found = others.setdefault(ways[0], len(vocabulary.words) + len(others))
-            other_words.extend([word] * (len(others) - len(other_words)))
-        spellings[found] = ways
-        return found
+    def _with(
+        self,
+        symbols: Array,
+        listed: Sequence[Sequence[object]],
+        bonuses: list[float],
+        boundary: int,
+    ) -> Hotwords:
+        if not listed:
+            return self._none
+        first = np.fromiter(itertools.accumulate(map(len, listed), initial=0), np.int64)
+        hopes = np.minimum(earned := np.array(bonuses), _MOST_HOPE)
+        phrases = searcher().phrases(symbols, first, earned, hopes, boundary)
+        return self._none._replace(phrases=phrases)
 
-    phrases: dict[tuple[int, ...], float] = {}
-    refused = []
-    for text, bonus in bonuses.items():
-        words = _split(text, vocabulary)
-        numbers = tuple(found for found in map(find, words) if found is not None)
-        if len(numbers) < len(words):
-            refused.append(text)
-        elif numbers:
-            phrases[numbers] = bonus
-    if refused:
-        cause = "the tokens cannot spell" if vocabulary.pieces else "the graph cannot write"
-        for text, change in itertools.product(refused, (str.upper, str.lower)):
-            if None not in map(find, _split(change(text), vocabulary)):
-                raise InputError(f"{cause} the hotword {text!r}, but {change(text)!r} would do")
-        warn(f"{cause} the hotword {refused[0]!r}; left out: {len(refused)}")
-    return _compiled(phrases, spellings, other_words, vocabulary) if phrases else NO_HOTWORDS
-
-
-def _split(text: str, vocabulary: Vocabulary) -> list[str]:
-    if vocabulary.find(text) is not None:
-        return [text]
-    return [
-        each
-        for word in text.split()
-        for each in ([word] if vocabulary.find(word) is not None else vocabulary.cut(word))
-    ]
-
-
-def _compiled(
-    phrases: dict[tuple[int, ...], float],
-    spellings: dict[int, Sequence[str]],
-    others: list[str],
-    vocabulary: Vocabulary,
-) -> Hotwords:
-    bonuses = _bonuses(phrases)
-    if not vocabulary.pieces:
-        return NO_HOTWORDS._replace(phrases=bonuses, gain=max(float(bonuses.weight.max()), 0.0))
-    shares: dict[int, float] = {}
-    for words, bonus in phrases.items():
-        for word in words:
-            shares[word] = max(shares.get(word, 0.0), bonus / len(words))
-    owners = [word for word in shares for _ in spellings[word]]
-    ways = [way for word in shares for way in spellings[word]]
-    scoring, other_guesses = vocabulary.score(others)
-    size = len(vocabulary.words)
-    guesses = np.array(
-        [vocabulary.guesses[word] if word < size else other_guesses[word - size] for word in owners]
-    )
-    guesses += [shares[word] for word in owners]
-    tree = build_tree(ways, owners, [0.0] * len(ways), guesses, is_gradual=True)
-    longest = vocabulary.longest_piece
-    gains = guesses * [min(longest / len(way), 1.0) for way in ways]
-    return Hotwords(bonuses, tree, scoring.model_word, scoring.bonus, max(float(gains.max()), 0.0))
-
-
-def _bonuses(phrases: dict[tuple[int, ...], float]) -> Automaton:
-    """Return the automaton that pays for every occurrence of a phrase, word by word.
-
-    This is Aho and Corasick's: a state is the longest beginning of a phrase that the words so far
-    end with. Entering it pays an advance on that phrase, and backing off takes the advance back.
-    """
-    children: list[dict[int, int]] = [{}]
-    advance, earned = [0.0], [0.0]
-    for words, bonus in phrases.items():
-        state = 0
-        for done, word in enumerate(words):
-            advance[state] = max(advance[state], bonus * done / len(words))
-            state = children[state].setdefault(word, len(children))
-            if state == len(children):
-                children.append({})
-                advance.append(0.0)
-                earned.append(0.0)
-        earned[state] = bonus
-    shorter, queue = [0] * len(children), collections.deque(children[0].values())
-    while queue:
-        state = queue.popleft()
-        earned[state] += earned[shorter[state]]
-        advance[state] = max(advance[state], advance[shorter[state]])
-        for word, child in children[state].items():
-            other = shorter[state]
-            while other and word not in children[other]:
-                other = shorter[other]
-            shorter[child] = children[other].get(word, 0)
-            queue.append(child)
-    # A state that nothing continues is skipped, so that more candidates meet.
-    rest = list(range(len(children)))
-    for state in rest[1:]:
-        while rest[state] and not children[rest[state]]:
-            rest[state] = shorter[rest[state]]
-    arcs = [
-        [(word, earned[dst] + advance[dst] - paid, rest[dst]) for word, dst in own.items()]
-        for own, paid in zip(children, advance, strict=True)
-    ]
-    return automaton(arcs, [(dst, advance[dst] - advance[at]) for at, dst in enumerate(shorter)])
+    def _with_tree(
+        self,
+        hotwords: Hotwords,
+        spellings: dict[int, Sequence[str]],
+        shares: dict[int, float],
+        others: list[str],
+    ) -> Hotwords:
+        """Add the spellings of a closed vocabulary's hotwords, and their `shares` of hope."""
+        vocabulary, size = self._vocabulary, len(self._vocabulary.words)
+        owners = [word for word, own in spellings.items() for _ in own]
+        if not owners:
+            return hotwords
+        ways = [way for own in spellings.values() for way in own]
+        scoring, other_guesses = vocabulary.score(others)
+        guesses = [other_guesses[word - size] if word >= size else -np.inf for word in owners]
+        build = functools.partial(build_tree, ways, owners, [0.0] * len(ways))
+        hope = build([shares.get(word, 0.0) for word in owners], is_gradual=True).nodes["advance"]
+        return hotwords._replace(
+            tree=build(guesses),
+            hope=hope.clip(0),
+            model_word=scoring.model_word,
+            bonus=scoring.bonus,
+        )

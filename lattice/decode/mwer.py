@@ -16,7 +16,7 @@ from lattice._checks import (
 )
 from lattice._tensors import columns_at, rows_at, tensor_on, widened
 from lattice.decode.hypothesis import Hypothesis
-from lattice.decode.tokens import is_unspaced_script
+from lattice.decode.keys import has_unspaced
 from lattice.decode.wer import read_words, word_errors
 from lattice.engine.validation import require_lengths
 from lattice.errors import InputError
@@ -105,7 +105,7 @@ def _refuse_unlike(best: list[list[str]], truths: list[list[str]]) -> None:
     if len(recased) > 1 and (is_one_in_capitals or not found & wanted):
         raise InputError(f"references and hypotheses differ in letter case, as in {min(recased)!r}")
     # One word of three or more characters, in a script that has no spaces, is a whole sentence.
-    is_uncut = all(len(each) == 1 and is_unspaced_script(each[0][2:]) for each in truths)
+    is_uncut = all(len(each) == 1 and has_unspaced(each[0][2:3]) for each in truths)
     if is_uncut and all(len(words) > 2 for words in best) and truths:
         raise InputError(
             f"the reference {truths[0][0]!r} is one word: cut it into words as the decoder does"

@@ -1,15 +1,18 @@
-"""From the events on one way through the trace to its words, with their steps and confidences."""
+"""From the events on one way through the trace to its text, spans and confidences."""
 
 import copy
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lattice.decode.hypothesis import Passage
-from lattice.decode.tokens import as_text
+import numpy as np
+
+from lattice.decode.hypothesis import Passage, Timing
+from lattice.decode.keys import CUT
 from lattice.decode.vocabulary import Vocabulary
-from lattice.kernels.interface.search import MEETING, NONE
+from lattice.kernels.interface.search import MEETING, NONE, Array
 
 _MARGIN_SCALE = 3.0
 """Models are too sure of themselves, so a lead of this much counts as odds of e to 1."""
@@ -28,6 +31,8 @@ class Event(NamedTuple):
     heard: float
     serial: int
     deficit: float
+    bonus: float
+    modelled: float
 
 
 @dataclass(slots=True)
@@ -36,12 +41,9 @@ class _Word:
 
     begin: int
     end: int
-    number: int  # NONE until the spelling ends
-    text: str
     margin: float
     sounded: int = 0
     heard: float = 0.0
-    head: str = ""  # what came before `text`, which is decoded already
 
     def confidence(self) -> float:
         """Return the mean probability of its labels, lowered by how close its closest rival is."""
@@ -59,10 +61,32 @@ class Bookmark(NamedTuple):
     gap_margin: float = math.inf
 
 
+def passage(
+    events: Array, vocabulary: Vocabulary, timings: Callable[[], list[Timing]] | None = None
+) -> Passage:
+    """Return the passage of what `Search.events_on` returns. By default it is a whole way."""
+    outputs, labels = events["output"], vocabulary.labels
+    outputs = outputs[outputs >= 0].tolist()
+    return Passage(
+        spelled=vocabulary.spelled(outputs, events["word"]),
+        output_labels=[labels[at] for at in outputs],
+        bonus=float(np.add.reduce(events["bonus"])),
+        modelled=float(np.add.reduce(events["modelled"])),
+        timings=timings or (lambda: read(events.tolist(), vocabulary, Bookmark())[0]),
+    )
+
+
+@functools.lru_cache(1 << 16)
+def _shape(piece: str) -> tuple[bool, int, bool]:
+    """Return whether a word ends before its letters, their runs, and whether one ends after."""
+    spaced = piece.replace(CUT, " ")
+    return spaced[0].isspace(), len(spaced.split()), spaced[-1].isspace()
+
+
 def read(
     events: Iterable[Event], vocabulary: Vocabulary, mark: Bookmark, is_whole: bool = True
-) -> tuple[Passage, Bookmark]:
-    """Return the words of a way from `mark` on, given what `Search.events_on` returns.
+) -> tuple[list[Timing], Bookmark]:
+    """Return the timings of a way's words from `mark` on, given what `Search.events_on` returns.
 
     Unless the events reach the way's end, the last word is left to the new bookmark.
 
@@ -71,14 +95,12 @@ def read(
 
     | `output` | a | b | the delimiter | c | NONE |
     |---|---|---|---|---|---|
-    | `word` | NONE | NONE | ab | NONE | c |
     | `end` is that of | nothing | a | b | b | c |
     """
-    pieces, ends_word, labels = vocabulary.pieces, vocabulary.ends_word, vocabulary.labels
-    (_, is_spelling, met_at, rival_end, gap_margin), outputs = mark, []
+    pieces, (_, is_spelling, met_at, rival_end, gap_margin) = vocabulary.pieces, mark
     found = [] if mark.word is None else [copy.copy(mark.word)]
-    word = found[0] if found else _Word(0, 0, NONE, "", math.inf)
-    for _, _, output, number, step, end, sounded, heard, _, margin in events:
+    word = found[0] if found else _Word(0, 0, math.inf)
+    for _, _, output, _, step, end, sounded, heard, _, margin, _, _ in events:
         # The event's end is the winner's, if nothing has been said since this way lost to it.
         word.end = rival_end if end <= met_at else end
         word.sounded += sounded
@@ -86,35 +108,19 @@ def read(
         if output == MEETING:
             met_at, rival_end = step, word.end
             continue
-        if is_spelling and (output == NONE or ends_word[output]):
-            word.number, is_spelling = number, False
-        piece = pieces[output] if pieces and output != NONE else ""
-        if output != NONE:
-            outputs.append(labels[output])
-        if output != NONE and not is_spelling and (piece or not pieces):
-            word = _Word(step, step, NONE if pieces else number, piece, min(margin, gap_margin))
-            found.append(word)
-            is_spelling, gap_margin = bool(pieces), math.inf
-            continue
-        word.text += piece
-        if margin < word.margin:
+        ends_before, runs, ends_after = _shape(
+            " " if output == NONE else pieces[output] if pieces else " a "
+        )
+        goes_on, is_spelling = is_spelling and not ends_before, not ends_after
+        if (goes_on or not runs) and margin < word.margin:
             word.margin = margin
-        if not is_spelling:  # Doubt about a delimiter is doubt about the words on both sides.
+        for run in range(goes_on, runs):
+            if run:  # The word before ends within this output.
+                word.end = step + 1
+            found.append(word := _Word(step, step, min(margin, gap_margin)))
+            gap_margin = math.inf
+        if not runs:  # Doubt about a delimiter is doubt about the words on both sides.
             gap_margin = min(gap_margin, margin)
-    if not is_whole and not "\udc80" <= word.text[-1:] <= "\udcff":  # Bytes may await more.
-        word.head, word.text = word.head + as_text(word.text), ""
     mark = Bookmark(word if found else None, is_spelling, met_at, rival_end, gap_margin)
-    if not is_whole or (word.number == NONE and vocabulary.spelling.letter_weight == -math.inf):
-        del found[-1:]  # These letters are no word yet.
-    words = [
-        vocabulary.words[each.number] if each.number >= 0 else each.head + as_text(each.text)
-        for each in found
-    ]
-    passage = Passage(
-        text=" ".join(words),
-        words=words,
-        output_labels=outputs,
-        spans=[(each.begin, max(each.begin, each.end)) for each in found],
-        confidences=[each.confidence() for each in found],
-    )
-    return passage, mark
+    done = found if is_whole else found[:-1]
+    return [((each.begin, max(each.begin, each.end)), each.confidence()) for each in done], mark

@@ -48,7 +48,7 @@ def arrange(
     return SearchGraph(states, table[by_place], is_silence, loops_write=True)
 
 
-def collapsing(outputs: list[list[int]], blank: int, silence: list[int]) -> SearchGraph:
+def collapsing(outputs: list[list[int]], blank: int, is_silent: list[bool]) -> SearchGraph:
     """Return the graph that takes any columns, and writes once for each run of equal ones.
 
     A run of column c writes one of `outputs[c]`. The state is the last column. All states have the
@@ -60,7 +60,19 @@ def collapsing(outputs: list[list[int]], blank: int, silence: list[int]) -> Sear
     states["end"] = states["epsilons_end"] = len(arcs)
     states[size] = len(arcs), len(arcs) + 1, len(arcs) + 1, 0, 0, 0.0, -np.inf
     table = np.array([*arcs, (blank, 0, NONE, 0.0)], ARC)
-    return SearchGraph(states, table, np.isin(np.arange(size), silence), loops_write=False)
+    return SearchGraph(states, table, np.array(is_silent), loops_write=False)
+
+
+def in_a_row(outputs: list[list[int]], is_silent: list[bool]) -> SearchGraph:
+    """Return the graph whose step t writes one of `outputs[t]`. Its label is 1 if it is silent."""
+    arcs = [
+        (at + 1, is_silent[at], output, 0.0) for at, own in enumerate(outputs) for output in own
+    ]
+    states = np.zeros(len(outputs) + 2, STATE)
+    states["end"] = states["epsilons_end"] = ends = np.cumsum([*map(len, outputs), 0, 1])
+    states["first"][1:] = ends[:-1]
+    table = np.array([*arcs, (0, 0, NONE, 0.0)], ARC)
+    return SearchGraph(states, table, np.array([False, True]), loops_write=True)
 
 
 def _order_epsilons(

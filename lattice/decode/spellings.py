@@ -1,14 +1,18 @@
-"""How a CTC model's tokens make words: letter by letter, or by a lexicon's pronunciations."""
+"""How a model's tokens make words: letter by letter, or by a lexicon's pronunciations."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from lattice.decode.language_model import LanguageModel, is_marker
-from lattice.decode.scoring import refuse_other_case
-from lattice.decode.tokens import Pieces, is_special, letters_of
+import numpy as np
+
+from lattice.decode.keys import CUT, has_one_case, key, without_marks
+from lattice.decode.language_model import is_marker
+from lattice.decode.tokens import Speller, Tokens, is_special
 from lattice.errors import InputError, warn
 from lattice.graphs.language.lexicon import Lexicon, pronunciations_of
+from lattice.kernels.interface import search
+from lattice.kernels.interface.search import BOUNDARY, CHARACTER, OPENING, Alphabet
 
 
 class Spellings(NamedTuple):
@@ -18,56 +22,68 @@ class Spellings(NamedTuple):
     spellings: list[str]  # [E]
     owners: Sequence[int]  # [E] the word of each
     weights: Sequence[float]  # [E]
-    pieces: Pieces
-    letters: list[str]  # [C] what each column spells
+    texts: list[str]  # [C] what each column spells
     spell: Callable[[str], Sequence[str]]  # returns the spellings of any word
-    is_marked: bool  # whether the tokens show where words end
+    folds: bool  # whether they have no letter case
 
 
-def by_letters(pieces: Pieces, words: list[str], owner: str) -> Spellings:
+def by_letters(tokens: Tokens, texts: list[str], words: list[str], owner: str) -> Spellings:
     """Spell `words`, which are those of `owner`, with whichever tokens hold their letters."""
+    folds = tokens.has_one_case or has_one_case(words)
+    speller = Speller(texts, folds)
+    keys = key("\n".join(words), folds).split("\n")[: len(words)]
+    listed = set(keys)
 
-    def fits(word: str) -> bool:
-        return pieces.alphabet.issuperset(letters_of(word))
+    def spell(own: str) -> list[str]:
+        """Besides its key, a word has the forms that it may take and that no other word has."""
+        ways, bare = [], own
+        if not (own[:1].isalnum() and own[-1:].isalnum()):
+            before, bare, after = without_marks(own)
+            if before and speller.has_letters(own):
+                ways.append(f"{bare}{after}{chr(OPENING)}{before[-1]}")
+        if speller.has_letters(own) and not ways:
+            ways.append(own)
+        if bare not in listed and (owner == "lm" or not ways) and speller.has_letters(bare):
+            ways.append(bare)
+        if not folds and bare.islower() and bare.capitalize() not in listed:
+            ways += [way.capitalize() for way in ways]  # as at a sentence's beginning
+        return list(filter(None, ways))
 
-    def spell(word: str) -> list[str]:
-        return [letters] if pieces.can_spell(letters := letters_of(word)) else []
-
-    kept: list[str] = []
-    others: list[str] = []
-    for word in words:
-        (kept if word and fits(word) else others).append(word)
-    if others:
-        message = (
-            f"the words of {owner} are in one letter case, as in {{}}, and the tokens in the other"
-        )
-        refuse_other_case(len(kept), others, fits, message)
+    found = dict(zip(words, map(spell, keys), strict=True))
+    kept = [word for word, ways in found.items() if ways]
+    if others := [word for word, ways in found.items() if not ways]:
         # A language model has many words that a model cannot spell, such as numbers.
         _note_left_out(len(kept), others, owner, is_expected=owner == "lm")
+    owners = [at for at, word in enumerate(kept) for _ in found[word]]
     return Spellings(
         words=kept,
-        spellings=list(map(letters_of, kept)),
-        owners=range(len(kept)),
-        weights=[0.0] * len(kept),
-        pieces=pieces,
-        letters=list(map(letters_of, pieces.texts)),
-        spell=spell,
-        is_marked=any(pieces.ends_word),
+        spellings=[way for word in kept for way in found[word]],
+        owners=owners,
+        weights=[0.0] * len(owners),
+        texts=texts,
+        spell=lambda word: spell(key(word, folds)),
+        folds=folds,
     )
 
 
-def words_of(lm: LanguageModel | None) -> list[str]:
-    return [] if lm is None else [word for word in lm.words if not is_marker(word)]
+def spelled_as_written(lexicon: Lexicon, delimiter: str | None) -> list[str] | None:
+    """Return the words of a lexicon that only spells them out, as flashlight's often do."""
+    choices, silence = pronunciations_of(lexicon)
+    is_plain = all(
+        [phone for phone in phones if phone != delimiter] == list(word)
+        for word, odds in choices.items()
+        for phones in odds
+    )
+    return list(choices) if is_plain and silence is None else None
 
 
-def by_lexicon(tokens: list[str], blank: int, delimiter: str | None, lexicon: Lexicon) -> Spellings:
+def by_lexicon(tokens: Tokens, delimiter: str | None, lexicon: Lexicon) -> Spellings:
     """Spell each word as `lexicon` does, whose phones are tokens. The letters are their columns."""
     choices, silence = pronunciations_of(lexicon)
-    gaps = {delimiter, silence} - {None}
+    gaps, names, blank = {delimiter, silence} - {None}, tokens.names, tokens.blank
     letter = {
-        token: chr(at) for at, token in enumerate(tokens) if at != blank and token not in gaps
+        name: chr(_letter(at)) for at, name in enumerate(names) if at != blank and name not in gaps
     }
-    is_marked = delimiter in tokens
 
     def spelled(phones: Sequence[str]) -> str:
         """Return "" if that is impossible. flashlight's lexicons end each word with a delimiter."""
@@ -87,26 +103,36 @@ def by_lexicon(tokens: list[str], blank: int, delimiter: str | None, lexicon: Le
     def spell(word: str) -> list[str]:
         if word in ways:
             return list(ways[word])
-        return [spelling] if is_marked and (spelling := spelled(word)) else []
+        return [spelling] if delimiter in names and (spelling := spelled(word)) else []
 
     used = {phone for odds in choices.values() for phones in odds for phone in phones}
-    is_letter = [
-        at != blank and token not in gaps and (token in used or not is_special(token))
-        for at, token in enumerate(tokens)
-    ]
+
+    def text(at: int, name: str) -> str:
+        if at != blank and name in gaps:
+            return " "
+        return letter[name] if at != blank and (name in used or not is_special(name)) else ""
+
     return Spellings(
         words=words,
         spellings=[spelling for word in words for spelling in ways[word]],
         owners=[at for at, word in enumerate(words) for _ in ways[word]],
         weights=[weight for word in words for weight in ways[word].values()],
-        pieces=Pieces(
-            [token * is_one for token, is_one in zip(tokens, is_letter, strict=True)],
-            [at != blank and token in gaps for at, token in enumerate(tokens)],
-        ),
-        letters=[letter[token] if is_letter[at] else "" for at, token in enumerate(tokens)],
+        texts=list(map(text, range(len(names)), names)),
         spell=spell,
-        is_marked=is_marked,
+        folds=False,
     )
+
+
+def _letter(column: int) -> int:
+    """Past U+FFFF, no character is a space or a surrogate."""
+    return 0x10000 + column
+
+
+def alphabet_of_columns(size: int) -> Alphabet:
+    """Return the alphabet of `by_lexicon`, in which every column is a plain letter."""
+    characters = np.zeros(_letter(size), CHARACTER)
+    characters["kind"][[BOUNDARY, ord(CUT)]] = search.SPACE, search.CUT
+    return Alphabet(characters, np.zeros(0, np.int32))
 
 
 def _note_left_out(

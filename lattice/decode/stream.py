@@ -6,18 +6,20 @@ from typing import NoReturn
 import torch
 
 from lattice._checks import whole
-from lattice.decode.decoding import STREAM_NBEST, Decoding, Setup, in_blocks
+from lattice.decode.decoding import STREAM_NBEST, Decoding, in_blocks, read_scores
 from lattice.decode.hypothesis import Hypothesis, Passage, hypothesis
-from lattice.decode.reading import Bookmark, Event, read
+from lattice.decode.reading import Bookmark, Event, passage, read
+from lattice.decode.vocabulary import Vocabulary
 from lattice.errors import InputError
-from lattice.kernels.interface.search import MEETING, NONE
+from lattice.graphs.core.arcs import FloatArray
+from lattice.kernels.interface.search import MEETING, Problem
 
 _PASSAGE = 24
 """Events. When the best way has twice as many new ones, the earlier are not read again."""
 _MOST_MERGED = 4096
 """Labels. Older passages are joined up to this size, so that there are few."""
-_NOW = Event(NONE, NONE, NONE, NONE, 0, 0, 0, 0.0, 0, math.inf)
-"""Stands for the sequence's end, so that the word that is being said is read too."""
+_MOST_KEPT = 1 << 22
+"""A stream that could lose every whole way keeps up to so many scores, to search them again."""
 
 
 class Stream:
@@ -33,7 +35,8 @@ class Stream:
     """
 
     _decoding: Decoding
-    _setup: Setup
+    _kept: list[FloatArray] | None  # all blocks so far, if they are kept
+    _kept_size: int
     _passages: list[Passage]  # of the best way when it was last read
     _anchors: list[tuple[int, int, Bookmark]]  # after each: the next event's step and serial
 
@@ -45,36 +48,48 @@ class Stream:
         """
         if self._decoding.is_finished:
             raise InputError("this stream is finished: make another with decoder.stream()")
-        scores = self._setup.read_scores(chunk, "chunk", "T, C")
+        width, tokens = (
+            len(self._decoding.problem.graph.is_silence),
+            self._decoding.vocabulary.tokens,
+        )
+        scores = read_scores(chunk, "chunk", "T, C", width, tokens)
         for _ in in_blocks(scores, "chunk["):  # Only to check them all first.
             pass
         for block in in_blocks(scores, "chunk["):
             self._decoding.advance(block)
+            self._kept_size += block.size
+            if self._kept is not None and self._kept_size <= _MOST_KEPT:
+                self._kept.append(block.copy())
+            else:
+                self._kept = None
         return self._best_so_far()
 
     def finish(self, nbest: int = 1) -> list[Hypothesis]:
         """End the sentence, and return up to `nbest` hypotheses, best first."""
-        return self._decoding.hypotheses(whole(nbest, "nbest", least=1))
+        nbest, kept, self._kept = whole(nbest, "nbest", least=1), self._kept, None
+        if kept is not None:
+            self._decoding.finish(kept.copy)
+        return self._decoding.hypotheses(nbest)
 
     def _best_so_far(self) -> Hypothesis:
-        search, vocabulary = self._decoding.search, self._setup.vocabulary
+        search, vocabulary = self._decoding.search, self._decoding.vocabulary
         if (best := search.best) is None:
-            return hypothesis((), -math.inf, False, vocabulary.blank)
+            return self._decoding.so_far()
         while self._anchors and not search.passes(*self._anchors[-1][:2]):
             del self._anchors[-1], self._passages[-1]
         *anchor, mark = self._anchors[-1] if self._anchors else (Bookmark(),)
-        so_far = {name: best[name].item() for name in ("end", "sounded", "heard")}
-        events = [*search.events_on(search.best_way(*anchor)).tolist(), _NOW._replace(**so_far)]
+        events = self._decoding.events_so_far(*anchor)
         cut = len(events) - _PASSAGE
-        if cut >= _PASSAGE and (following := Event._make(events[cut])).output != MEETING:
-            passage, mark = read(events[:cut], vocabulary, mark, is_whole=False)
-            self._settle(passage, (following.step, following.serial, mark))
-            del events[:cut]
-        latest, _ = read(events, vocabulary, mark)
-        return hypothesis((*self._passages, latest), float(best["score"]), False, vocabulary.blank)
+        if cut >= _PASSAGE and (following := Event._make(events[cut].item())).output != MEETING:
+            timings, mark = read(events[:cut].tolist(), vocabulary, mark, is_whole=False)
+            settled = passage(events[:cut], vocabulary, timings.copy)
+            self._settle(settled, (following.step, following.serial, mark))
+            events = events[cut:]
+        latest = passage(events, vocabulary, lambda: read(events.tolist(), vocabulary, mark)[0])
+        return hypothesis((*self._passages, latest), vocabulary, float(best["score"]), False)
 
-    def _settle(self, passage: Passage, anchor: tuple[int, int, Bookmark]) -> None:
-        self._passages.append(passage)
+    def _settle(self, settled: Passage, anchor: tuple[int, int, Bookmark]) -> None:
+        self._passages.append(settled)
         self._anchors.append(anchor)
         # The last passage stays short, as it is the likeliest to be read again.
         if len(self._passages) > 2 and len(self._passages[-3].output_labels) < _MOST_MERGED:
@@ -86,18 +101,19 @@ class Stream:
         raise TypeError("a Stream cannot be pickled or copied, but its decoder and results can")
 
 
-def open_stream(setup: Setup) -> Stream:
+def open_stream(problem: Problem, vocabulary: Vocabulary) -> Stream:
     stream = Stream()
-    stream._setup, stream._decoding = setup, Decoding(setup, STREAM_NBEST)
-    stream._passages, stream._anchors = [], []
+    stream._decoding = Decoding(problem, vocabulary, STREAM_NBEST)
+    stream._passages, stream._anchors, stream._kept_size = [], [], 0
+    stream._kept = [] if problem.spelling.letter_weight == -math.inf else None
     return stream
 
 
 def _joined(first: Passage, second: Passage) -> Passage:
     return Passage(
-        text=" ".join([each.text for each in (first, second) if each.words]),
-        words=first.words + second.words,
+        spelled=first.spelled + second.spelled,
         output_labels=first.output_labels + second.output_labels,
-        spans=first.spans + second.spans,
-        confidences=first.confidences + second.confidences,
+        bonus=first.bonus + second.bonus,
+        modelled=first.modelled + second.modelled,
+        timings=(first.timings() + second.timings()).copy,
     )

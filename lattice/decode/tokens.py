@@ -1,130 +1,223 @@
-"""What a CTC model's tokens spell."""
+"""What a model's tokens spell."""
 
 import functools
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from typing import Any
 
 from lattice._checks import whole
+from lattice.decode import token_tables, tokenizer
+from lattice.decode.keys import BYTES, as_text, has_one_case, has_unspaced, key
 from lattice.errors import InputError
+from lattice.graphs.language.text import canonical
 
-_SPECIAL = re.compile(r"<.+>|\[.+\]|")
+_SPECIAL = re.compile(r"<.*\w.*>|\[.*\w.*\]|")
 """Tokens such as `<pad>` and `[UNK]`, which spell nothing."""
-_BLANKS = "<blank>", "<blk>", "<pad>", "[PAD]", "<b>", ""
-_BEGINS, _CONTINUES = "\u2581", "##"
-_BYTE, _HELD_BYTES = re.compile("<0x([0-9A-F]{2})>"), re.compile("[\udc80-\udcff]+")
-"""SentencePiece spells rare characters in bytes. Those past ASCII are held as lone surrogates."""
-UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
-"""Thai, Lao, Burmese, Khmer, Japanese and Chinese, which are written without spaces."""
+_BLANK = re.compile(r"[<\[](ctc.?)?(blank|blk)[>\]]|<b>|<eps>|", re.IGNORECASE)
+_PAD = re.compile(r"[<\[]pad[>\]]", re.IGNORECASE)
+_BYTE = re.compile("<0x([0-9A-F]{2})>")
+_PRINTED = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_LEVEL = {byte: byte for byte in _PRINTED} | dict(
+    enumerate(sorted({*range(256)} - {*_PRINTED}), start=256)
+)
+"""GPT-2 names a byte by its Latin-1 character, or by a later one if that does not print."""
+_CONVENTIONS = {
+    "\u2581": re.compile("\u2581"),
+    "\u0120": re.compile("^\u0120[!-~\xa1-\u0143]"),
+    "##": re.compile("^##[^#]"),
+    "@@": re.compile("[^@]@@$"),
+    "</w>": re.compile("</w>$"),
+}
+"""The ways in which pieces mark words, each with the pattern of a token that shows it."""
+_CLEAR_MAJORITY = 10
+_UNTIDY = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)| (') ")
+"""What transformers' `clean_up_tokenization_spaces` closes up."""
 
 
-def read_tokens(tokens: object, blank: object) -> tuple[list[str], int]:
-    """Return the token of each column, and the blank's column."""
-    if isinstance(tokens, str) and re.search(r"\.(txt|json|model|vocab)$", tokens):
-        raise InputError(f"tokens is the path {tokens!r}, but must be a list of the file's tokens")
-    if not isinstance(tokens, Iterable) or isinstance(tokens, (set, frozenset)):
-        raise InputError(f"tokens must be a list or a dict, but is {type(tokens).__name__}")
-    if isinstance(tokens, Mapping):
-        by_column = {column: token for token, column in tokens.items()}
-        for column in set(range(len(tokens))) - by_column.keys():
-            raise InputError(f"tokens must map tokens to columns, but none has column {column}")
-        tokens = [by_column[column] for column in range(len(tokens))]
-    listed = list(tokens)
-    for at, token in enumerate(listed):
-        if not isinstance(token, str):
-            raise InputError(f"tokens[{at}] is {token!r}, but must be a string")
-    if not listed:
-        raise InputError("tokens is empty")
-    column = whole(blank, "blank", least=-len(listed), most=len(listed))
-    listed += [""] * (column == len(listed))
-    column %= len(listed)
-    return listed, column
+class Tokens:
+    """A model's C tokens. The arguments are `ctc_decoder`'s, or else as a decoder stored them.
+
+    Attributes:
+        names: [C] as the model's table has them.
+        texts: [C] what each adds to a text, with its spaces. Bytes are held as in `keys.BYTES`.
+        spelling: what a tokenizer said of its tokens, or None for a table.
+        doubts: why the arguments cannot be meant so.
+    """
+
+    def __init__(
+        self, given: Any, blank: int | None, delimiter: str | None, spelling: dict[str, Any] | None
+    ) -> None:
+        if not isinstance(delimiter, str | None):
+            raise InputError(f"word_delimiter is {delimiter!r}, but must be a token or None")
+        given = token_tables.opened(given)
+        if tokenizer.is_tokenizer(given):
+            self.names, spelling = tokenizer.names_of(given), tokenizer.spelling_of(given)
+            spelling["texts"] = list(map(_with_bytes, spelling["texts"], self.names))
+        else:
+            self.names = token_tables.listed(given)
+        size = len(self.names)
+        column = _find_blank(self.names, given) if blank is None else blank
+        column = whole(column, "blank", least=-size, most=size)
+        self.names += [""] * (column == size)
+        self.blank, self.spelling = column % len(self.names), spelling
+        self.doubts = [] if spelling else list(_doubt_blank(self.names, self.blank))
+        texts = spelling["texts"] if spelling else self._spell(delimiter)
+        self.texts: list[str] = [*texts[: self.blank], "", *texts[self.blank + 1 :]]
+        self._least = max(at for at, text in enumerate(self.texts) if text or at == self.blank) + 1
+
+    def _spell(self, delimiter: str | None) -> list[str]:
+        names = [name * (at != self.blank) for at, name in enumerate(self.names)]
+        for at in range(len(names) - 1, -1, -1):  # Disambiguation symbols, as icefall lists them.
+            if not re.fullmatch("#[0-9]+", names[at]):
+                break
+            names[at] = ""
+        shown = {mark: list(filter(sign.search, names)) for mark, sign in _CONVENTIONS.items()}
+        mark, rival = sorted(shown, key=lambda each: -len(shown[each]))[:2]
+        if len(shown[mark]) < _CLEAR_MAJORITY * len(shown[rival]):
+            self.doubts.append(
+                f"the tokens mark words in two ways, as {shown[mark][0]!r} and {shown[rival][0]!r} "
+                "do: pass the model's tokenizer"
+            )
+        if not shown[mark]:
+            mark = "\u0120" if {*map(chr, _BYTE_LEVEL)} <= {*names} else ""
+        texts = [_spelled(name, mark) for name in names]
+        # Where words are marked otherwise, a bar is a character like any other.
+        if delimiter in ("|", None) and any(" " in text for text in texts):
+            return texts
+        gap = delimiter or "|"
+        return [" " if name == gap else text for name, text in zip(names, texts, strict=True)]
+
+    def require_width(self, width: int, name: str) -> None:
+        """Refuse scores of another width. The last tokens need no column if they spell nothing."""
+        if not self._least <= width <= len(self.names):
+            hint = f": if the last is the blank, pass blank={width - 1}"
+            raise InputError(
+                f"{name} has {width} columns, but there are {len(self.names)} tokens"
+                + hint * (width == len(self.names) + 1)
+            )
+
+    def tidy(self, pieces: str) -> str:
+        """Return the text that the tokenizer makes of some tokens' joined `texts`."""
+        text = as_text(pieces) if self.has_bytes else pieces
+        if self.spelling is None:
+            return (re.sub("  +", " ", text) if "  " in text else text).strip()
+        left, right = self.spelling["drops"]
+        text = text.lstrip() if left > 1 else text.removeprefix(" " * left)
+        text = text.rstrip() if right > 1 else text.removesuffix(" " * right)
+        return _UNTIDY.sub(r"\1", text) if self.spelling["cleans_up"] else text
+
+    @functools.cached_property
+    def has_bytes(self) -> bool:
+        return BYTES.search("".join(self.texts)) is not None
+
+    @functools.cached_property
+    def has_one_case(self) -> bool:
+        return has_one_case(set("".join(self.texts)))
+
+    @functools.cached_property
+    def marks_words(self) -> bool:
+        return any(" " in text for text in self.texts)
+
+    @functools.cached_property
+    def is_unspaced_script(self) -> bool:
+        letters = [text for text in self.texts if text[:1].isalpha()]
+        return 3 * sum(map(has_unspaced, letters)) > len(letters)
+
+    @functools.cached_property
+    def are_phones(self) -> bool:
+        """Whether the tokens are sounds or whole words, which are written with spaces between."""
+        if self.marks_words or self.is_unspaced_script or self.spelling:
+            return False
+        return any(len(canonical(text)) > 1 or "\u0250" <= text < "\u0300" for text in self.texts)
 
 
-def doubt_blank(tokens: list[str], blank: int) -> Iterator[str]:
-    if not is_special(tokens[blank]) and (likely := [b for b in _BLANKS if b in tokens]):
+class Speller:
+    """Tells which keys some `texts` can spell."""
+
+    def __init__(self, texts: list[str], folds: bool) -> None:
+        keys = {key(text, folds) for text in texts}
+        self._folds, self.letters = folds, frozenset("".join(keys))
+        self._has_bytes = BYTES.search("".join(self.letters)) is not None
+        self._later = {each.rstrip() for each in keys if each.strip() and not each[0].isspace()}
+        self._first = {each.strip() for each in keys if each[:1].isspace()}
+        is_free = not self._first or any(each[-1:].isspace() for each in keys)
+        self._first |= self._later if is_free else set(filter(has_unspaced, self._later))
+        self.plain = self.letters & self._first & self._later
+        """Any word of these letters can be spelled."""
+
+    def has_letters(self, word: str) -> bool:
+        if self.letters.issuperset(word) or not self._has_bytes:
+            return self.letters.issuperset(word)
+        return all(
+            self.letters.issuperset(key(each, self._folds))
+            or self.letters.issuperset(
+                each.encode(errors="replace").decode("ascii", "surrogateescape")
+            )
+            for each in unicodedata.normalize("NFC", word)
+        )
+
+    def can_spell(self, word: str) -> bool:
+        if self._has_bytes or self.plain.issuperset(word):
+            return self.has_letters(word)
+        ends = {end for end in range(1, len(word) + 1) if word[:end] in self._first}
+        for end in range(2, len(word) + 1):
+            if any(word[begin:end] in self._later for begin in ends if begin < end):
+                ends.add(end)
+        return len(word) in ends
+
+
+def is_special(name: str) -> bool:
+    return _SPECIAL.fullmatch(name) is not None
+
+
+def _find_blank(names: list[str], given: Any) -> int:
+    found = [at for at, name in enumerate(names) if _BLANK.fullmatch(name)]
+    if not found and getattr(given, "pad_token_id", None) is not None:
+        return int(given.pad_token_id)
+    if not found and names[:2] != ["<s>", "<pad>"]:  # That is fairseq's order: its blank is <s>.
+        found = [at for at, name in enumerate(names) if _PAD.fullmatch(name)]
+    if len(found) > 1 and found[0]:
+        raise InputError(
+            f"the blank may be {names[found[0]]!r} or {names[found[1]]!r}: pass blank="
+        )
+    if not found and tokenizer.is_tokenizer(given):
+        raise InputError("the tokenizer has no blank or padding token: pass the blank's column")
+    return found[0] if found else 0
+
+
+def _doubt_blank(names: list[str], blank: int) -> Iterator[str]:
+    likely = [name for name in names if _BLANK.fullmatch(name) or _PAD.fullmatch(name)]
+    if likely and not is_special(names[blank]):
         yield (
-            f"blank is {blank}, which is the token {tokens[blank]!r}: if {likely[0]!r} is the "
-            f"blank, pass blank={tokens.index(likely[0])}, and otherwise rename the blank '<blank>'"
+            f"blank is {blank}, which is the token {names[blank]!r}: if {likely[0]!r} is the "
+            f"blank, pass blank={names.index(likely[0])}, and otherwise rename the blank '<blank>'"
         )
 
 
-def is_special(token: str) -> bool:
-    return _SPECIAL.fullmatch(token) is not None
+def _spelled(name: str, mark: str) -> str:
+    """Return the text of a table's token, where `mark` is the table's convention or ""."""
+    if _BYTE.fullmatch(name):
+        return _with_bytes("\ufffd", name)
+    if name.lower() == "<space>" or name == " ":
+        return " "
+    if is_special(name) and not name.endswith("</w>"):
+        return ""
+    if mark == "\u0120":
+        return _with_bytes("\ufffd", name)
+    if mark == "##":
+        return name[2:] if name.startswith("##") and name != "##" else f" {name}"
+    if mark == "@@":
+        return name[:-2] if name.endswith("@@") and name != "@@" else f"{name} "
+    return name.replace(mark, " ") if mark else name
 
 
-def as_text(letters: str) -> str:
-    """Return what some pieces spell, with their bytes decoded."""
-    return _HELD_BYTES.sub(
-        lambda held: held[0].encode(errors="surrogateescape").decode(errors="replace"), letters
-    )
-
-
-def is_unspaced_script(text: str) -> bool:
-    return re.match(f"[{UNSPACED}]", text) is not None
-
-
-def letters_of(text: str) -> str:
-    """Return `text` with its accents apart, so that it matches however the tokens cut it."""
-    return unicodedata.normalize("NFD", text)
-
-
-@dataclass(frozen=True)
-class Pieces:
-    """For each of C columns, its text and whether it ends the word before."""
-
-    texts: list[str]
-    ends_word: list[bool]
-
-    @classmethod
-    def of(cls, tokens: list[str], blank: int, word_delimiter: str | None) -> "Pieces":
-        has_begins = any(token.startswith(_BEGINS) for token in tokens)
-        has_continues = any(token.startswith(_CONTINUES) and token.strip("#") for token in tokens)
-
-        def piece(at: int, token: str) -> tuple[str, bool]:
-            if byte := _BYTE.fullmatch(token):
-                token = bytes.fromhex(byte[1]).decode(errors="surrogateescape")
-            if at != blank and (token == (word_delimiter or "|") or token.isspace()):
-                return "", True
-            if at == blank or is_special(token):
-                return "", False
-            if has_continues and not has_begins:
-                continues = token.startswith(_CONTINUES) and token != _CONTINUES
-                return token.removeprefix(_CONTINUES) if continues else token, not continues
-            return token.lstrip(_BEGINS + " ").replace(_BEGINS, " "), token[0] in (_BEGINS, " ")
-
-        texts, ends_word = zip(*map(piece, range(len(tokens)), tokens), strict=True)
-        return cls(list(texts), list(ends_word))
-
-    @functools.cached_property
-    def alphabet(self) -> frozenset[str]:
-        return frozenset(letters_of("".join(self.texts)))
-
-    @functools.cached_property
-    def _first_and_later(self) -> tuple[set[str], set[str]]:
-        """The pieces that can begin a word, and those that can continue one."""
-        pieces = list(zip(map(letters_of, self.texts), self.ends_word, strict=True))
-        later = {text for text, ends in pieces if not ends}
-        first = {text for text, ends in pieces if ends}
-        anywhere = later if "" in first or not first else set(filter(is_unspaced_script, later))
-        return first | anywhere, later
-
-    def can_spell(self, letters: str) -> bool:
-        first, later = self._first_and_later
-        if letters[:1] in first and later.issuperset(letters[1:]):
-            return True
-        ends = {end for end in range(1, len(letters) + 1) if letters[:end] in first}
-        for end in range(2, len(letters) + 1):
-            if any(letters[begin:end] in later for begin in ends if begin < end):
-                ends.add(end)
-        return len(letters) in ends
-
-
-def doubt_words(words: list[str], tokens: list[str], word_delimiter: str | None) -> Iterator[str]:
-    """`words` are a language model's. Those of a model of letters or pieces are mostly tokens."""
-    shared = set(tokens).intersection(words)
-    is_marked = any(w == word_delimiter or w.startswith((_BEGINS, _CONTINUES)) for w in shared)
-    is_alphabet = sum(word.isascii() and len(word) == 1 for word in shared) >= 20
-    if len(shared) > 0.9 * len(words) and (is_marked or (is_alphabet and len(shared) < 100)):
-        yield f"lm is a model of tokens, such as {max(shared)!r}, but must be one of words"
+def _with_bytes(text: str, name: str) -> str:
+    """Return a token's `text`. If that has U+FFFD, read its bytes from its `name` instead."""
+    if "\ufffd" not in text:
+        return text
+    if byte := _BYTE.fullmatch(name):
+        return bytes.fromhex(byte[1]).decode(errors="surrogateescape")
+    if not _BYTE_LEVEL.keys() >= {*map(ord, name)}:
+        return name.replace("\u2581", " ")
+    return name.translate(_BYTE_LEVEL).encode("latin-1").decode(errors="surrogateescape")

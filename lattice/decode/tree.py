@@ -23,7 +23,7 @@ def build_tree(
     """Return the tree in which each of `spellings`, none of them empty, is one of `words`.
 
     A node's advance is the best of the `guesses` below it. With `is_gradual`, a guess counts only
-    by the share of its letters that lie behind.
+    by the share of its letters that lie behind. A node's words are listed best guess first.
     """
     order = np.array(sorted(range(len(spellings)), key=spellings.__getitem__), np.int64)
     listed = [spellings[at] for at in order.tolist()]
@@ -49,7 +49,7 @@ def build_tree(
     nodes["advance"] = advance
     nodes["first_child"] = np.bincount(parents + 1, minlength=size + 1).cumsum() + OUTSIDE + 1
     nodes["first_word"] = np.bincount(last + 1, minlength=size + 1).cumsum()
-    order = order[last.argsort(kind="stable")]
+    order = order[np.lexsort((-np.asarray(guesses, np.float64)[order], last))]
     return Tree(
         nodes, letters, np.asarray(words, np.int32)[order], np.asarray(weights, np.float64)[order]
     )

@@ -4,16 +4,22 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from lattice.decode.keys import CUT, as_text
 from lattice.decode.scoring import WordScorer
+from lattice.decode.tokens import Tokens
 from lattice.graphs.core.arcs import FloatArray
 from lattice.graphs.language.text import canonical
 from lattice.graphs.symbols import SymbolTable
-from lattice.kernels.interface.search import Scoring, Spelling
+from lattice.kernels.interface.search import Array, Scoring, Spelling
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """W words. A graph's outputs are their numbers, or else P pieces that spell them."""
+    """W words. A graph's outputs are their numbers, or else P pieces that spell them.
+
+    What a way through the search has `spelled` is its pieces if they are text, and otherwise its
+    words with a CUT after each.
+    """
 
     words: Sequence[str]
     scoring: Scoring
@@ -22,16 +28,39 @@ class Vocabulary:
     spelling: Spelling
     labels: Sequence[int]  # what users call each of the graph's outputs
     symbols: SymbolTable | None = None  # of those, if they are words
+    tokens: Tokens | None = None  # or else their tokens
     pieces: Sequence[str] = ()  # [P] the text of each output
+    is_text: bool = False  # whether pieces are what the model writes, as opposed to phones
+    is_unspaced: bool = False  # whether every script counts as one without spaces
     spell: Callable[[str], Sequence[str]] = lambda word: ()
     """Returns the ways to spell a word, in the letters of `spelling`."""
-    cut: Callable[[str], list[str]] = str.split
-    """Returns the words that the search makes of text that is not in the vocabulary."""
-    blank: int | None = None  # if the graph is CTC's
+
+    def spelled(self, outputs: list[int], words: Array) -> str:
+        """`outputs` and `words` are those of a way's events, with no negative output."""
+        if self.is_text:
+            return "".join([self.pieces[at] for at in outputs])
+        return "".join([self.words[at] + CUT for at in words[words >= 0].tolist()])
+
+    def text_of(self, spelled: str) -> str:
+        if self.is_text and self.tokens:
+            return self.tokens.tidy(spelled.replace(CUT, ""))
+        return spelled.replace(CUT, " ")[:-1]
+
+    def words_of(self, spelled: str) -> list[str]:
+        if not self.is_text:
+            return spelled.split(CUT)[:-1]
+        words = spelled.replace(CUT, " ").split()
+        if spelled.isascii():
+            return words
+        return [each if each.isascii() else self.as_listed(as_text(each)) for each in words]
+
+    def as_listed(self, word: str) -> str:
+        """Accents may be separate characters in the tokens and not in the list, or the reverse."""
+        return self._accented.get(canonical(word), word)
 
     @functools.cached_property
-    def ends_word(self) -> list[bool]:
-        return list(self.spelling.ends_word.tolist())
+    def _accented(self) -> dict[str, str]:
+        return {canonical(word): word for word in self.words if not word.isascii()}
 
     @functools.cached_property
     def _numbers(self) -> dict[str, int]:
@@ -40,11 +69,19 @@ class Vocabulary:
         by_canonical.update(zip(self.words, numbers, strict=True))
         return by_canonical
 
+    @functools.cached_property
+    def listed(self) -> frozenset[str]:
+        return frozenset(self.words)
+
     def find(self, word: str) -> int | None:
-        found = self._numbers.get(word)
-        return self._numbers.get(canonical(word)) if found is None else found
+        """Return the word's number. If need be, it has another letter case."""
+        forms = word, (own := canonical(word)), own.lower(), own.upper(), own.capitalize()
+        return next((self._numbers[form] for form in forms if form in self._numbers), None)
 
     @functools.cached_property
-    def longest_piece(self) -> int:
-        """The most letters that one output spells."""
-        return int((self.spelling.first[1:] - self.spelling.first[:-1]).max(initial=0))
+    def gain(self) -> float:
+        """The most that an output adds to a score, beyond the advance that it may take back."""
+        words = max((len(each.replace(CUT, " ").split()) for each in self.pieces), default=0) + 1
+        letters = max(map(len, self.pieces), default=0) * max(self.spelling.letter_weight, 0.0)
+        bonuses = words * self.scoring.bonus.max(), self.scoring.output_bonus.max(initial=0.0)
+        return float(max(bonuses[0], 0.0) + bonuses[1] + letters)

@@ -1,7 +1,7 @@
 """A finished trace as a graph of words, in which each sequence of words has one path.
 
 The trace has a way for every alignment and spelling. They are merged by the subset construction,
-run backwards: a state of the lattice is the set of events at which the words ahead can begin, each
+run backwards: a state of the lattice is the set of places at which the words ahead can begin, each
 with how far it is behind the best of them.
 """
 
@@ -9,22 +9,23 @@ import contextlib
 import heapq
 import itertools
 import math
+import re
 from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
 
+from lattice.decode.keys import CUT
 from lattice.decode.nbest import best_ways
 from lattice.decode.reading import Event
-from lattice.decode.tokens import as_text
 from lattice.decode.vocabulary import Vocabulary
 from lattice.graphs.graph import Graph
 from lattice.graphs.symbols import SymbolTable
-from lattice.kernels.interface.search import MEETING, NONE, UNLISTED
+from lattice.kernels.interface.search import MEETING, NONE
 
 _Subset = tuple[tuple[int, float], ...]
-"""Events at which a word ends, or NONE for the start, in rising order and with their deficits."""
-_Arc = tuple[_Subset, _Subset, int | str, float]
+"""Links at which a word ends, or NONE for the start, in rising order and with their deficits."""
+_Arc = tuple[_Subset, _Subset, bytes, float]
 
 _DECIMALS = 10
 """Deficits that differ only by rounding must not make two states of one."""
@@ -55,6 +56,17 @@ class WordLattice(NamedTuple):
     beam: float  # It has every hypothesis that the trace has within this of the best.
 
 
+class _Link(NamedTuple):
+    """An event, or a part of one whose output has several words or spaces."""
+
+    before: int
+    rival: int
+    deficit: float
+    letters: (
+        bytes | None
+    )  # None between words, and none in a meeting. A whole word's are its digits.
+
+
 class _TooLargeError(Exception):
     """Ends an attempt with too wide a beam."""
 
@@ -68,8 +80,10 @@ def word_lattice(
     make, it gets the widest of the narrower beams that does not.
     """
 
+    links, end = _links(trace, last, vocabulary)
+
     def within(beam: float) -> WordLattice:
-        final, arcs = _Determiniser(trace, vocabulary, beam, work).run(last)
+        final, arcs = _Determiniser(links, beam, work).run(end)
         return WordLattice(_as_graph(final, arcs, score, vocabulary), beam)
 
     with contextlib.suppress(_TooLargeError):
@@ -84,12 +98,13 @@ def word_lattice(
 def _tree(trace: list[Event], last: int, vocabulary: Vocabulary) -> tuple[_Subset, list[_Arc]]:
     """Return the final state and the arcs of the best few ways, which share only their ends."""
     final: _Subset = ((0, 0.0),)
-    before: dict[tuple[_Subset, int | str], _Subset] = {}
+    before: dict[tuple[_Subset, bytes], _Subset] = {}
     starts: dict[_Subset, float] = {}
     for deficit, way in itertools.islice(best_ways(trace, last, vocabulary), _TIES):
         state = final
-        for word in _words_backwards([trace[at] for at in way], vocabulary):
-            # In place of events, a state has a number that falls as it lies further back.
+        parts = [part for at in reversed(way) for part in _parts(trace[at], vocabulary)]
+        for word in reversed(b"".join(b" " if each is None else each for each in parts).split()):
+            # In place of links, a state has a number that falls as it lies further back.
             state = before.setdefault((state, word), ((NONE - 1 - len(before), 0.0),))
         starts[state] = deficit
 
@@ -99,15 +114,24 @@ def _tree(trace: list[Event], last: int, vocabulary: Vocabulary) -> tuple[_Subse
     return marked(final), [(marked(src), marked(dst), w, 0.0) for (dst, w), src in before.items()]
 
 
-def _words_backwards(way: list[Event], vocabulary: Vocabulary) -> list[int | str]:
-    """Return the words of `way`, which lists its last event first: numbers, or else letters."""
-    words: list[int | str] = []
-    for event in way:
-        if event.output >= 0 and words and isinstance(words[-1], str):
-            words[-1] = vocabulary.pieces[event.output] + words[-1]
-        if event.word != NONE:
-            words.append("" if event.word == UNLISTED else event.word)
-    return words
+def _parts(event: Event, vocabulary: Vocabulary) -> list[bytes | None]:
+    """Return the `letters` of an event's links."""
+    if not vocabulary.is_text:
+        return [None, b"%d" % event.word] if event.word >= 0 else []
+    runs = re.split(rf"[\s{CUT}]+", vocabulary.pieces[event.output] if event.output >= 0 else "")
+    parts = [part for run in runs for part in (None, run.encode(errors="surrogateescape"))]
+    return [part for part in parts[1:] if part != b""]
+
+
+def _links(trace: list[Event], last: int, vocabulary: Vocabulary) -> tuple[list[_Link], int]:
+    """Return the trace as links, and the last link of the event `last`."""
+    links, ends = list[_Link](), {NONE: NONE}
+    for at, event in enumerate(trace):
+        ends[at] = ends[event.before]
+        for letters in [b""] if event.output == MEETING else _parts(event, vocabulary):
+            links.append(_Link(ends[at], ends[event.rival], event.deficit, letters))
+            ends[at] = len(links) - 1
+    return links, ends[last]
 
 
 def empty_lattice(vocabulary: Vocabulary) -> Graph:
@@ -115,9 +139,8 @@ def empty_lattice(vocabulary: Vocabulary) -> Graph:
 
 
 class _Determiniser:
-    def __init__(self, trace: list[Event], vocabulary: Vocabulary, beam: float, work: int) -> None:
-        self._trace, self._pieces, self._beam = trace, vocabulary.pieces, beam
-        self._work_left = work + len(trace)
+    def __init__(self, links: list[_Link], beam: float, work: int) -> None:
+        self._links, self._beam, self._work_left = links, beam, work + len(links)
 
     def run(self, last: int) -> tuple[_Subset, list[_Arc]]:
         """Return the final state and the arcs. The states nearest the best way come first."""
@@ -135,42 +158,40 @@ class _Determiniser:
                 heapq.heappush(queue, (behind + cost, before))
         return final, arcs
 
-    def _words_before(self, state: _Subset, room: float) -> dict[int | str, dict[int, float]]:
+    def _words_before(self, state: _Subset, room: float) -> dict[bytes, dict[int, float]]:
         """Return each word that ends at `state`, with where it can begin and at what deficit."""
-        words: dict[int | str, dict[int, float]] = defaultdict(dict)
+        words: dict[bytes, dict[int, float]] = defaultdict(dict)
         for end, owed in state:
             if end == NONE or (owed > 0 and owed > room):
                 continue
-            event = self._trace[end]
-            is_spelled = event.word == UNLISTED
-            found = self._word_ends_before(event.before, is_spelled, room - owed)
-            for (at, letters), deficit in found.items():
-                begins = words[letters if is_spelled else event.word]
+            for (at, letters), deficit in self._word_ends_before(end, True, room - owed).items():
+                begins = words[letters]
                 begins[at] = min(owed + deficit, begins.get(at, math.inf))
         return words
 
     def _word_ends_before(
-        self, last: int, is_spelled: bool, room: float
-    ) -> dict[tuple[int, str], float]:
-        """Return the latest ends of words from `last` back, with the letters since if asked for."""
-        queue, seen = [(0.0, last, "")], set()
-        found: dict[tuple[int, str], float] = {}
+        self, last: int, in_word: bool, room: float
+    ) -> dict[tuple[int, bytes], float]:
+        """Return the ends of words from `last` back. If that is `in_word`, pass and spell it."""
+        queue, seen = [(0.0, last, b"", in_word)], set()
+        found: dict[tuple[int, bytes], float] = {}
         while queue:
-            deficit, at, letters = heapq.heappop(queue)
-            while (at, letters) not in seen:
-                seen.add((at, letters))
+            deficit, at, letters, in_word = heapq.heappop(queue)
+            while (at, letters, in_word) not in seen:
+                seen.add((at, letters, in_word))
                 self._work_left -= 1
                 if self._work_left < 0:
                     raise _TooLargeError
-                event = None if at == NONE else self._trace[at]
-                if event and event.output == MEETING and deficit + event.deficit <= room:
-                    heapq.heappush(queue, (deficit + event.deficit, event.rival, letters))
-                elif event and event.output >= 0 and is_spelled:
-                    letters = self._pieces[event.output] + letters
-                if event is None or event.word != NONE:
+                if at == NONE or ((link := self._links[at]).letters and not in_word):
                     found.setdefault((at, letters), deficit)
                     break
-                at = event.before
+                if link.letters is None:
+                    in_word = False
+                elif link.letters:
+                    letters = link.letters + letters
+                elif deficit + link.deficit <= room:
+                    heapq.heappush(queue, (deficit + link.deficit, link.rival, letters, in_word))
+                at = link.before
         return found
 
 
@@ -180,12 +201,17 @@ def _subset(deficits: dict[int, float]) -> _Subset:
 
 
 def _as_graph(final: _Subset, arcs: list[_Arc], score: float, vocabulary: Vocabulary) -> Graph:
-    """States are numbered by their latest events, so every arc leads to a higher one."""
+    """States are numbered by their latest links, so every arc leads to a higher one."""
     states = sorted({final, *(src for src, *_ in arcs)}, key=lambda state: state[::-1])
     number = {state: at for at, state in enumerate(states)}
     words = [word for _, _, word, _ in arcs]
     if vocabulary.pieces:
-        texts = [as_text(w) if isinstance(w, str) else vocabulary.words[w] for w in words]
+        texts = [
+            vocabulary.as_listed(word.decode(errors="replace"))
+            if vocabulary.is_text
+            else vocabulary.words[int(word)]
+            for word in words
+        ]
         symbols = SymbolTable(sorted(set(texts)))
         labels = symbols.encode(texts)
     else:

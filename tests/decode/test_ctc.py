@@ -141,15 +141,15 @@ def test_a_flashlight_lexicon_file(tmp_path):
         decoder = ctc_decoder("-|ab", lexicon=tmp_path / "lexicon")
     assert decoder(said("ab|b", "-|ab"))[0][0].text == "ab B"
     assert decoder(said("ba|b", "-|ab"), hotwords="ba")[0][0].text == "ba B"
-    ((best,),) = ctc_decoder("-|ab", lexicon=["abab"])(said("ab", "-|ab", -(math.e**9)))
-    assert (best.words, best.is_final) == ([], False)
+    ((best,),) = ctc_decoder("-|ab", lexicon=["abab"])(torch.eye(4)[None, 2:].log())
+    assert (best.text, best.is_final) == ("ab", False)
 
 
 def test_text_without_spaces(tmp_path):
     tokens, scores = "-你好吗", said("你好-吗", "-你好吗")
     with pytest.raises(InputError, match=r"word_delimiter is '.', which is not among the tokens"):
-        ctc_decoder(tokens)
-    decoder = ctc_decoder(tokens, word_delimiter=None)
+        ctc_decoder("-abc")
+    decoder = ctc_decoder(tokens)
     ((best,),) = decoder(scores, hotwords={"好吗": 2})
     assert (best.words, best.spans) == (["你", "好", "吗"], [(0, 1), (1, 2), (3, 4)])
     assert best.score == pytest.approx(decoder(scores)[0][0].score + 2)
@@ -169,7 +169,7 @@ def test_text_without_spaces_among_tokens_that_mark_words(tmp_path, mark, delimi
     decoder = ctc_decoder(tokens, lm, word_delimiter=delimiter, word_score=0)
     assert decoder(scores)[0][0].words == ["你好", "北京", "ok"]
     plain = ctc_decoder(tokens, word_delimiter=None)
-    assert plain(scores, hotwords=["北京"])[0][0].text == "你 好 北 京 ok"
+    assert plain(scores, hotwords=["北京"])[0][0].words == [*"你好北京", "ok"]
 
 
 def test_bytes_are_decoded():
@@ -243,7 +243,7 @@ def test_a_word_that_the_model_lacks_is_spelled_even_without_unk(tmp_path):
 
 def test_a_hotword_survives_a_beam_that_is_narrower_than_its_bonus():
     tokens, scores = "-|abcd", said("abab|ab", "-|abcd", -4)
-    decoder = ctc_decoder(tokens, beam=2)
+    decoder = ctc_decoder(tokens, beam=5)
     assert decoder(scores, hotwords={"cdcd": 20})[0][0].text == "cdcd ab"
     unfinished = ctc_decoder(tokens)(scores, hotwords=["ababcdcd", "abab cdcdcd"])
     assert unfinished[0][0].score == pytest.approx(decoder(scores)[0][0].score)
@@ -283,14 +283,12 @@ def test_mistakes_are_named(tmp_path):
     for call, message in [
         (lambda: decoder(torch.zeros(1, 2, 5)), "scores has 5 columns, but there are 4 tokens"),
         (lambda: decoder.stream().feed(torch.zeros(2, 3)), "chunk has 3 columns, but there are 4"),
-        (lambda: ctc_decoder("-|AB", lm), "lm are in one letter case, as in 'a', and the tokens"),
-        (lambda: ctc_decoder("-|AB", lm, lexicon=["A"]), "lexicon are in one letter case"),
         (lambda: ctc_decoder("-|xy", lm), "the tokens cannot spell any word of lm"),
         (lambda: ctc_decoder("-|ab", blank=5), "blank is 5"),
         (lambda: ctc_decoder("-|ab", beam=0), "beam is 0, but must be positive"),
         (lambda: ctc_decoder("-|ab", unknown_score=math.inf), "unknown_score is inf"),
         (lambda: ctc_decoder("-|ab", lexicon=[]), r"lexicon is \[\]"),
-        (lambda: ctc_decoder("tokens.txt"), "tokens is the path"),
+        (lambda: ctc_decoder("facebook/wav2vec2-base"), "which is no file"),
         (lambda: ctc_decoder({"a": 0, "b": 2}), "none has column 1"),
         (lambda: ctc_decoder(["a", 3]), r"tokens\[1\] is 3"),
         (lambda: ctc_decoder([]), "tokens is empty"),
@@ -299,13 +297,12 @@ def test_mistakes_are_named(tmp_path):
             call()
     scores, two = said("ab", "-|ab"), said("a|b", "-|ab")
     for call, message in [
-        (lambda: decoder(scores, hotwords=["c", "AB"]), "hotword 'AB', but 'ab' would do"),
         (lambda: decoder(scores.exp()), "scores holds probabilities"),
         (lambda: decoder(scores.exp().half()), "scores holds probabilities"),
         (lambda: decoder.stream().feed(scores[0, :1].exp().bfloat16()), "chunk holds probab"),
         (lambda: mwer_loss(scores.exp(), decoder(scores), ["ab"]), "log_probs holds probab"),
-        (lambda: ctc_decoder(["a", "|", "<pad>"]), "pass blank=2"),
-        (lambda: ctc_decoder(["'", "|", "a", ""]), "pass blank=3"),
+        (lambda: ctc_decoder(["a", "|", "<pad>"], blank=0), "pass blank=2"),
+        (lambda: ctc_decoder(["'", "|", "a", ""], blank=0), "pass blank=3"),
         (lambda: mwer_loss(two, decoder(two), ["A B"]), "differ in letter case"),
     ]:
         with pytest.raises(InputError, match=message):

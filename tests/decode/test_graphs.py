@@ -295,12 +295,13 @@ def test_bad_calls_are_named(arguments, message):
 
 def test_words_that_do_not_suit_the_language_model_are_named(tmp_path):
     lm = model_of(tmp_path, random_arpa(np.random.default_rng(0), 2))
-    with pytest.raises(InputError, match="one letter case, as in 'A', and lm's are in the other"):
-        Decoder(LOOP.replace(symbols=["A", "B"]), lm)
+    scores = torch.randn(1, 5, 2)
+    ((capitals,),) = Decoder(LOOP.replace(symbols=["A", "B"]), lm)(scores, hotwords=["a b"])
+    assert capitals.score == Decoder(LOOP, lm)(scores, hotwords=["A B"])[0][0].score
     with pytest.raises(InputError, match="none of the words of graph, which has no output_symbols"):
         Decoder(LOOP.replace(symbols=None), lm)
     with pytest.warns(UserWarning, match="lm lacks 1 words of graph, such as 'z'"):
         decoder = Decoder(LOOP.replace(symbols=["a", "z"]), lm)
     assert decoder(torch.tensor([[[-math.inf, 0]]]))[0][0].score == pytest.approx(lm.score("z"))
-    with pytest.raises(InputError, match="cannot write the hotword 'A z', but 'a z' would do"):
-        decoder(torch.zeros(1, 1, 2), hotwords=["A z"])
+    with pytest.warns(UserWarning, match="cannot write the hotword 'a y'"):
+        decoder(torch.zeros(1, 1, 2), hotwords=["a y"])

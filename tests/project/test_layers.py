@@ -137,7 +137,7 @@ def back_end_knowledge(nodes):
     for node in nodes:
         words = {getattr(node, field, None) for field in ("id", "attr", "name", "value")}
         found |= {each for each in words if re.fullmatch(r"\w*backend\w*|triton", str(each))}
-    return found - {"lattice.engine.backends.searcher"}
+    return found - {"lattice.engine.backends.searcher", "backend_tokenizer"}
 
 
 def test_nothing_above_the_engine_knows_its_back_end():

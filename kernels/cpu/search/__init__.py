@@ -9,6 +9,9 @@ meet have the same future, so only the better goes on, and the trace keeps the o
 | `records.py` | What a search keeps between its kernels |
 | `launch.py` | `Search`, which owns the memory and calls the kernels |
 | `step.py` | The kernels that take steps, and that finish |
+| `text.py` | Reading an output's characters, for words and for hotwords |
+| `phrases.py` | The automaton of hotwords |
+| `readings.py` | Reading tokens for a search that is not this one |
 | `words.py` | Spelling a word, and scoring it |
 | `candidates.py` | The table in which ways meet, and pruning it |
 | `order.py` | Searching, sorting and selecting |
@@ -17,6 +20,8 @@ meet have the same future, so only the better goes on, and the trace keeps the o
 """
 
 from lattice.kernels.cpu.search.launch import Search, in_parallel
+from lattice.kernels.cpu.search.phrases import build_phrases
+from lattice.kernels.cpu.search.readings import extend
 from lattice.kernels.cpu.search.words import total_weight
 
-start = Search
+start, phrases = Search, build_phrases

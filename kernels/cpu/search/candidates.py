@@ -10,7 +10,7 @@ import numpy as np
 from lattice.kernels.cpu.jit import inline
 from lattice.kernels.cpu.search.order import push, select
 from lattice.kernels.cpu.search.records import Memory, wide
-from lattice.kernels.cpu.search.words import sure_score
+from lattice.kernels.cpu.search.text import is_at_same_place
 from lattice.kernels.interface.search import MEETING, NONE, Problem
 
 ROUNDS = 1 << 32
@@ -38,10 +38,11 @@ def _add_event(memory: Memory, candidate: Any, output: int, step: int) -> Any:
 
 
 @inline
-def write(memory: Memory, candidate: Any, output: int, word: int, step: int) -> None:
+def write(memory: Memory, candidate: Any, output: int, word: int, step: int, bonus: float) -> None:
     """Note in the trace that `candidate` has written `output` at `step`."""
     event = _add_event(memory, candidate, output, step)
     event.word, event.end = word, candidate.end
+    event.bonus, event.modelled = bonus, candidate.modelled
     event.sounded, event.heard = candidate.sounded, candidate.heard
     candidate.sounded, candidate.heard = 0, 0.0
     candidate.shape = _mix(_mix(candidate.shape, output + 2), word + 3)
@@ -50,6 +51,7 @@ def write(memory: Memory, candidate: Any, output: int, word: int, step: int) -> 
 @inline
 def _meet(memory: Memory, winner: Any, rival: Any) -> None:
     event = _add_event(memory, winner, MEETING, memory.progress[0].step + 1)
+    event.bonus = event.modelled = 0.0
     event.rival, event.end, event.deficit = rival.event, rival.end, winner.score - rival.score
     event.sounded, event.heard = rival.sounded - winner.sounded, rival.heard - winner.heard
     # Rounded, so that one meeting has one shape, whichever alignment leads to it.
@@ -60,19 +62,12 @@ def _meet(memory: Memory, winner: Any, rival: Any) -> None:
 @inline
 def _find_slot(memory: Memory, draft: Any) -> int:
     """Return the slot of the fresh candidate that is where `draft` is, or else a free one."""
-    bits = _mix((wide(draft.state) << 32) + draft.node, wide(draft.hot_node) << 16)
+    bits = _mix((wide(draft.state) << 32) + draft.node, (wide(draft.hot_node) << 16) + draft.core)
     bits = _mix(bits, (wide(draft.phrase) << 32) + draft.history)
     mask = len(memory.table) - 1
     slot: int = wide(bits >> np.uint64(20)) & mask
     while memory.table[slot] != NONE:
-        other = memory.fresh[memory.table[slot]]
-        if (
-            (other.state == draft.state)
-            & (other.node == draft.node)
-            & (other.history == draft.history)
-            & (other.hot_node == draft.hot_node)
-            & (other.phrase == draft.phrase)
-        ):
+        if is_at_same_place(memory.fresh[memory.table[slot]], draft):
             break
         slot = (slot + 1) & mask
     return slot
@@ -107,7 +102,7 @@ def offer(problem: Problem, memory: Memory, rounds: int) -> bool:
     kept = fresh[at]
     state = problem.graph.states[kept.state]
     if kept.score > progress.best and state.first < state.end:
-        progress.best = max(progress.best, sure_score(problem, kept))
+        progress.best = kept.score
         progress.cutoff = max(progress.cutoff, progress.best - problem.beam)
     is_news = is_better or rounds <= _ROUNDS_FOR_RIVALS
     if state.end < state.epsilons_end and memory.turns[at] == NONE and is_news:
@@ -125,16 +120,25 @@ def _can_go_on(problem: Problem, candidate: Any) -> bool:
 
 
 @inline
+def _is_within_beam(problem: Problem, memory: Memory, candidate: Any) -> bool:
+    is_within: bool = candidate.score + candidate.hope >= memory.progress[0].best - problem.beam
+    return is_within
+
+
+@inline
 def _last_active(problem: Problem, memory: Memory) -> tuple[float, int]:
-    """Return the lowest score that survives, and how many candidates with just that score do."""
+    """Return the lowest score that `max_active` keeps, and how many with just that score it does.
+
+    Hope does not count here, so that an unfinished hotword takes no other candidate's place.
+    """
     progress, count = memory.progress[0], 0
-    lowest = progress.best - problem.beam
     if progress.fresh > problem.max_active:
         for at in range(progress.fresh):
-            memory.scratch[count] = memory.fresh[at].score
-            count += memory.fresh[at].score >= lowest and _can_go_on(problem, memory.fresh[at])
+            candidate = memory.fresh[at]
+            memory.scratch[count] = candidate.score
+            count += _is_within_beam(problem, memory, candidate) and _can_go_on(problem, candidate)
     if count <= problem.max_active:
-        return lowest, problem.max_active
+        return -np.inf, 0
     lowest, ties = select(memory.scratch, count, problem.max_active - 1), 0
     for at in range(problem.max_active):
         ties += memory.scratch[at] == lowest
@@ -163,12 +167,13 @@ def keep_survivors(problem: Problem, memory: Memory) -> None:
     for at in range(progress.fresh):
         candidate = memory.fresh[at]
         memory.table[memory.slots[at]] = NONE
+        if not _is_within_beam(problem, memory, candidate):
+            continue
         if _can_go_on(problem, candidate):
             survives = candidate.score > lowest or (candidate.score == lowest and ties > 0)
             ties -= candidate.score == lowest
         else:
-            is_final = problem.graph.states[candidate.state].final > -np.inf
-            survives = is_final and candidate.score >= progress.best - problem.beam
+            survives = problem.graph.states[candidate.state].final > -np.inf
         if survives:
             place = 0 if count and candidate.score > live[0].score else count
             live[count] = live[place]

@@ -11,7 +11,14 @@ from lattice.kernels.cpu.arrays import Array
 from lattice.kernels.cpu.search import records, step, trace
 from lattice.kernels.cpu.search.records import Memory
 from lattice.kernels.cpu.search.rivals import weigh_rivals
-from lattice.kernels.interface.search import CANDIDATE, EVENT, MEETING, NONE, Problem
+from lattice.kernels.interface.search import (
+    CANDIDATE,
+    EVENT,
+    MEETING,
+    NONE,
+    Problem,
+    first_candidates,
+)
 
 _FIRST_CANDIDATES, _FIRST_EVENTS = 1 << 8, 1 << 13
 _SPARE_EVENTS = 1 << 14
@@ -22,7 +29,7 @@ _RIVALS_FOR_EACH_CANDIDATE = 32
 _LONGEST_DOUBT = 64
 """A rival is compared with a way for at most this many outputs."""
 _OPERATIONS_FOR_EACH_STEP = 1000
-_BLANK_CANDIDATE, _NO_ROOM = np.zeros(1, CANDIDATE), np.empty(0, np.int32)
+_NO_ROOM = np.empty(0, np.int32)
 
 
 class Search:
@@ -41,10 +48,7 @@ class Search:
         )
         self._progress = progress = memory.progress[0]
         progress["step"], progress["live"], progress["collect_at"] = -1, 1, _SPARE_EVENTS
-        memory.live[:1] = _BLANK_CANDIDATE
-        start = memory.live[0]
-        start["state"], start["event"] = len(problem.graph.states) - 1, NONE
-        start["history"], start["score"] = problem.scoring.start, problem.scoring.start_score
+        memory.live[:1] = first_candidates(problem, 1)
         self.advance(np.zeros((1, 1)))
 
     @property
@@ -98,7 +102,7 @@ class Search:
 
     def _margins(self, way: Array) -> Array:
         margins, scratch = np.empty(len(way)), np.empty((2, _LONGEST_DOUBT), np.int32)
-        letters, beam = self._problem.spelling.first, self._problem.beam
+        letters, beam = self._problem.spelling.has_letters, self._problem.beam
         weigh_rivals(self._memory.trace, letters, way, beam, scratch, margins)
         return margins
 

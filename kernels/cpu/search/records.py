@@ -20,7 +20,7 @@ PROGRESS = record(
     collect_at="i8",  # the number of events at which the trace is next cleaned
     # Only while a step is being taken.
     best="f8",  # among the fresh candidates that can go on
-    cutoff="f8",  # A lower score cannot survive.
+    cutoff="f8",  # A lower score, with its hope, cannot survive.
     trim_at="i8",  # the number of fresh candidates at which `max_active` next raises the cutoff
 )
 

@@ -7,21 +7,19 @@ from lattice.kernels.interface.search import MEETING, NONE
 
 
 @inline
-def _counts(trace: Array, first_letters: Array, event: int) -> bool:
+def _counts(trace: Array, has_letters: Array, event: int) -> bool:
     """Return whether an event has any bearing on the words, as a repeated delimiter has not."""
     output = trace[event].output
     if output == MEETING:
         return False
-    spells = (
-        0 <= output < len(first_letters) - 1 and first_letters[output] < first_letters[output + 1]
-    )
+    spells = 0 <= output < len(has_letters) and has_letters[output]
     has_bearing: bool = spells or trace[event].word != NONE
     return has_bearing
 
 
 @kernel
 def weigh_rivals(
-    trace: Array, first_letters: Array, way: Array, beam: float, scratch: Array, margins: Array
+    trace: Array, has_letters: Array, way: Array, beam: float, scratch: Array, margins: Array
 ) -> None:
     """Give each output on `way` its lead over the closest rival that differs there.
 
@@ -29,7 +27,7 @@ def weigh_rivals(
     until they join, and what they begin and end with alike is not in doubt.
 
     Args:
-        first_letters: `Spelling.first`.
+        has_letters: as in `Spelling`.
         way: [N] events, the last first, with the meetings.
         scratch: [2, K] int32. Ways are followed back for at most K outputs.
         margins: [N], the result.
@@ -48,11 +46,11 @@ def weigh_rivals(
             event = way[place] if place < len(way) else trace[way[-1]].before
             if other > event:  # Later events are stored later.
                 others[theirs] = other
-                theirs += _counts(trace, first_letters, other)
+                theirs += _counts(trace, has_letters, other)
                 other = trace[other].before
             elif other < event and place < len(way):
                 places[own] = place
-                own += _counts(trace, first_letters, event)
+                own += _counts(trace, has_letters, event)
                 place += 1
             else:
                 break
@@ -70,7 +68,7 @@ def weigh_rivals(
             margins[places[each]] = min(margins[places[each]], margin)
         if alike == own < theirs:  # The other way only inserts, so the output before is in doubt.
             place = places[own - 1] + 1 if own else at + 1
-            while place < len(way) and not _counts(trace, first_letters, way[place]):
+            while place < len(way) and not _counts(trace, has_letters, way[place]):
                 place += 1
             if place < len(way):
                 margins[place] = min(margins[place], margin)

@@ -17,7 +17,8 @@ from lattice.kernels.cpu.search.records import (
     Memory,
     wide,
 )
-from lattice.kernels.cpu.search.words import count_words, end_spelling, score_end, score_word, spell
+from lattice.kernels.cpu.search.text import read_end, read_output
+from lattice.kernels.cpu.search.words import guess
 from lattice.kernels.interface.search import NONE, Problem
 
 _FEW_ARCS = 16
@@ -77,6 +78,7 @@ def _step(problem: Problem, memory: Memory, frame: Array, top: float, scale: flo
     _begin_step(problem, memory)
     # `columns[:listed]` are all that score `floor` or more.
     done, listed, floor, widenings = 0, 0, np.inf, 0
+    faintest = top - problem.column_beam
     while done < progress.live or progress.queued:
         takes_step = done < progress.live
         if takes_step:
@@ -91,11 +93,14 @@ def _step(problem: Problem, memory: Memory, frame: Array, top: float, scale: flo
             state = graph.states[source.state]
             at, end = wide(state.end), wide(state.epsilons_end)
             progress.queued -= 1
+        # The most that an output can add: it may end a word that scores better than was guessed.
+        gain = problem.gain - min(guess(problem, source, wide(source.letters)), 0.0)
         by_column, tried = takes_step and end - at > _FEW_ARCS, 0
         end = at if by_column else end
         while at < end or by_column:
             if at == end:
-                needed = progress.cutoff - (source.score + state.best_weight + problem.gain)
+                reach = source.score + source.hope + state.best_weight + gain
+                needed = max(progress.cutoff - reach, faintest)
                 if tried < listed:
                     column = wide(columns[tried])
                     if frame[column] < needed:
@@ -119,7 +124,9 @@ def _step(problem: Problem, memory: Memory, frame: Array, top: float, scale: flo
             score = source.score + arc.weight + (frame[arc.label] if takes_step else 0.0)
             writes = arc.output != NONE and (graph.loops_write or arc.dst != source.state)
             is_inner = not takes_step and graph.states[arc.dst].level == state.level
-            if score + problem.gain * writes < progress.cutoff or is_inner * rounds > state.rounds:
+            if score + source.hope + gain * writes < progress.cutoff:
+                continue
+            if is_inner * rounds > state.rounds or (takes_step and frame[arc.label] < faintest):
                 continue
             heard = memory.odds[arc.label] * scale if takes_step else 0.0
             status = _take(problem, memory, source, arc, score, heard, writes, is_inner * rounds)
@@ -151,24 +158,21 @@ def _take(
 
     `score` lacks only what the output adds. `heard` is the label's probability.
     """
-    progress, spelling, output = memory.progress[0], problem.spelling, wide(arc.output)
-    is_spelled = writes and len(spelling.ends_word) > 0
-    ends_word = is_spelled and spelling.ends_word[output]
-    for choice in range(max(count_words(problem, source), 1) if ends_word else 1):
+    progress, output, choice, choices = memory.progress[0], wide(arc.output), 0, 1
+    while choice < choices:
         if _shortage(memory) != DONE:
             return _shortage(memory)
         memory.fresh[progress.fresh] = source
         draft, events, word = memory.fresh[progress.fresh], progress.events, NONE
         draft.state, draft.score = arc.dst, score
-        if ends_word or (writes and not is_spelled):
-            word = end_spelling(problem, draft, choice, False) if ends_word else output
-            word = score_word(problem, draft, word)
-        if is_spelled:
-            spell(problem, draft, output)
-        if not (draft.score >= progress.cutoff and draft.score > -np.inf):
+        if writes:
+            word, choices = read_output(problem, draft, output, choice)
+        choice += 1
+        if not (draft.score + draft.hope >= progress.cutoff and draft.score > -np.inf):
             continue
         if writes:
-            write(memory, draft, output, word, progress.step + (arc.label == NONE))
+            step = progress.step + (arc.label == NONE)
+            write(memory, draft, output, word, step, draft.score - score)
         if arc.label != NONE and not problem.graph.is_silence[arc.label]:
             draft.end = progress.step + 1
             draft.sounded += 1
@@ -189,17 +193,17 @@ def finish(problem: Problem, memory: Memory, anywhere: bool) -> int:
     progress = memory.progress[0]
     _begin_step(problem, memory)
     for at in range(progress.live):
-        source = memory.live[at]
-        for choice in range(max(count_words(problem, source), 1)):
+        source, choice, choices = memory.live[at], 0, 1
+        score = source.score + (0.0 if anywhere else problem.graph.states[source.state].final)
+        while choice < choices:
             if _shortage(memory) != DONE:
                 return _shortage(memory)
             memory.fresh[progress.fresh] = source
             draft = memory.fresh[progress.fresh]
-            draft.score += 0.0 if anywhere else problem.graph.states[source.state].final
-            word = score_word(problem, draft, end_spelling(problem, draft, choice, anywhere))
-            score_end(problem, draft)
+            draft.state, draft.score = len(problem.graph.states) - 1, score
+            word, choices = read_end(problem, draft, choice, anywhere)
+            choice += 1
             if draft.score > -np.inf:
-                draft.state = len(problem.graph.states) - 1
-                write(memory, draft, NONE, word, progress.step)
+                write(memory, draft, NONE, word, progress.step, draft.score - score)
                 offer(problem, memory, 0)
     return DONE

@@ -1,0 +1,107 @@
+"""Hotwords as users give them: lists, dicts and files."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from typing import cast
+
+from lattice._checks import instance, number
+from lattice.errors import InputError
+from lattice.graphs.io.textfiles import LINE_END, FilePath, naming, read_text
+
+GivenHotwords = Iterable[str | tuple[str, float]] | Mapping[str, float] | str | None
+BatchHotwords = GivenHotwords | Sequence[GivenHotwords]
+
+_BONUS_FOR_EACH_LETTER, _LARGEST_BONUS = 2.0, 12.0
+_NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+_WEIGHTED = re.compile(
+    rf"(?P<phrase>.*?\S)(?:\s*\t\s*:?|\s+:\s*|(?<![0-9]):\s*|(?<![0-9])[,;]\s*|(?P<space>\s+))"
+    rf"(?P<weight>{_NUMBER})"
+)
+_DECIMAL_COMMA = re.compile(r".*[^0-9,][\s:;][-+]?[0-9]+,[0-9]{1,2}")
+_LARGEST_BARE_WEIGHT = 100
+"""After a mere space, a larger number belongs to the phrase, as in "Boeing 747"."""
+
+
+def read_hotwords(path: FilePath, *, encoding: str | None = None) -> list[str | tuple[str, float]]:
+    r"""Read a file with a word or a phrase on each line, as a decoder's `hotwords` takes it.
+
+    A line may end with its bonus, after a colon, a tab, a comma or a space. After a mere space, a
+    number above 100 is part of the phrase, and so is any number in quotes: `"Apollo 11"`. Blank
+    lines, and those that begin with `# `, are skipped. `encoding` is as in `read_text`.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "names.txt")
+    ...     _ = path.write_text("new york\nNadia 20\nThornton :3.5\n")
+    ...     read_hotwords(path)
+    ['new york', ('Nadia', 20.0), ('Thornton', 3.5)]
+    """
+    text = read_text(path, encoding=encoding)
+    with naming(path):
+        return _from_lines(text)
+
+
+def _from_lines(text: str) -> list[str | tuple[str, float]]:
+    found: list[str | tuple[str, float]] = []
+    for at, raw in enumerate(LINE_END.split(text), start=1):
+        line = raw.strip().rstrip(",;").rstrip()
+        if not line or line == "#" or line.startswith(("# ", "##")):
+            continue
+        if _DECIMAL_COMMA.fullmatch(line):
+            raise InputError(f"line {at} is {line!r}: write a weight with a decimal point")
+        row = _WEIGHTED.fullmatch(line)
+        if row and row["space"] and float(row["weight"]) > _LARGEST_BARE_WEIGHT:
+            row = None
+        phrase = row["phrase"] if row else line
+        if "\t" in phrase:
+            raise InputError(f"line {at} is {line!r}, but only a weight may follow a tab")
+        phrase = " ".join((phrase[1:-1] if phrase[0] == phrase[-1] == '"' else phrase).split())
+        found.append(
+            (phrase, number(float(row["weight"]), f"line {at}'s weight")) if row else phrase
+        )
+    return found
+
+
+def for_each_sequence(given: BatchHotwords, size: int) -> list[GivenHotwords]:
+    """Return the hotwords of each of `size` sequences, or a list of one if they share them."""
+
+    def is_one(each: object) -> bool:
+        if isinstance(each, str) or not isinstance(each, Iterable):
+            return True
+        is_pair = isinstance(each, Sequence) and len(each) == 2 and isinstance(each[0], str)
+        return is_pair and not isinstance(cast(Sequence[object], each)[1], str | tuple | list)
+
+    if not isinstance(given, list | tuple) or not given or any(map(is_one, given)):
+        return [cast(GivenHotwords, given)]
+    if len(given) != size:
+        raise InputError(f"hotwords has {len(given)} lists, but the batch has {size} sequences")
+    return list(given)
+
+
+def bonuses_of(given: GivenHotwords, default: float | None) -> dict[str, float]:
+    """Return each hotword's bonus. One string of several lines is read as a file would be."""
+    if given is None or isinstance(given, str):
+        given = _from_lines(given) if given and LINE_END.search(given) else [given] if given else []
+    instance(given, Iterable, "hotwords", "list or a dict, such as read_hotwords returns")
+    bonuses = {}
+    for each in given.items() if isinstance(given, Mapping) else given:
+        if isinstance(each, str):
+            bonuses[each] = _usual_bonus(each) if default is None else default
+        elif isinstance(each, Sequence) and len(each) == 2 and isinstance(each[0], str):
+            bonuses[each[0]] = number(each[1], f"the weight of the hotword {each[0]!r}")
+        else:
+            raise InputError(f"the hotword {each!r} must be a string, or one and its weight")
+    if "\n" in "".join(bonuses):
+        for each in filter(lambda text: "\n" in text.strip(), bonuses):
+            raise InputError(f"the hotword {each!r:.60} has several lines: make each a hotword")
+    return bonuses
+
+
+def _usual_bonus(text: str) -> float:
+    """A wide character, as of Chinese, is a syllable, and counts as three letters."""
+    letters = len(text) if text.isalpha() else len("".join(text.split()))
+    if not text.isascii():
+        letters += 2 * list(map(unicodedata.east_asian_width, text)).count("W")
+    bonus = _BONUS_FOR_EACH_LETTER * letters
+    return bonus if bonus < _LARGEST_BONUS else _LARGEST_BONUS
