@@ -119,7 +119,7 @@ def multi_blank_rnnt_loss(
     pick = Pick(torch.cat([columns, big], 2), batch.lengths, batch.target_lengths, True, True)
     arcs = pick_log_probs(scores, pick)[0] - sigma
     moves = BLANK_OR_LABEL + tuple([Move(each, labels=0) for each in durations])
-    query = skipping_query(arcs, moves, batch, steps, positions, how.dtype == torch.float64)
+    query = skipping_query([arcs], moves, batch, steps, positions, how.dtype == torch.float64)
     return result_for(logits, totals(query, how)[0])
 
 

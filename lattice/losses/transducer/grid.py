@@ -55,10 +55,6 @@ class Grid(NamedTuple):
         return self.frames + self.positions - 1 if self.skew else self.frames
 
     @property
-    def columns(self) -> int:
-        return 2 * self.states
-
-    @property
     def places(self) -> NodePlaces:
         step, states = 2 * self.states, self.states
         if self.by_frame:
@@ -115,12 +111,6 @@ class Grid(NamedTuple):
     ) -> Tensor:
         """Return the loss of `query`. The `gate` is from `pick`."""
         return totals(self.query(scores, batch, steps, how.dtype == torch.float64), how, gate)[0]
-
-    def reliance(self, posteriors: Tensor) -> Tensor:
-        """Return, for each score, the posterior of the arcs that read it. Works in place."""
-        if self.variant == "constrained":  # A label also reads the next position's blank.
-            posteriors[:, :, 1 : self.states] += posteriors[:, :, self.states : -1]
-        return posteriors
 
     def _with_options(self, scores: Tensor, lengths: Tensor) -> Tensor:
         stays, leaves = scores[:, :, : self.states], scores[:, :, self.states :]

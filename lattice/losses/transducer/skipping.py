@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from lattice._checks import class_index, number, whole
 from lattice._tensors import constant
@@ -46,18 +45,16 @@ class TDTGrid(NamedTuple):
         return True
 
     @property
+    def by_frame(self) -> bool:
+        return False
+
+    @property
     def steps(self) -> int:
         return self.frames + self.positions - 1
 
     @property
-    def columns(self) -> int:
-        return (2 + len(self.durations)) * self.positions
-
-    def places_of(self, t: Tensor, u: Tensor) -> tuple[Tensor, ...]:
-        """Return the indices of node (t, u)'s picks in a sequence's flattened scores."""
-        node = (t * self.columns).add(u, alpha=self.columns + 1)
-        offsets = torch.arange(0, self.columns, self.positions, device=node.device)
-        return ((node[:, None] + offsets[:, None]).flatten(1),)
+    def states(self) -> int:
+        return self.positions
 
     def query(
         self,
@@ -71,9 +68,7 @@ class TDTGrid(NamedTuple):
         (size, rows, _), positions, count = scores.shape, self.positions, len(self.durations)
         tokens, skips = scores.split_with_sizes([2 * positions, count * positions], 2)
         if self.normalise:
-            every = constant(tuple(range(count)), torch.int64, scores.device)
-            pick = Pick(every.expand(size, positions, -1), steps, batch.target_lengths, False, True)
-            skips, _ = pick_log_probs(skips.unflatten(2, (count, positions)).mT, pick)
+            skips = normalised_durations(skips, count, steps, batch.target_lengths)
         lowered = tokens - self.sigma if self.sigma != 0 else tokens
         arcs = lowered.view(size, rows, 2, 1, positions) + skips.view(
             size, rows, 1, count, positions
@@ -81,23 +76,19 @@ class TDTGrid(NamedTuple):
         # A label must land on a real frame, so it cannot take exactly the steps that are left.
         spans = ((-(2**40),),) * count, tuple([(each + 1,) for each in self.durations])
         left = steps[:, None] - torch.arange(rows, device=scores.device)
-        ends_path = left.view(size, rows, 1, 1, 1) == constant(spans, torch.int64, scores.device)
-        arcs = arcs.masked_fill_(ends_path, -math.inf).flatten(2)
+        is_barred = left.view(size, rows, 1, 1, 1) == constant(spans, torch.int64, scores.device)
         moves = tuple([Move(each, labels) for labels in (0, 1) for each in self.durations])
+        plain = []
         if self.is_plain is not None:
             # One graph serves both losses, as reading the draw would synchronise a GPU.
-            plain = tokens.where(self.is_plain, -math.inf)
-            arcs = torch.cat([arcs.masked_fill(self.is_plain, -math.inf), plain], 2)
+            is_barred, plain = is_barred | self.is_plain, [tokens.where(self.is_plain, -math.inf)]
             moves += BLANK_OR_LABEL
-        return skipping_query(arcs, moves, batch, steps, positions, precise, semiring)
+        # Unlike a mask, a sum needs no copy of its gradient.
+        arcs = arcs.add_(torch.where(is_barred, -math.inf, 0.0)).flatten(2)
+        return skipping_query([arcs, *plain], moves, batch, steps, positions, precise, semiring)
 
     def loss(self, scores: Tensor, batch: Transcripts, steps: Tensor, how: Reduction) -> Tensor:
         return totals(self.query(scores, batch, steps, how.dtype == torch.float64), how)[0]
-
-    def reliance(self, posteriors: Tensor) -> Tensor:
-        """Return, for each score, the posterior of the arcs that read its node."""
-        by_node = torch.unflatten(posteriors[:, :, :-1], 2, (-1, self.positions)).sum(2)
-        return by_node.repeat(1, 1, 2 + len(self.durations))
 
 
 def make_tdt_grid(
@@ -158,8 +149,18 @@ def with_durations(pick: Pick, classes: int, width: int) -> Pick:
     return pick._replace(columns=columns, apart_begin=classes, apart_end=width)
 
 
+def normalised_durations(
+    logits: Tensor, count: int, rows: Tensor, last_positions: Tensor
+) -> Tensor:
+    """Return the log-softmax over `count` durations of [B, rows, count * positions] `logits`."""
+    by_node = logits.unflatten(2, (count, logits.shape[2] // count)).mT
+    every = constant(tuple(range(count)), torch.int64, logits.device)
+    columns = every.expand(logits.shape[0], by_node.shape[2], -1)
+    return pick_log_probs(by_node, Pick(columns, rows, last_positions, False, True))[0]
+
+
 def skipping_query(
-    arcs: Tensor,
+    arcs: list[Tensor],
     moves: tuple[Move, ...],
     batch: Transcripts,
     steps: Tensor,
@@ -167,6 +168,7 @@ def skipping_query(
     precise: bool,
     semiring: Semiring | None = None,
 ) -> Query:
-    """Return the query about [B, steps, K * positions] `arcs`, of K kinds of `moves`."""
+    """Return the query about K kinds of `moves`. Joined, `arcs` are [B, steps, K * positions]."""
     graphs = grid_period(moves).expand(None, batch.target_lengths, positions - 1)
-    return make_query(pad(arcs, (0, 1)), graphs, steps, semiring or LOG, precise)
+    zeros = constant((0.0,), torch.float64, steps.device).expand(*arcs[0].shape[:2], 1)
+    return make_query(torch.cat([*arcs, zeros], 2), graphs, steps, semiring or LOG, precise)

@@ -21,7 +21,7 @@ from lattice.kernels.interface.sweeps import Pick
 from lattice.losses.transducer.hat import pick_hat
 from lattice.losses.transducer.joint.heap import Heap
 from lattice.losses.transducer.joint.joiner_state import HeldFunction, HeldModule
-from lattice.losses.transducer.skipping import token_classes, with_durations
+from lattice.losses.transducer.skipping import normalised_durations, token_classes, with_durations
 
 Joiner = Callable[[Tensor, Tensor], Tensor]
 
@@ -56,7 +56,7 @@ class TileJoiner:
         )
 
     def __call__(self, encoded: Tensor, predicted: Tensor, *tile: Tensor) -> Tensor:
-        """Return [N, frames, K * positions], given a tile's labels, lengths and last positions."""
+        """Return [nodes, K] picks, given a tile's labels, lengths and last positions."""
         if self.wrapper is not None:
             wrapper, self.wrapper = self.wrapper, None
             return self._picks(wrapper, encoded, predicted, *tile)
@@ -107,7 +107,12 @@ class TileJoiner:
             columns = torch.stack([torch.full_like(labels, blank), labels], 2)
             pick = Pick(columns, lengths, last_positions, skew=False, normalise=True)
             logits, pick = to_working_device(logits), with_durations(pick, classes, logits.shape[3])
-            return (pick_hat(logits, pick, blank) if self.hat else pick_log_probs(logits, pick))[0]
+            picks, _ = pick_hat(logits, pick, blank) if self.hat else pick_log_probs(logits, pick)
+            if self.durations:
+                tokens, skips = picks.tensor_split([2 * labels.shape[1]], 2)
+                skips = normalised_durations(skips, self.durations, lengths, last_positions)
+                picks = torch.cat([tokens, skips], 2)
+        return torch.unflatten(picks, 2, (-1, labels.shape[1])).mT.flatten(0, 2)
 
     def _if_same(self, picks: Tensor, first: Tensor) -> Tensor:
         """Refuse a replay that differs. Where that would synchronise, make its gradient NaN."""

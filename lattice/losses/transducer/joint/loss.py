@@ -98,7 +98,7 @@ def joint_rnnt_loss(
         skips = 0  # How many of the logits are durations.
         if durations is not None:
             grid = make_tdt_grid(frames, positions, durations, sigma, omega, like.device)
-            skips = len(grid.durations)
+            grid, skips = grid._replace(normalise=False), len(grid.durations)  # The tiles do it.
         given = known = as_given(size, logit_lengths, targets, target_lengths, _NAMES)
         batch = beside(like, given, given.targets.shape[1])
         if is_eager(*given):  # The tiles and the checks then share one synchronisation.
@@ -110,7 +110,6 @@ def joint_rnnt_loss(
             sum(each.encoded.shape[:2].numel() * each.predicted.shape[1] for each in tiles) > nodes
         )
         join = TileJoiner(joiner, encoded, predicted, blank, hat, skips, validate, is_large)
-        shape = size, grid.steps, grid.columns
         if tiles:
             picks, places = _join_tiles(join, tiles, batch, grid)
         else:
@@ -130,7 +129,9 @@ def joint_rnnt_loss(
         if is_cut and picks[0].requires_grad and may_read:
             picks = _detach_negligible(picks, places, batch, grid, steps, output.dtype)
         how = reduction_for(output, reduction, zero_infinity)
-        return result_for(output, grid.loss(_assemble(picks, places, shape), batch, steps, how))
+        return result_for(
+            output, grid.loss(_assemble(picks, places, size, grid), batch, steps, how)
+        )
 
     if not torch.compiler.is_compiling():
         return compute()
@@ -142,7 +143,7 @@ def joint_rnnt_loss(
 def _join_tiles(
     join: TileJoiner, tiles: list[Tile], batch: Transcripts, grid: Grid | TDTGrid
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Return each tile's picks, and their places in the whole batch's flattened scores."""
+    """Return each tile's picks, and its nodes' places in the flattened [B, steps, states]."""
     device = batch.lengths.device
     labels = node_columns(batch, 0, grid.positions, False).columns[..., 1]
     count = torch.arange(max(grid.frames, grid.positions), device=device)
@@ -152,9 +153,11 @@ def _join_tiles(
         t = slice(frame, frame + encoded.shape[1])
         u = slice(position, position + predicted.shape[1])
         ends = batch.lengths[members] - frame, batch.target_lengths[members] - position
-        picks.append(join(encoded, predicted, labels[members, u], *ends).flatten())
-        place = torch.cat(grid.places_of(count[t, None], count[u]), dim=1)
-        places.append((members[:, None, None] * (grid.steps * grid.columns) + place).flatten())
+        picks.append(join(encoded, predicted, labels[members, u], *ends))
+        frames, positions = count[t, None], count[u]
+        step = frames + positions if grid.skew else frames
+        place = step * grid.states + (frames if grid.by_frame else positions)
+        places.append((members[:, None, None] * (grid.steps * grid.states) + place).flatten())
     return picks, places
 
 
@@ -164,12 +167,19 @@ def _join_nothing(
     """Run a made-up node, so that everything has a gradient of 0 and no other process hangs."""
     left, right = (widened(each[:0]).sum((0, 1), keepdim=True) + 1 for each in (encoded, predicted))
     zero = lengths.new_zeros(1)
-    return [join(left, right, zero[None], zero, zero).flatten()[:0]], [zero[:0]]
+    return [join(left, right, zero[None], zero, zero)[:0]], [zero[:0]]
 
 
-def _assemble(picks: list[Tensor], places: list[Tensor], shape: tuple[int, int, int]) -> Tensor:
-    scores = picks[0].new_full((math.prod(shape),), -math.inf)
-    return scores.index_put_((torch.cat(places),), torch.cat(picks)).view(shape)
+def _assemble(picks: list[Tensor], places: list[Tensor], size: int, grid: Grid | TDTGrid) -> Tensor:
+    """Return the scores of the whole batch."""
+    values, place = torch.cat(picks), torch.cat(places)
+    states, width = grid.states, values.shape[1] * grid.states
+    kinds = torch.arange(0, width, states, device=place.device)
+    # Where a state is a frame, the label stays in it, and so comes first.
+    kinds = kinds.flip(0) if grid.by_frame else kinds
+    index = place.add(place // states, alpha=width - states)[:, None] + kinds
+    scores = values.new_full((size * grid.steps * width,), -math.inf)
+    return scores.index_put_((index,), values).view(size, grid.steps, width)
 
 
 def _detach_negligible(
@@ -182,9 +192,11 @@ def _detach_negligible(
 ) -> list[Tensor]:
     """Cut off the tiles that the likely paths avoid. The first stays, even without a path."""
     with torch.no_grad():
-        scores = _assemble(picks, places, (len(batch.lengths), grid.steps, grid.columns))
-        shares = totals(grid.query(scores, batch, steps, True), with_posteriors=True)[1]
-        shares = grid.reliance(shares)
+        query = grid.query(_assemble(picks, places, len(steps), grid), batch, steps, True)
+        arcs = totals(query, with_posteriors=True)[1].unfold(2, grid.states, grid.states)
+        shares = arcs.sum(2)  # of each node
+        if isinstance(grid, Grid) and grid.variant == "constrained":
+            shares[:, :, 1:] += arcs[:, :, 1, :-1]  # A label also reads the next position's blank.
         masses = torch.stack([shares.take(place).sum() for place in places])
     is_negligible = [False, *(masses < _NEGLIGIBLE[dtype == torch.float64]).tolist()[1:]]
     return [each.detach() if cut else each for each, cut in zip(picks, is_negligible, strict=True)]
