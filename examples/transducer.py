@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from tqdm import trange
 
 from lattice import InputError, losses
+from lattice.decode import TransducerDecoder
 
 sys.path.insert(0, str(Path(__file__).parent / "lfmmi"))
 
@@ -30,7 +31,7 @@ LEARNING_RATE, WARM_UP, WEIGHT_DECAY = 3e-3, 0.1, 0.05
 STEPS, SYNTHETIC_STEPS = 2000, 400
 WINDOW, DURATIONS = 3, [1, 2, 3, 4]
 # Every token moves on to a later frame. If it stayed, the joiner could not tell the word that it
-# has just emitted from the same word said again, and greedy decoding would drop repeated digits.
+# has just emitted from the same word said again, and decoding would drop repeated digits.
 VARIANT = "modified"
 
 
@@ -89,8 +90,16 @@ class Transducer(nn.Module):
                 encoded, predicted, self.joiner, targets, lengths, counts, variant=VARIANT
             )
         if self.loss == "tdt":
-            logits = self.joiner(encoded[:, :, None], predicted[:, None])
-            return losses.tdt_loss(logits, targets, lengths, counts, DURATIONS, sigma=0.05)
+            return losses.joint_rnnt_loss(
+                encoded,
+                predicted,
+                self.joiner,
+                targets,
+                lengths,
+                counts,
+                durations=DURATIONS,
+                sigma=0.05,
+            )
         am, lm = self.am(encoded), self.lm(predicted)
         simple, ranges = losses.simple_rnnt_loss(
             am, lm, targets, lengths, counts, window=WINDOW, variant=VARIANT
@@ -100,18 +109,18 @@ class Transducer(nn.Module):
         return simple / 2 + pruned
 
     @torch.no_grad()
-    def decode(self, features: Tensor) -> list[str]:
-        """Take the likeliest token, and for TDT the likeliest duration, at each node."""
-        encoded = self.encoder([features])[0][0]
-        words, last, frame = [], BLANK, 0
-        while frame < len(encoded):
-            logits = self.joiner(encoded[frame], self.predictor.weight[last])
-            token = int(logits[: BLANK + 1].argmax())
-            if token != BLANK:
-                words.append(WORDS[token])
-                last = token
-            frame += DURATIONS[int(logits[BLANK + 1 :].argmax())] if self.loss == "tdt" else 1
-        return words
+    def decode(self, features: list[Tensor]) -> list[list[str]]:
+        """Return each utterance's words, from a beam search."""
+        is_tdt = self.loss == "tdt"
+        decoder = TransducerDecoder(
+            lambda tokens, _: (self.predictor(tokens), None),
+            self.joiner,
+            [f" {word}" for word in WORDS],
+            blank=BLANK,
+            durations=DURATIONS if is_tdt else None,
+            variant="regular" if is_tdt else VARIANT,
+        )
+        return [found[0].words for found in decoder(*self.encoder(features))]
 
 
 def batches(corpus: Corpus, random: np.random.Generator) -> Iterator[list[Utterance]]:
@@ -175,7 +184,10 @@ def main(arguments: list[str] | None = None) -> None:
     train(model, corpus, steps, np.random.default_rng(options.seed))
     model.eval()
     references = [one.words for one in corpus.test]
-    hypotheses = [model.decode(log_mel(one.samples)) for one in corpus.test]
+    hypotheses = []
+    for first in range(0, len(corpus.test), BATCH_SIZE):
+        batch = corpus.test[first : first + BATCH_SIZE]
+        hypotheses += model.decode([log_mel(one.samples) for one in batch])
     for reference, hypothesis in itertools.islice(zip(references, hypotheses, strict=True), 3):
         print(f"  said:  {' '.join(reference)}\n  heard: {' '.join(hypothesis)}")
     print(

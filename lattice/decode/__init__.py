@@ -8,6 +8,7 @@ from lattice.decode.language_model import LanguageModel
 from lattice.decode.mwer import mwer_loss
 from lattice.decode.prefix_scorer import CTCPrefixScorer
 from lattice.decode.stream import Stream
+from lattice.decode.transducer.decoder import TransducerDecoder, TransducerStream
 from lattice.decode.wer import word_errors
 
 __all__ = [
@@ -16,6 +17,8 @@ __all__ = [
     "Hypothesis",
     "LanguageModel",
     "Stream",
+    "TransducerDecoder",
+    "TransducerStream",
     "ctc_decoder",
     "mwer_loss",
     "read_hotwords",

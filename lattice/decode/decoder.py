@@ -108,7 +108,7 @@ class Decoder:
 
     def _set_limits(self, beam: float, max_active: int | None) -> None:
         self._arguments: dict[str, Any] = {
-            "beam": _read_beam(beam),
+            "beam": read_beam(beam),
             "max_active": None if max_active is None else whole(max_active, "max_active", least=1),
         }
 
@@ -138,7 +138,7 @@ class Decoder:
         `beam` is at most the search's. One that would make a vast lattice is refused. By default,
         each lattice has the widest that does not, and a warning says if that is narrower.
         """
-        wanted = min(self._arguments["beam"], math.inf if beam is None else _read_beam(beam))
+        wanted = min(self._arguments["beam"], math.inf if beam is None else read_beam(beam))
         finish = functools.partial(Decoding.lattice, beam=wanted)
         found = self._search(scores, lengths, hotwords, None, finish)
         if narrowed := [each.beam for each in found if each.beam < wanted]:
@@ -215,7 +215,7 @@ class Decoder:
         set_up(self, **state["arguments"])
 
 
-def _read_beam(beam: float) -> float:
+def read_beam(beam: float) -> float:
     if not number(beam, "beam", finite=False) > 0:
         raise InputError(f"beam is {beam!r}, but must be positive")
     return float(beam)

@@ -30,7 +30,7 @@ from lattice.kernels.interface.search import (
     SearchGraph,
 )
 
-_MOST_HOPE = 12.0
+MOST_HOPE = 12.0
 """However large its bonus, a hotword gets no further behind the beam than this."""
 _AROUND = ',;:!?"\u201c\u201d\xab\xbb()\u3002\uff0c\u3001 '
 """Punctuation that is no part of a hotword that it surrounds."""
@@ -82,7 +82,7 @@ class HotwordCompiler:
                 warn(f"{cause} the hotword {refused[0]!r}; left out: {len(refused)}")
             states, charge = hotwords.phrases.states, vocabulary.spelling.letter_weight
             spared = -charge * states["depth"][-2] if -np.inf < charge < 0 else 0.0
-            gain = self.plain.gain + states["earned"].max() + 2 * _MOST_HOPE + spared
+            gain = self.plain.gain + states["earned"].max() + 2 * MOST_HOPE + spared
             self._latest = bonuses, (setup := Setup(vocabulary, hotwords, float(gain)))
         return setup
 
@@ -165,7 +165,7 @@ class HotwordCompiler:
             elif numbers:
                 phrases[numbers] = bonus
                 for each in numbers:
-                    shares[each] = max(shares.get(each, 0.0), min(bonus, _MOST_HOPE) / len(numbers))
+                    shares[each] = max(shares.get(each, 0.0), min(bonus, MOST_HOPE) / len(numbers))
         listed = sorted(phrases)
         symbols = np.fromiter(itertools.chain.from_iterable(listed), np.int32)
         hotwords = self._with(symbols, listed, [phrases[each] for each in listed], NONE)
@@ -198,7 +198,7 @@ class HotwordCompiler:
         if not listed:
             return self._none
         first = np.fromiter(itertools.accumulate(map(len, listed), initial=0), np.int64)
-        hopes = np.minimum(earned := np.array(bonuses), _MOST_HOPE)
+        hopes = np.minimum(earned := np.array(bonuses), MOST_HOPE)
         phrases = searcher().phrases(symbols, first, earned, hopes, boundary)
         return self._none._replace(phrases=phrases)
 

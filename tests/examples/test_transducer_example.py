@@ -33,7 +33,7 @@ def test_each_loss_learns_to_transcribe_a_few_strings(loss, monkeypatch):
     utterances = [transducer.Utterance("", spoken(words), words) for words in strings]
     model = transducer.Transducer(loss)
     transducer.train(model, transducer.Corpus("", lambda _: utterances, [], []), 120, random)
-    heard = [tuple(model.decode(transducer.log_mel(one.samples))) for one in utterances]
+    heard = list(map(tuple, model.decode([transducer.log_mel(one.samples) for one in utterances])))
     # So short a training leaves one string to the luck of rounding.
     assert sum(a == b for a, b in zip(heard, strings, strict=True)) >= 2, heard
 
