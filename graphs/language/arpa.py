@@ -11,7 +11,7 @@ from lattice.graphs.graph import Graph, builds_graph
 from lattice.graphs.io.textfiles import FilePath
 from lattice.graphs.language.arpa_text import BEGIN, END, Arpa, parse
 from lattice.graphs.language.back_off import BackOff, build
-from lattice.graphs.language.text import canonical, canonical_labels
+from lattice.graphs.language.text import canonical, canonical_labels, in_another_case
 from lattice.graphs.symbols import SymbolTable, as_table
 from lattice.limits import require_within
 
@@ -53,7 +53,7 @@ def read_arpa(
     if own and not labels:
         raise InputError(f"{path}: words has none of the model's words, such as {own[0]!r}")
     if others := [word for word in own if word not in labels and word.lower() != "<unk>"]:
-        recased = {word.lower() for word in others} & {word.lower() for word in table}
+        recased = in_another_case(others, table)
         if len(recased) > len(labels):
             raise InputError(f"{path}: it and words differ in letter case, as in {min(recased)!r}")
         warn(f"{path}: left out {len(others)} words that are not in words, such as {others[0]!r}")

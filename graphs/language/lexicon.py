@@ -10,7 +10,7 @@ from lattice.errors import InputError
 from lattice.graphs.core.building import untraced
 from lattice.graphs.graph import FORMAT_VERSION, Graph, Symbols
 from lattice.graphs.language.spelling import make_spellings, spell_all, word_loop
-from lattice.graphs.language.text import canonical, canonical_labels
+from lattice.graphs.language.text import canonical, canonical_labels, in_another_case
 from lattice.graphs.symbols import SymbolTable, as_table
 
 Words = str | Iterable[str]
@@ -140,7 +140,7 @@ class Lexicon:
         return self._encode([self._unknown])[0]
 
     def _absence(self, word: str) -> str:
-        alike = [each for each in self.words if each.casefold() == word.casefold()]
+        alike = in_another_case(self.words, [word])
         hint = f", which has {alike[0]!r}" if alike else ""
         return f"the word {word!r} is not in the lexicon{hint}"
 

@@ -21,6 +21,7 @@ from lattice.graphs.language.intersection import intersect
 from lattice.graphs.language.lexicon import Lexicon, Words
 from lattice.graphs.language.ngram import Counts, count_ngrams, estimate_ngram
 from lattice.graphs.language.spelling import spell_all
+from lattice.graphs.language.text import in_another_case
 from lattice.graphs.structure.union import batch_of_union
 from lattice.graphs.topology import Topology
 
@@ -240,7 +241,6 @@ def _spelled(lexicon: Lexicon, transcripts: Iterable[Words]) -> Iterator[Graph]:
             f"{lexicon._unknown!r} stands for {len(lacking):,} of the transcripts' {total:,} "
             f"words: {lexicon._absence(lacking[0])}"
         )
-        known = {word.lower() for word in lexicon.words}
-        if 2 * sum(word.lower() in known for word in lacking) > len(lacking):
+        if 2 * len(in_another_case(lacking, lexicon.words)) > len(lacking):
             raise InputError(message)
         warn(message)

@@ -80,6 +80,8 @@ CHARACTER = record(
     first="i4",  # where its letters begin in `Alphabet.letters`
     size="i4",  # how many they are, or 0 if its one letter is itself
 )
+PLAIN, SPACED, OTHER = range(3)
+"""An output has only characters of the kind LETTER, or has a space before those, or neither."""
 BOUNDARY, OPENING = ord(" "), 0xD800
 """The letter between words, and that after which a spelling names the mark that it opens with."""
 
@@ -100,10 +102,12 @@ class Spelling(NamedTuple):
     """
 
     has_letters: Array  # [P] bool: whether an output writes more than space
+    form: Array  # [P] uint8: PLAIN, SPACED or OTHER
     first: Array  # [P + 2] int32: where each output's text begins. Output P is a space.
     text: Array  # int32 code points
     alphabet: Alphabet
     tree: Tree
+    has_quotes: bool  # If not, an APOSTROPHE is part of its word wherever it stands.
     letter_weight: float  # Any other spelling is a word too, with this weight for each letter.
     unlisted_guess: float  # about what such a word scores besides
 
@@ -114,6 +118,7 @@ class Scoring(NamedTuple):
     model: Automaton
     model_word: Array  # [W + 1] int32: the word as the language model numbers it, or NONE
     bonus: Array  # [W + 1] float64: what it scores besides
+    best: Array  # [W + 1] float64: the most that it scores in all, after any history
     model_output: Array  # [P] int32: likewise, for a model of tokens; otherwise [0]
     output_bonus: Array  # [P] or [0] float64
     model_weight: float
@@ -160,15 +165,18 @@ class Problem(NamedTuple):
     scoring: Scoring
     hotwords: Hotwords
     gain: float  # An arc is not tried if it is outside the beam even with this much for its output.
+    first_gain: float  # the same for the first letters of a word, once the word before is scored
+    inner_gain: float  # the same for later letters
     beam: float
-    column_beam: float  # Nor is a column that scores more than this below its step's best.
+    column_beam: float  # Nor is a column further below its step's best, unless hope makes that up.
     max_active: int
 
 
 CANDIDATE = record(
     score="f8",
     hope="f8",  # An unfinished hotword lets it lie this much further behind than the beam allows.
-    # Where it is. Candidates that agree in these have the same future.
+    # Where it is. Candidates that agree in these two have the same future.
+    place="u8",  # a hash of the fields from `node` to `letters`
     state="i4",
     node="i4",  # in `Spelling.tree`, or 0 between words
     core="i4",  # likewise, without the marks after the word
@@ -179,8 +187,9 @@ CANDIDATE = record(
     pending="i4",  # the bits of an unfinished character, times 4, plus the bytes that it lacks
     last="i4",  # the kind of the last character
     credit="i4",  # letters of the phrase's earlier words that `letter_weight` was charged for
-    # How it came there.
     letters="i4",  # of the word that is being spelled, less those of finished hotwords
+    # How it came there.
+    in_debt="i4",  # whether only hope has kept it, so that it must finish its phrase or be dropped
     event="i4",  # its last in the trace
     end="i4",  # one more than its last step that was not silence
     sounded="i4",  # how many such steps it has taken since its last output

@@ -7,6 +7,7 @@ import torch
 
 from lattice._checks import number
 from lattice.decode.decoder import Decoder
+from lattice.decode.hotwords import MOST_HOPE
 from lattice.decode.language_model import LanguageModel
 from lattice.decode.search_graph import collapsing
 from lattice.decode.text import Text
@@ -80,6 +81,7 @@ def set_up_for_ctc(decoder: Decoder, beam: float, max_active: int | None, **give
     text = Text(**given)
     decoder._graph = collapsing(text.outputs, text.tokens.blank, text.is_silent)
     decoder._hotwords = text.hotwords
+    text.hotwords.most_hope = min(beam / 2, MOST_HOPE)  # More costs time, and finds no more.
     decoder._arguments |= text.arguments
     return text
 

@@ -34,12 +34,17 @@ FORMAT_VERSION = 1
 
 Result = TypeVar("Result")
 
+_COLUMN_SHARE = 5 / 8
+"""A language model chooses among tokens within this share of the beam of their step's best."""
+
 _WHOLE_WORDS = Spelling(
     has_letters=np.zeros(0, bool),
+    form=np.zeros(0, np.uint8),
     first=np.zeros(2, np.int32),
     text=np.zeros(0, np.int32),
     alphabet=alphabet(" ", False, False),
     tree=BARE,
+    has_quotes=False,
     letter_weight=-np.inf,
     unlisted_guess=0.0,
 )
@@ -155,11 +160,11 @@ class Decoder:
     def _setup(self, hotwords: GivenHotwords) -> tuple[Problem, Vocabulary]:
         setup, beam = self._hotwords(hotwords), self._arguments["beam"]
         # Where any text may be written, no score of the text is worth an unlikely token.
-        is_open = setup.vocabulary.spelling.letter_weight > -math.inf
+        column_beam = beam * (_COLUMN_SHARE if setup.vocabulary.scoring.model_weight else 1)
+        if setup.vocabulary.spelling.letter_weight == -math.inf:
+            column_beam = math.inf
         most = min(self._arguments["max_active"] or LARGEST_INDEX, LARGEST_INDEX)
-        return setup.problem(
-            self._graph, beam, beam if is_open else math.inf, most
-        ), setup.vocabulary
+        return setup.problem(self._graph, beam, column_beam, most), setup.vocabulary
 
     def _search(
         self,

@@ -46,7 +46,7 @@ def _from_lines(text: str) -> list[str | tuple[str, float]]:
     found: list[str | tuple[str, float]] = []
     for at, raw in enumerate(LINE_END.split(text), start=1):
         line = raw.strip().rstrip(",;").rstrip()
-        if not line or line == "#" or line.startswith(("# ", "##")):
+        if not line or re.match(r"#(\s|#|$)", line):
             continue
         if _DECIMAL_COMMA.fullmatch(line):
             raise InputError(f"line {at} is {line!r}: write a weight with a decimal point")

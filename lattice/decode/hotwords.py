@@ -32,6 +32,8 @@ from lattice.kernels.interface.search import (
 
 MOST_HOPE = 12.0
 """However large its bonus, a hotword gets no further behind the beam than this."""
+_HOPE_FOR_EACH_LETTER = 1.0
+"""About the most that a letter adds to a score with its hope."""
 _AROUND = ',;:!?"\u201c\u201d\xab\xbb()\u3002\uff0c\u3001 '
 """Punctuation that is no part of a hotword that it surrounds."""
 
@@ -41,20 +43,24 @@ class Setup(NamedTuple):
 
     vocabulary: Vocabulary
     hotwords: Hotwords
-    gain: float
+    gains: tuple[float, float, float]  # those of `Problem`
 
     def problem(self, graph: SearchGraph, beam: float, column_beam: float, most: int) -> Problem:
-        vocabulary, hotwords, gain = self
-        spelling, scoring = vocabulary.spelling, vocabulary.scoring
-        return Problem(graph, spelling, scoring, hotwords, gain, beam, column_beam, most)
+        spelling, scoring = self.vocabulary.spelling, self.vocabulary.scoring
+        return Problem(
+            graph, spelling, scoring, self.hotwords, *self.gains, beam, column_beam, most
+        )
 
 
 class HotwordCompiler:
-    """Adds hotwords to a vocabulary, and remembers the latest. `weight` is `hotword_weight`."""
+    """Adds hotwords to a vocabulary, and remembers the latest. `weight` is `hotword_weight`.
+
+    A search may lower `most_hope` before its first call.
+    """
 
     def __init__(self, vocabulary: Vocabulary, weight: float | None) -> None:
         self.weight = None if weight is None else number(weight, "hotword_weight")
-        self._vocabulary = vocabulary
+        self._vocabulary, self.most_hope = vocabulary, MOST_HOPE
         self._none = Hotwords(
             phrases=Phrases(np.zeros(2, PHRASE), np.zeros(1, np.int32)),
             reads_text=vocabulary.is_text,
@@ -64,7 +70,7 @@ class HotwordCompiler:
             model_word=np.zeros(0, np.int32),
             bonus=np.zeros(0),
         )
-        self.plain = Setup(vocabulary, self._none, vocabulary.gain)
+        self.plain = Setup(vocabulary, self._none, vocabulary.gains())
         self._latest: tuple[dict[str, float], Setup] = {}, self.plain
         self._by_case: dict[bool, tuple[Speller, Alphabet]] = {}
 
@@ -80,10 +86,10 @@ class HotwordCompiler:
             if refused:
                 cause = "the tokens cannot spell" if vocabulary.pieces else "the graph cannot write"
                 warn(f"{cause} the hotword {refused[0]!r}; left out: {len(refused)}")
-            states, charge = hotwords.phrases.states, vocabulary.spelling.letter_weight
-            spared = -charge * states["depth"][-2] if -np.inf < charge < 0 else 0.0
-            gain = self.plain.gain + states["earned"].max() + 2 * MOST_HOPE + spared
-            self._latest = bonuses, (setup := Setup(vocabulary, hotwords, float(gain)))
+            gain, first, inner = self.plain.gains
+            hope = min(_HOPE_FOR_EACH_LETTER * vocabulary.longest_piece, self.most_hope)
+            gains = gain + 3 * self.most_hope, first + hope, inner + hope
+            self._latest = bonuses, (setup := Setup(vocabulary, hotwords, gains))
         return setup
 
     def _of_letters(
@@ -97,34 +103,38 @@ class HotwordCompiler:
             letters = alphabet("".join(vocabulary.pieces) + " ", folds, vocabulary.is_unspaced)
             self._by_case[folds] = Speller(pieces, folds), letters
         speller, letters = self._by_case[folds]
-        is_simple, phrases, accepted = not vocabulary.is_unspaced, {}, []
-        for text, bonus in bonuses.items():
-            own = text.lower() if folds else text
-            if is_simple and own.isascii() and own.isalpha() and speller.plain.issuperset(own):
-                pattern = f" {own} "
-            elif (pattern := self._pattern(text, folds, speller)) == "":
-                refused += [text] * bool(text.strip())
-                continue
-            phrases[pattern] = bonus
-            accepted.append(text)
+        # Most hotwords are plain, and are made patterns all at once.
+        lines = key("\n".join(map(str.strip, bonuses)), folds)
+        patterns = f" {lines} ".replace("'", " ' ").replace("\n", " \n ").split("\n")
+        if vocabulary.is_unspaced or not speller.are_plain(lines):
+            patterns = [
+                pattern
+                if not vocabulary.is_unspaced and speller.are_plain(own)
+                else self._pattern(own, speller)
+                for own, pattern in zip(lines.split("\n"), patterns, strict=True)
+            ]
+        phrases = dict(zip(patterns, bonuses.values(), strict=True))
+        if phrases.pop("", None) is not None:
+            left_out = (text for text, own in zip(bonuses, patterns, strict=True) if not own)
+            refused += filter(str.strip, left_out)
         for pattern in [] if folds else list(filter(str.islower, phrases)):
             for capitalised in pattern.title(), pattern[:2].title() + pattern[2:]:
                 phrases.setdefault(capitalised, phrases[pattern])
         listed = sorted(phrases)
         symbols = code_points("".join(listed))
-        hotwords = self._with(symbols, listed, [phrases[each] for each in listed], BOUNDARY)
+        hotwords = self._with(symbols, listed, list(map(phrases.__getitem__, listed)), BOUNDARY)
         hotwords = hotwords._replace(alphabet=letters)
         if vocabulary.spelling.letter_weight > -np.inf:
             return vocabulary, hotwords
-        words = {each.strip(_AROUND) for text in accepted for each in text.split()}
+        words = {each.strip(_AROUND) for text in bonuses.keys() - refused for each in text.split()}
         ways = {word: vocabulary.spell(word) for word in sorted(words - vocabulary.listed)}
         size = len(vocabulary.words)
         spellings = {size + at: own for at, own in enumerate(ways.values())}
         return vocabulary, self._with_tree(hotwords, spellings, {}, list(ways))
 
-    def _pattern(self, text: str, folds: bool, speller: Speller) -> str:
-        """Return the symbols that the search reads where the model writes `text`, or ""."""
-        own = key(" ".join(text.split()), folds).strip(_AROUND).rstrip(".")
+    def _pattern(self, text: str, speller: Speller) -> str:
+        """Return the symbols that the search reads where the text has this key, or ""."""
+        own = " ".join(text.split()).strip(_AROUND).rstrip(".")
         own = "".join(" " if is_mark(at) and not speller.has_letters(at) else at for at in own)
         spaced = "".join(" " if is_mark(at) else at for at in own)
         is_spelled = speller.has_letters if self._vocabulary.is_unspaced else speller.can_spell
@@ -165,7 +175,9 @@ class HotwordCompiler:
             elif numbers:
                 phrases[numbers] = bonus
                 for each in numbers:
-                    shares[each] = max(shares.get(each, 0.0), min(bonus, MOST_HOPE) / len(numbers))
+                    shares[each] = max(
+                        shares.get(each, 0.0), min(bonus, self.most_hope) / len(numbers)
+                    )
         listed = sorted(phrases)
         symbols = np.fromiter(itertools.chain.from_iterable(listed), np.int32)
         hotwords = self._with(symbols, listed, [phrases[each] for each in listed], NONE)
@@ -198,7 +210,7 @@ class HotwordCompiler:
         if not listed:
             return self._none
         first = np.fromiter(itertools.accumulate(map(len, listed), initial=0), np.int64)
-        hopes = np.minimum(earned := np.array(bonuses), MOST_HOPE)
+        hopes = np.minimum(earned := np.array(bonuses), self.most_hope)
         phrases = searcher().phrases(symbols, first, earned, hopes, boundary)
         return self._none._replace(phrases=phrases)
 

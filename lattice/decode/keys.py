@@ -7,7 +7,7 @@ apostrophe. A folded key has no letter case.
 import functools
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection
 
 import numpy as np
 
@@ -43,14 +43,16 @@ def is_mark(character: str) -> bool:
     return unicodedata.category(character)[0] == "P"
 
 
-def without_marks(word: str) -> tuple[str, str, str]:
+def without_marks(word: str, but: str = "") -> tuple[str, str, str]:
     """Return the punctuation before a word, the word, and the punctuation after it."""
-    marks = "".join(filter(is_mark, word))
+    marks = "".join([each for each in word if is_mark(each) and each not in but])
     bare = (rest := word.lstrip(marks)).rstrip(marks)
     return word[: len(word) - len(rest)], bare, rest[len(bare) :]
 
 
-def has_one_case(words: Iterable[str]) -> bool:
+def has_one_case(words: Collection[str]) -> bool:
+    if (joined := "".join(words)).isupper() or joined.islower():
+        return True
     cased = [word for word in words if word.lower() != word.upper()]
     most = max(sum(map(str.islower, cased)), sum(map(str.isupper, cased)))
     return most >= (1 - _STRAYS) * len(cased)

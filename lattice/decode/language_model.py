@@ -179,6 +179,14 @@ class LanguageModel:
         weights[self._automaton.word[:count]] = self._automaton.weight[:count]
         return weights
 
+    @functools.cached_property
+    def _best(self) -> FloatArray:
+        """A bound on each word's log-probability after any history."""
+        best = np.full(self._words.count("\n") + 1, -np.inf)
+        np.maximum.at(best, self._automaton.word, self._automaton.weight)
+        best += (self._order - 1) * max(float(self._automaton.back_off.max()), 0.0)
+        return best
+
     def __getstate__(self) -> dict[str, Any]:
         # Bytes, because arrays are refused by `weights_only` loading.
         arrays = zip(Automaton._fields, self._automaton, _STORED_AS, strict=True)

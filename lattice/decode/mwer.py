@@ -21,6 +21,7 @@ from lattice.decode.wer import read_words, word_errors
 from lattice.engine.validation import require_lengths
 from lattice.errors import InputError
 from lattice.graphs import topologies
+from lattice.graphs.language.text import in_another_case
 from lattice.kernels.interface.jobs import Reduction
 from lattice.queries import total_score
 
@@ -100,7 +101,7 @@ def mwer_loss(
 def _refuse_unlike(best: list[list[str]], truths: list[list[str]]) -> None:
     """Refuse references that are written so that no hypothesis could match them."""
     found, wanted = ({word for words in each for word in words} for each in (best, truths))
-    recased = {word.lower() for word in found - wanted} & {word.lower() for word in wanted - found}
+    recased = in_another_case(wanted - found, found - wanted)
     is_one_in_capitals = " ".join(found).isupper() != " ".join(wanted).isupper()
     if len(recased) > 1 and (is_one_in_capitals or not found & wanted):
         raise InputError(f"references and hypotheses differ in letter case, as in {min(recased)!r}")

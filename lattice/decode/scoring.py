@@ -46,7 +46,7 @@ class WordScorer:
         self._unknown_bonus = 0.0
         if lm is None:
             return
-        unigrams = lm._unigrams()
+        unigrams, self._best = lm._unigrams(), lm._best
         if weights.unknown_is_rare and unigrams[lm._unknown] > -np.inf:
             possible = unigrams.clip(_NEVER)[unigrams >= min(_NEVER, unigrams.max())]
             rare = np.quantile(possible, _RARE)
@@ -66,7 +66,9 @@ class WordScorer:
             np.full(len(numbers), weights.word_score),
             np.full(len(numbers), NONE, np.int32),
         )
-        scoring = Scoring(_NO_MODEL, none, bonus, _NO_INTEGERS, _NO_FLOATS, 0.0, NONE, 0, 0.0)
+        scoring = Scoring(
+            _NO_MODEL, none, bonus, bonus, _NO_INTEGERS, _NO_FLOATS, 0.0, NONE, 0, 0.0
+        )
         if lm is None:
             return scoring, bonus
         bonus[numbers < 0] += self._unknown_bonus
@@ -74,6 +76,7 @@ class WordScorer:
         scoring = scoring._replace(
             model=lm._automaton,
             model_word=numbers.astype(np.int32),
+            best=bonus + weights.lm_weight * self._best[numbers],
             model_weight=weights.lm_weight,
             end=int(lm._find([END])[0]),
             start=lm._start,
@@ -122,6 +125,7 @@ def token_scoring(
     return scoring._replace(
         model_word=np.full(words + 1, NONE, np.int32),
         bonus=np.zeros(words + 1),
+        best=np.zeros(words + 1),
         model_output=np.where(is_scored, scoring.model_word, np.int32(NONE)),
         output_bonus=np.where(is_scored, scoring.bonus, 0.0),
     )

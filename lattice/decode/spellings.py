@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lattice.decode.keys import CUT, has_one_case, key, without_marks
+from lattice.decode.keys import CUT, has_one_case, is_mark, key, without_marks
 from lattice.decode.language_model import is_marker
 from lattice.decode.tokens import Speller, Tokens, is_special
 from lattice.errors import InputError, warn
@@ -25,6 +25,7 @@ class Spellings(NamedTuple):
     texts: list[str]  # [C] what each column spells
     spell: Callable[[str], Sequence[str]]  # returns the spellings of any word
     folds: bool  # whether they have no letter case
+    has_quotes: bool  # as in `Spelling`
 
 
 def by_letters(tokens: Tokens, texts: list[str], words: list[str], owner: str) -> Spellings:
@@ -33,12 +34,14 @@ def by_letters(tokens: Tokens, texts: list[str], words: list[str], owner: str) -
     speller = Speller(texts, folds)
     keys = key("\n".join(words), folds).split("\n")[: len(words)]
     listed = set(keys)
+    # A model that writes no other punctuation writes no quotation marks either.
+    has_quotes = owner != "lm" or any(map(is_mark, speller.letters - {"'", "-"}))
 
     def spell(own: str) -> list[str]:
         """Besides its key, a word has the forms that it may take and that no other word has."""
         ways, bare = [], own
         if not (own[:1].isalnum() and own[-1:].isalnum()):
-            before, bare, after = without_marks(own)
+            before, bare, after = without_marks(own, "'" * (not has_quotes))
             if before and speller.has_letters(own):
                 ways.append(f"{bare}{after}{chr(OPENING)}{before[-1]}")
         if speller.has_letters(own) and not ways:
@@ -63,6 +66,7 @@ def by_letters(tokens: Tokens, texts: list[str], words: list[str], owner: str) -
         texts=texts,
         spell=lambda word: spell(key(word, folds)),
         folds=folds,
+        has_quotes=has_quotes,
     )
 
 
@@ -120,6 +124,7 @@ def by_lexicon(tokens: Tokens, delimiter: str | None, lexicon: Lexicon) -> Spell
         texts=list(map(text, range(len(names)), names)),
         spell=spell,
         folds=False,
+        has_quotes=False,
     )
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from lattice._checks import number, one_of
 from lattice.decode.hotwords import HotwordCompiler
-from lattice.decode.keys import CUT, alphabet, has_unspaced, is_mark
+from lattice.decode.keys import CUT, alphabet, has_unspaced, is_mark, kind_of
 from lattice.decode.language_model import LanguageModel, as_language_model
 from lattice.decode.scoring import (
     Weights,
@@ -40,7 +40,7 @@ from lattice.errors import InputError
 from lattice.graphs.io.textfiles import FilePath, numbered_fields, read_text
 from lattice.graphs.language.lexicon import Lexicon
 from lattice.graphs.language.lexicon_file import read_lexicon
-from lattice.kernels.interface.search import NONE, Array, Spelling
+from lattice.kernels.interface.search import LETTER, NONE, OTHER, PLAIN, SPACED, Array, Spelling
 
 _WORD_SCORES = {"word": 1.5, "token": 0.75}
 _CHINESE_LEADS = "\udce3", "\udce9"
@@ -190,14 +190,22 @@ class Text:
         text = "".join(pieces) + " "
         is_unspaced = not (tokens.marks_words or tokens.are_phones)
         own_guesses = guesses.take(np.asarray(found.owners, np.int64)) + found.weights
+        letters = {each for each in set(text) if kind_of(each, is_unspaced) == LETTER}
+
+        def form(piece: str) -> int:
+            is_simple = letters.issuperset(piece.removeprefix(" "))
+            return (SPACED if piece[0] == " " else PLAIN) if is_simple else OTHER
+
         spelling = Spelling(
             has_letters=np.array([bool(piece.strip()) for piece in pieces], bool),
+            form=np.array(list(map(form, pieces)), np.uint8),
             first=np.cumsum([0, *map(len, pieces), 1], dtype=np.int32),
             text=code_points(text),
             alphabet=alphabet(text, found.folds, is_unspaced)
             if self._is_text
             else alphabet_of_columns(len(ways)),
             tree=build_tree(found.spellings, found.owners, found.weights, own_guesses),
+            has_quotes=found.has_quotes,
             letter_weight=float(penalty),
             unlisted_guess=float(guesses[-1]),
         )

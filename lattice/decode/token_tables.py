@@ -12,7 +12,7 @@ from lattice.graphs.io.textfiles import LINE_END, FilePath, naming, read_text
 from lattice.graphs.symbols import SymbolTable
 
 _FILE_NAME = re.compile(r"\.(txt|json|model|vocab|syms|gz)$", re.IGNORECASE)
-_NUMBERED = re.compile(r"(.+?)[ \t]+(-?[0-9]+(?:\.[0-9]*)?(?:e[-+]?[0-9]+)?)[ \t]*")
+_NUMBERED = re.compile(r"(.*?)[ \t]+(-?[0-9]+(?:\.[0-9]*)?(?:e[-+]?[0-9]+)?)[ \t]*")
 
 
 def opened(tokens: Any) -> Any:

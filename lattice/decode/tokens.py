@@ -143,8 +143,15 @@ class Speller:
         self._first = {each.strip() for each in keys if each[:1].isspace()}
         is_free = not self._first or any(each[-1:].isspace() for each in keys)
         self._first |= self._later if is_free else set(filter(has_unspaced, self._later))
-        self.plain = self.letters & self._first & self._later
-        """Any word of these letters can be spelled."""
+        self._single = self.letters & self._first & self._later  # Any word of these can be spelled.
+        word = (
+            "["
+            + "".join(sorted(filter(str.isalnum, self._single & {*map(chr, range(0x250))})))
+            + "\ud800]+"
+        )
+        gap = "[ \n']" if "'" in self._later else "[ \n]"
+        self.are_plain = re.compile(f"{word}(?:{gap}{word})*").fullmatch
+        """Tells whether some lines are words of Latin letters that can be spelled, and no more."""
 
     def has_letters(self, word: str) -> bool:
         if self.letters.issuperset(word) or not self._has_bytes:
@@ -158,7 +165,7 @@ class Speller:
         )
 
     def can_spell(self, word: str) -> bool:
-        if self._has_bytes or self.plain.issuperset(word):
+        if self._has_bytes or self._single.issuperset(word):
             return self.has_letters(word)
         ends = {end for end in range(1, len(word) + 1) if word[:end] in self._first}
         for end in range(2, len(word) + 1):

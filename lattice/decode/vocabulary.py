@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from lattice.decode.keys import CUT, as_text
+from lattice.decode.keys import CUT, as_text, key
 from lattice.decode.scoring import WordScorer
 from lattice.decode.tokens import Tokens
 from lattice.graphs.core.arcs import FloatArray
@@ -79,9 +79,14 @@ class Vocabulary:
         return next((self._numbers[form] for form in forms if form in self._numbers), None)
 
     @functools.cached_property
-    def gain(self) -> float:
-        """The most that an output adds to a score, beyond the advance that it may take back."""
+    def longest_piece(self) -> int:
+        """The most letters that one output spells."""
+        return max((len(key(each, True)) for each in self.pieces), default=0)
+
+    def gains(self) -> tuple[float, float, float]:
+        """Return the `gain`, `first_gain` and `inner_gain` of a `Problem` without hotwords."""
+        letters = self.longest_piece * max(self.spelling.letter_weight, 0.0)
+        inner = float(self.scoring.output_bonus.max(initial=0.0) + letters)
         words = max((len(each.replace(CUT, " ").split()) for each in self.pieces), default=0) + 1
-        letters = max(map(len, self.pieces), default=0) * max(self.spelling.letter_weight, 0.0)
-        bonuses = words * self.scoring.bonus.max(), self.scoring.output_bonus.max(initial=0.0)
-        return float(max(bonuses[0], 0.0) + bonuses[1] + letters)
+        any_output = inner + words * float(self.scoring.best.max(initial=0.0))
+        return any_output, inner + float(self.guesses.max(initial=0.0)), inner

@@ -4,12 +4,32 @@ import functools
 import math
 
 import pytest
+import torch
 
 from lattice.decode import LanguageModel
 from tests.support.arpa import back_off_score
 from tests.support.relations import paths
 
 NO_BEAM = {"beam": math.inf, "max_active": None}
+
+
+def hears(heard, tokens, rivals=None, blank=0, lead=10.0):
+    """Return [1, T, C] scores that give the blank and then each token a `lead` over the rest.
+
+    `rivals` maps places in `heard` to tokens that are 1 behind. Tokens are names or columns.
+    """
+    column = {name: at for at, name in enumerate(tokens)}
+    scores = torch.zeros(2 * len(heard) + 1, len(tokens), dtype=torch.float64)
+    scores[::2, blank] = lead
+    for at, token in enumerate(heard):
+        scores[2 * at + 1, column.get(token, token)] = lead
+    for at, token in (rivals or {}).items():
+        scores[2 * at + 1, column[token]] = lead - 1
+    return scores[None].log_softmax(2)
+
+
+def first(decoder, scores, **options):
+    return decoder(scores, **options)[0][0]
 
 
 def model_of(folder, text):

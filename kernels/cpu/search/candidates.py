@@ -8,21 +8,14 @@ from typing import Any
 import numpy as np
 
 from lattice.kernels.cpu.jit import inline
-from lattice.kernels.cpu.search.order import push, select
+from lattice.kernels.cpu.search.order import mix, push, select
 from lattice.kernels.cpu.search.records import Memory, wide
-from lattice.kernels.cpu.search.text import is_at_same_place
 from lattice.kernels.interface.search import MEETING, NONE, Problem
 
 ROUNDS = 1 << 32
 """A candidate's turn is its state's level times this, plus a count of rounds."""
 _ROUNDS_FOR_RIVALS = 16
 """Around a cycle of epsilons, a way meets itself without end. So many rounds pass that news on."""
-
-
-@inline
-def _mix(bits: Any, more: Any) -> Any:
-    bits = (np.uint64(bits) ^ np.uint64(more)) * np.uint64(0x9E3779B97F4A7C15)
-    return bits ^ (bits >> np.uint64(29))
 
 
 @inline
@@ -45,7 +38,7 @@ def write(memory: Memory, candidate: Any, output: int, word: int, step: int, bon
     event.bonus, event.modelled = bonus, candidate.modelled
     event.sounded, event.heard = candidate.sounded, candidate.heard
     candidate.sounded, candidate.heard = 0, 0.0
-    candidate.shape = _mix(_mix(candidate.shape, output + 2), word + 3)
+    candidate.shape = mix(mix(candidate.shape, output + 2), word + 3)
 
 
 @inline
@@ -56,18 +49,18 @@ def _meet(memory: Memory, winner: Any, rival: Any) -> None:
     event.sounded, event.heard = rival.sounded - winner.sounded, rival.heard - winner.heard
     # Rounded, so that one meeting has one shape, whichever alignment leads to it.
     rounded = wide(min(event.deficit, 1e9) * 2.0**32)
-    winner.shape = _mix(_mix(_mix(winner.shape, 1), rival.shape), rounded)
+    winner.shape = mix(mix(mix(winner.shape, 1), rival.shape), rounded)
 
 
 @inline
 def _find_slot(memory: Memory, draft: Any) -> int:
     """Return the slot of the fresh candidate that is where `draft` is, or else a free one."""
-    bits = _mix((wide(draft.state) << 32) + draft.node, (wide(draft.hot_node) << 16) + draft.core)
-    bits = _mix(bits, (wide(draft.phrase) << 32) + draft.history)
+    bits = mix(draft.place, draft.state)
     mask = len(memory.table) - 1
     slot: int = wide(bits >> np.uint64(20)) & mask
     while memory.table[slot] != NONE:
-        if is_at_same_place(memory.fresh[memory.table[slot]], draft):
+        other = memory.fresh[memory.table[slot]]
+        if (other.place == draft.place) & (other.state == draft.state):
             break
         slot = (slot + 1) & mask
     return slot
@@ -91,6 +84,7 @@ def offer(problem: Problem, memory: Memory, rounds: int) -> bool:
     else:
         # A way of the same shape is another alignment of the same outputs, and adds nothing.
         old = fresh[at]
+        old.in_debt = draft.in_debt = old.in_debt & draft.in_debt
         is_rival = draft.shape != old.shape
         if not (is_better or is_rival):
             return False
@@ -101,7 +95,7 @@ def offer(problem: Problem, memory: Memory, rounds: int) -> bool:
 
     kept = fresh[at]
     state = problem.graph.states[kept.state]
-    if kept.score > progress.best and state.first < state.end:
+    if kept.score > progress.best and state.first < state.end and not kept.in_debt:
         progress.best = kept.score
         progress.cutoff = max(progress.cutoff, progress.best - problem.beam)
     is_news = is_better or rounds <= _ROUNDS_FOR_RIVALS
@@ -120,9 +114,9 @@ def _can_go_on(problem: Problem, candidate: Any) -> bool:
 
 
 @inline
-def _is_within_beam(problem: Problem, memory: Memory, candidate: Any) -> bool:
-    is_within: bool = candidate.score + candidate.hope >= memory.progress[0].best - problem.beam
-    return is_within
+def _is_plain(problem: Problem, memory: Memory, candidate: Any) -> bool:
+    """Return whether it is within the beam without any help from hope."""
+    return not candidate.in_debt and candidate.score >= memory.progress[0].best - problem.beam
 
 
 @inline
@@ -136,13 +130,26 @@ def _last_active(problem: Problem, memory: Memory) -> tuple[float, int]:
         for at in range(progress.fresh):
             candidate = memory.fresh[at]
             memory.scratch[count] = candidate.score
-            count += _is_within_beam(problem, memory, candidate) and _can_go_on(problem, candidate)
+            count += _is_plain(problem, memory, candidate) and _can_go_on(problem, candidate)
     if count <= problem.max_active:
         return -np.inf, 0
     lowest, ties = select(memory.scratch, count, problem.max_active - 1), 0
     for at in range(problem.max_active):
         ties += memory.scratch[at] == lowest
     return lowest, ties
+
+
+@inline
+def _last_hopeful(problem: Problem, memory: Memory, lowest: float) -> float:
+    """Up to `max_active` more survive by hope. Return what their score and hope must exceed."""
+    progress, count = memory.progress[0], 0
+    lowest = max(lowest, progress.best - problem.beam)
+    for at in range(progress.fresh if progress.fresh > problem.max_active else 0):
+        candidate = memory.fresh[at]
+        memory.scratch[count] = candidate.score + candidate.hope
+        count += (candidate.in_debt or candidate.score <= lowest) and lowest < memory.scratch[count]
+    most = problem.max_active
+    return select(memory.scratch, count, most) if count > most else lowest
 
 
 @inline
@@ -164,19 +171,22 @@ def keep_survivors(problem: Problem, memory: Memory) -> None:
     """
     progress, live, count = memory.progress[0], memory.live, 0
     lowest, ties = _last_active(problem, memory)
+    hopeless = _last_hopeful(problem, memory, lowest)
     for at in range(progress.fresh):
         candidate = memory.fresh[at]
         memory.table[memory.slots[at]] = NONE
-        if not _is_within_beam(problem, memory, candidate):
-            continue
-        if _can_go_on(problem, candidate):
-            survives = candidate.score > lowest or (candidate.score == lowest and ties > 0)
-            ties -= candidate.score == lowest
-        else:
-            survives = problem.graph.states[candidate.state].final > -np.inf
+        survives = _is_plain(problem, memory, candidate)
+        if not _can_go_on(problem, candidate):
+            survives &= problem.graph.states[candidate.state].final > -np.inf
+        elif survives and candidate.score <= lowest:
+            survives = candidate.score == lowest and ties > 0
+            ties -= survives
+        if not survives and candidate.hope > 0 and candidate.score + candidate.hope > hopeless:
+            survives, candidate.in_debt = True, problem.hotwords.reads_text
         if survives:
-            place = 0 if count and candidate.score > live[0].score else count
-            live[count] = live[place]
-            live[place] = candidate
+            live[count] = candidate
+            if count and candidate.score > live[0].score:
+                live[count] = live[0]
+                live[0] = candidate
             count += 1
     progress.live = count

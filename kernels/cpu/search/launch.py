@@ -8,6 +8,7 @@ import numpy as np
 
 from lattice.kernels.cpu import threads
 from lattice.kernels.cpu.arrays import Array
+from lattice.kernels.cpu.jit import Launcher
 from lattice.kernels.cpu.search import records, step, trace
 from lattice.kernels.cpu.search.records import Memory
 from lattice.kernels.cpu.search.rivals import weigh_rivals
@@ -29,6 +30,7 @@ _RIVALS_FOR_EACH_CANDIDATE = 32
 _LONGEST_DOUBT = 64
 """A rival is compared with a way for at most this many outputs."""
 _OPERATIONS_FOR_EACH_STEP = 1000
+_ADVANCE, _FINISH = Launcher(step.advance), Launcher(step.finish)
 _NO_ROOM = np.empty(0, np.int32)
 
 
@@ -64,7 +66,7 @@ class Search:
             self._memory = self._memory._replace(**_room_for_columns(frames.shape[1]))
         first = self.steps
         while not is_stopped():
-            status = step.advance(self._problem, self._memory, frames[self.steps - first :])
+            status = _ADVANCE[None](self._problem, self._memory, frames[self.steps - first :])
             if status == records.DONE:
                 return
             self._make_room(status)
@@ -73,7 +75,7 @@ class Search:
 
     def finish(self) -> bool:
         for anywhere in False, True:
-            while (status := step.finish(self._problem, self._memory, anywhere)) != records.DONE:
+            while (status := _FINISH[None](self._problem, self._memory, anywhere)) != records.DONE:
                 self._make_room(status)
             if self._progress["fresh"]:
                 break

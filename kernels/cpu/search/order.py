@@ -1,9 +1,18 @@
-"""Searching, sorting and selecting, without allocating."""
+"""Hashing, searching, sorting and selecting, without allocating."""
+
+from typing import Any
 
 import numpy as np
 
 from lattice.kernels.cpu.arrays import Array
 from lattice.kernels.cpu.jit import inline
+
+
+@inline
+def mix(bits: Any, more: Any) -> Any:
+    """Return a hash of `bits`, which are one, and `more`."""
+    bits = (np.uint64(bits) ^ np.uint64(more)) * np.uint64(0x9E3779B97F4A7C15)
+    return bits ^ (bits >> np.uint64(29))
 
 
 @inline

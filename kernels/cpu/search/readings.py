@@ -5,7 +5,7 @@ import numpy as np
 from lattice.kernels.cpu.arrays import Array
 from lattice.kernels.cpu.jit import Launcher, inline, kernel
 from lattice.kernels.cpu.search.records import wide
-from lattice.kernels.cpu.search.text import is_at_same_place, read_end, read_output
+from lattice.kernels.cpu.search.text import read_end, read_output
 from lattice.kernels.interface.search import CANDIDATE, NONE, Problem
 
 
@@ -41,7 +41,7 @@ def _extend(problem: Problem, readings: Array, outputs: Array, result: Array) ->
 def _insert(kept: Array) -> None:
     """Sort the draft in among the others. It replaces one that is at its place, or the worst."""
     draft, at = kept[-1], 0
-    while at < len(kept) - 2 and not is_at_same_place(kept[at], draft):
+    while at < len(kept) - 2 and kept[at].place != draft.place:
         at += 1
     if draft.score > kept[at].score:
         while at and draft.score > kept[at - 1].score:

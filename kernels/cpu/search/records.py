@@ -37,7 +37,7 @@ class Memory(NamedTuple):
     queue: Array  # [N] int32: a heap of the fresh candidates whose epsilons are due
     scratch: Array  # [N] float64
     columns: Array  # [C] int32: the step's likeliest, in falling order
-    odds: Array  # [C] float32: each column's probability at this step, over the likeliest's
+    odds: Array  # [C] float32: the likeliest columns' probabilities, over the best's
     trace: Array  # EVENT
 
 

@@ -17,7 +17,7 @@ from lattice.kernels.cpu.search.records import (
     Memory,
     wide,
 )
-from lattice.kernels.cpu.search.text import read_end, read_output
+from lattice.kernels.cpu.search.text import most_gained, place_of, read_end, read_output
 from lattice.kernels.cpu.search.words import guess
 from lattice.kernels.interface.search import NONE, Problem
 
@@ -36,19 +36,23 @@ def advance(problem: Problem, memory: Memory, frames: Array) -> int:
     A step that runs out of memory changes nothing that lasts but the table, and can be taken again.
     """
     progress, work = memory.progress[0], 0
+    if progress.step < 0:
+        memory.live[0].place = place_of(memory.live[0])
     for row in range(len(frames)):
         if work > _PAUSE_AFTER or progress.events >= progress.collect_at:
             return PAUSED
-        frame, top, total = frames[row], -np.inf, 0.0
+        frame, top, second, total = frames[row], -np.inf, -np.inf, 0.0
         for score in frame:
-            top = score if score > top else top
-        for column in range(len(frame)):
-            memory.odds[column] = 0.0
-            if frame[column] > top - _NEGLIGIBLE:
-                memory.odds[column] = 1.0 if frame[column] == top else math.exp(frame[column] - top)
-                total += memory.odds[column]
+            if score > second:
+                top, second = max(top, score), min(top, score)
+        listed = list_columns(frame, top - _NEGLIGIBLE, np.inf, memory.columns, 0)
+        for column in memory.columns[:listed]:
+            memory.odds[column] = 1.0 if frame[column] == top else math.exp(frame[column] - top)
+            total += memory.odds[column]
+        if _repeat(problem, memory, top, second, 1 / total):
+            continue
         events, serial = progress.events, progress.serial
-        status = _step(problem, memory, frame, top, 1 / total)
+        status = _step(problem, memory, frame, top, 1 / total, listed)
         if status != DONE:
             progress.events, progress.serial = events, serial
             return status
@@ -56,6 +60,38 @@ def advance(problem: Problem, memory: Memory, frames: Array) -> int:
         progress.step += 1
         work += progress.fresh + len(frame)
     return DONE
+
+
+@inline
+def _repeat(problem: Problem, memory: Memory, top: float, second: float, heard: float) -> bool:
+    """Take a step in which every candidate can only prolong its run of the best column, if so."""
+    progress, column = memory.progress[0], memory.columns[0]
+    if problem.graph.loops_write or not second < top - problem.column_beam:
+        return False
+    for at in range(progress.live):
+        source = memory.live[at]
+        if source.state != column or second >= top - _column_beam(problem, source):
+            return False
+    for at in range(progress.live):
+        memory.live[at].score += top
+        _hear(problem, memory, memory.live[at], wide(column), heard)
+    progress.step += 1
+    return True
+
+
+@inline
+def _column_beam(problem: Problem, source: Any) -> float:
+    """Within a hotword, fainter columns are tried, as far as the beam."""
+    hope: float = problem.hotwords.phrases.states[source.phrase].hope
+    return max(min(problem.column_beam + hope, problem.beam), problem.column_beam)
+
+
+@inline
+def _hear(problem: Problem, memory: Memory, candidate: Any, label: int, heard: float) -> None:
+    if label != NONE and not problem.graph.is_silence[label]:
+        candidate.end = memory.progress[0].step + 1
+        candidate.sounded += 1
+        candidate.heard += heard
 
 
 @inline
@@ -67,7 +103,9 @@ def _begin_step(problem: Problem, memory: Memory) -> None:
 
 
 @inline
-def _step(problem: Problem, memory: Memory, frame: Array, top: float, scale: float) -> int:
+def _step(
+    problem: Problem, memory: Memory, frame: Array, top: float, scale: float, listed: int
+) -> int:
     """Follow the arcs of the live candidates, and then the epsilons of the fresh ones.
 
     Epsilons are followed in the order of their states' levels, so that all ways into a state have
@@ -77,8 +115,7 @@ def _step(problem: Problem, memory: Memory, frame: Array, top: float, scale: flo
     progress, graph, columns = memory.progress[0], problem.graph, memory.columns
     _begin_step(problem, memory)
     # `columns[:listed]` are all that score `floor` or more.
-    done, listed, floor, widenings = 0, 0, np.inf, 0
-    faintest = top - problem.column_beam
+    done, floor, widenings = 0, top - _NEGLIGIBLE, 0
     while done < progress.live or progress.queued:
         takes_step = done < progress.live
         if takes_step:
@@ -93,12 +130,12 @@ def _step(problem: Problem, memory: Memory, frame: Array, top: float, scale: flo
             state = graph.states[source.state]
             at, end = wide(state.end), wide(state.epsilons_end)
             progress.queued -= 1
-        # The most that an output can add: it may end a word that scores better than was guessed.
-        gain = problem.gain - min(guess(problem, source, wide(source.letters)), 0.0)
+        faintest = top - _column_beam(problem, source)
         by_column, tried = takes_step and end - at > _FEW_ARCS, 0
         end = at if by_column else end
         while at < end or by_column:
             if at == end:
+                gain = problem.gain - min(guess(problem, source, wide(source.letters)), 0.0)
                 reach = source.score + source.hope + state.best_weight + gain
                 needed = max(progress.cutoff - reach, faintest)
                 if tried < listed:
@@ -111,9 +148,8 @@ def _step(problem: Problem, memory: Memory, frame: Array, top: float, scale: flo
                         end += 1
                     tried += 1
                 elif floor > needed and listed < len(frame):
-                    # First the best column, then those near it: their cutoff spares most others.
-                    near = top if widenings == 0 else top - problem.beam
-                    lower = max(needed, near) if widenings < 2 else needed
+                    # First those within the beam: their cutoff spares most others.
+                    lower = needed if widenings else min(max(needed, top - problem.beam), floor)
                     listed, floor = list_columns(frame, lower, floor, columns, listed), lower
                     widenings += 1
                 else:
@@ -124,12 +160,19 @@ def _step(problem: Problem, memory: Memory, frame: Array, top: float, scale: flo
             score = source.score + arc.weight + (frame[arc.label] if takes_step else 0.0)
             writes = arc.output != NONE and (graph.loops_write or arc.dst != source.state)
             is_inner = not takes_step and graph.states[arc.dst].level == state.level
-            if score + source.hope + gain * writes < progress.cutoff:
+            behind = progress.cutoff - (score + source.hope)
+            if behind > 0 and not (
+                writes and behind <= most_gained(problem, source, wide(arc.output))
+            ):
                 continue
             if is_inner * rounds > state.rounds or (takes_step and frame[arc.label] < faintest):
                 continue
-            heard = memory.odds[arc.label] * scale if takes_step else 0.0
-            status = _take(problem, memory, source, arc, score, heard, writes, is_inner * rounds)
+            is_heard = takes_step and frame[arc.label] >= top - _NEGLIGIBLE
+            heard = memory.odds[arc.label] * scale if is_heard else 0.0
+            is_faint = takes_step and frame[arc.label] < top - problem.column_beam
+            status = _take(
+                problem, memory, source, arc, score, heard, writes, is_faint, is_inner * rounds
+            )
             if status != DONE:
                 return status
     return DONE
@@ -152,6 +195,7 @@ def _take(
     score: float,
     heard: float,
     writes: bool,
+    is_faint: bool,
     rounds: int,
 ) -> int:
     """Offer what `arc` makes of `source`: a candidate for each word that may end there.
@@ -165,6 +209,7 @@ def _take(
         memory.fresh[progress.fresh] = source
         draft, events, word = memory.fresh[progress.fresh], progress.events, NONE
         draft.state, draft.score = arc.dst, score
+        draft.in_debt |= is_faint
         if writes:
             word, choices = read_output(problem, draft, output, choice)
         choice += 1
@@ -173,10 +218,7 @@ def _take(
         if writes:
             step = progress.step + (arc.label == NONE)
             write(memory, draft, output, word, step, draft.score - score)
-        if arc.label != NONE and not problem.graph.is_silence[arc.label]:
-            draft.end = progress.step + 1
-            draft.sounded += 1
-            draft.heard += heard
+        _hear(problem, memory, draft, wide(arc.label), heard)
         if not offer(problem, memory, rounds):
             progress.events = events
         elif progress.fresh >= progress.trim_at:

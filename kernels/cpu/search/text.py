@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lattice.kernels.cpu.jit import inline
+from lattice.kernels.cpu.search.order import mix
 from lattice.kernels.cpu.search.phrases import follow_phrases
 from lattice.kernels.cpu.search.records import wide
 from lattice.kernels.cpu.search.words import (
@@ -21,40 +22,64 @@ from lattice.kernels.cpu.search.words import (
     word_node,
 )
 from lattice.kernels.interface.search import (
+    APOSTROPHE,
     BOUNDARY,
     BYTE,
     CUT,
     LETTER,
     MARK,
     NONE,
+    OTHER,
     OUTSIDE,
+    PLAIN,
     SPACE,
+    SPACED,
     UNSPACED,
     Alphabet,
     Problem,
 )
 
 _REPLACEMENT = 0xFFFD
+_SURE = 3
+"""After so many of a hotword's letters, hope makes up for all that its word is guessed to cost."""
 
 
 @inline
-def is_at_same_place(one: Any, other: Any) -> bool:
-    """Return whether two candidates have the same future."""
-    is_same: bool = (
-        (one.state == other.state)
-        & (one.node == other.node)
-        & (one.core == other.core)
-        & (one.hot_node == other.hot_node)
-        & (one.history == other.history)
-        & (one.phrase == other.phrase)
-        & (one.opening == other.opening)
-        & (one.pending == other.pending)
-        & (one.last == other.last)
-        & (one.credit == other.credit)
-        # Outside the tree, the advance has paid for the letters.
-        & ((one.letters == other.letters) | (one.core == OUTSIDE))
+def place_of(candidate: Any) -> Any:
+    """Return its `place`. Outside the tree, the guess has paid for the letters."""
+    letters = candidate.letters * (candidate.core != OUTSIDE)
+    bits = mix(
+        mix(0, _pair(candidate.node, candidate.core)), _pair(candidate.history, candidate.phrase)
     )
-    return is_same
+    bits = mix(
+        mix(bits, _pair(candidate.hot_node, letters)), _pair(candidate.credit, candidate.last)
+    )
+    return mix(bits, _pair(candidate.opening, candidate.pending))
+
+
+@inline
+def _pair(high: int, low: int) -> int:
+    return (wide(high) << 32) + low
+
+
+@inline
+def most_gained(problem: Problem, source: Any, output: int) -> float:
+    """Return the most that `output` adds to a score and its hope, more quickly than reading it."""
+    spelling, letters = problem.spelling, wide(source.letters)
+    form = spelling.form[output] if len(spelling.form) else OTHER
+    if form == PLAIN and source.last == LETTER:
+        return problem.inner_gain
+    if form != OTHER and source.node == 0 and source.opening == 0:
+        return problem.first_gain
+    taken_back, core = guess(problem, source, letters), wide(source.core)
+    words = count_words(spelling.tree, core)
+    is_simple = words < 2 and source.opening == 0 and source.hot_node <= OUTSIDE
+    if form != SPACED or not is_simple or source.hope > 0 or spelling.letter_weight == -np.inf:
+        return problem.gain - min(taken_back, 0.0)
+    ended: float = problem.scoring.best[-1] + spelling.letter_weight * letters
+    if words:
+        ended = problem.scoring.best[spelling.tree.word[spelling.tree.nodes[core].first_word]]
+    return ended - taken_back + problem.first_gain
 
 
 @inline
@@ -74,6 +99,7 @@ def read_output(problem: Problem, candidate: Any, output: int, choice: int) -> t
         apply_model(problem, candidate, wide(scoring.model_output[output]))
     if len(problem.hotwords.phrases.symbol) > 1:
         candidate.hope = _hope(problem, candidate)
+    candidate.place = place_of(candidate)
     return word, choices
 
 
@@ -84,10 +110,10 @@ def read_end(problem: Problem, candidate: Any, choice: int, may_drop: bool) -> t
     candidate.modelled = 0.0
     if space:
         word, choices = _read_text(problem, candidate, space, choice, may_drop)
-    if candidate.node:
+    if candidate.node or candidate.in_debt:
         candidate.score = -np.inf
     apply_model(problem, candidate, problem.scoring.end)
-    candidate.phrase = candidate.history = candidate.credit = candidate.hope = 0
+    candidate.place = candidate.hope = 0
     return word, choices
 
 
@@ -182,7 +208,8 @@ def _end_word(
 
 @inline
 def _spell(problem: Problem, candidate: Any, character: int, kind: int) -> None:
-    alphabet, tree, is_mark = problem.spelling.alphabet, problem.spelling.tree, kind >= MARK
+    alphabet, tree = problem.spelling.alphabet, problem.spelling.tree
+    is_mark = kind == MARK or (kind == APOSTROPHE and problem.spelling.has_quotes)
     for at in range(max(alphabet.characters[character].size, 1)):
         letter = _letter(alphabet, character, at)
         if is_mark and candidate.node == 0:
@@ -209,8 +236,14 @@ def _is_boundary(last: int, kind: int) -> bool:
 def _match(problem: Problem, candidate: Any, symbol: int) -> None:
     phrases = problem.hotwords.phrases
     if symbol != BOUNDARY or phrases.symbol[candidate.phrase] != BOUNDARY:
+        depth = phrases.states[candidate.phrase].depth + (symbol != BOUNDARY)
         candidate.phrase = follow_phrases(phrases, wide(candidate.phrase), symbol)
-        candidate.score += phrases.states[candidate.phrase].earned
+        state = phrases.states[candidate.phrase]
+        candidate.score += state.earned
+        if state.finished:
+            candidate.in_debt = False
+        elif candidate.in_debt and state.depth < depth:
+            candidate.score = -np.inf
 
 
 @inline
@@ -245,8 +278,9 @@ def _hope(problem: Problem, candidate: Any) -> float:
     hotwords, weight = problem.hotwords, problem.spelling.letter_weight
     state = hotwords.phrases.states[candidate.phrase]
     hope: float = state.hope + hotwords.hope[candidate.hot_node]
-    if state.depth and -np.inf < weight < 0:
-        letters = wide(candidate.letters)
-        spared = guess(problem, candidate, max(letters - state.depth, 0))
-        hope += spared - guess(problem, candidate, letters) - weight * candidate.credit
+    if state.depth >= candidate.letters and -np.inf < weight < 0:
+        hope -= min(guess(problem, candidate, wide(candidate.letters)), 0.0) * min(
+            state.depth / _SURE, 1.0
+        )
+        hope -= weight * candidate.credit
     return hope
