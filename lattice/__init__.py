@@ -2,7 +2,7 @@
 
 import sys
 
-from lattice import _moved, align, compat, decode, graphs, losses
+from lattice import _moved, align, compat, decode, distributions, graphs, losses
 from lattice.engine.backends import use_backend
 from lattice.engine.checkpoints import memory_budget
 from lattice.engine.queries.best_path import BestPath
@@ -42,6 +42,7 @@ __all__ = [
     "best_path",
     "compat",
     "decode",
+    "distributions",
     "entropy",
     "expected_cost",
     "forward_scores",

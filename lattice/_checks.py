@@ -35,7 +35,7 @@ def floating(value: object, name: str, *axes: str) -> torch.Tensor:
             f"but is {value.dtype} with layout {value.layout}"
         )
     commas = value.dim() - 1
-    if commas != axes[0].count(",") and commas != axes[-1].count(","):
+    if commas != axes[0].count(",") and commas not in [each.count(",") for each in axes]:
         expected = " or ".join(f"[{each}]" for each in axes)
         raise InputError(f"{name} must have shape {expected}, but has {list(value.shape)}")
     refuse_tangent(value, name)

@@ -13,6 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lattice._checks import length_vector
+from lattice._tensors import moved
 from lattice.engine.operators.operator import Function, operator
 from lattice.engine.operators.packing import AnyBatch, unpack
 from lattice.engine.operators.vmap import one_by_one
@@ -69,6 +71,21 @@ def require_lengths(lengths: Tensor | Array, name: str, most: int, because: str)
         at, length = next(each for each in enumerate(listed) if not 0 <= each[1] <= most)
         reason = "a length cannot be negative" if length < 0 else because.replace("{}", str(most))
         raise InputError(f"{name}[{at}] is {length}, but {reason}")
+
+
+def read_lengths(given: Any, name: str, of: Tensor, axis: int, room: str, validate: bool) -> Tensor:
+    """Return [B] lengths along an `axis`, all of it by default. `room` is as `because` above."""
+    if given is None:
+        return of.new_full(of.shape[:1], of.shape[axis], dtype=torch.int64)
+    lengths = length_vector(given, name, of.shape[0], meta=of.is_meta)
+    lengths = _check_room(lengths, name, of.shape[axis], room) if validate else lengths
+    return moved(lengths.clamp(0, of.shape[axis]), of.device)
+
+
+@check_operator
+def _check_room(lengths: Tensor, name: str, most: int, room: str) -> Tensor:
+    require_lengths(on_host(lengths)[0], name, most, room)
+    return lengths
 
 
 def require_labels(largest: Tensor | list[int], name: str, of: str, classes: int) -> None:

@@ -16,6 +16,7 @@ from lattice.losses.transducer.pruned import PrunedRNNTLoss, pruned_rnnt_loss
 from lattice.losses.transducer.ranges import gather_ranges
 from lattice.losses.transducer.rnnt import RNNTLoss, rnnt_loss
 from lattice.losses.transducer.simple import SimpleRNNTLoss, simple_rnnt_loss
+from lattice.losses.warping import SoftDTWLoss, soft_dtw
 
 __all__ = [
     "CTCLoss",
@@ -27,6 +28,7 @@ __all__ = [
     "PrunedRNNTLoss",
     "RNNTLoss",
     "SimpleRNNTLoss",
+    "SoftDTWLoss",
     "TDTLoss",
     "TopologyLoss",
     "ctc_loss",
@@ -39,6 +41,7 @@ __all__ = [
     "pruned_rnnt_loss",
     "rnnt_loss",
     "simple_rnnt_loss",
+    "soft_dtw",
     "tdt_loss",
     "topology_loss",
 ]

@@ -30,6 +30,7 @@ LAYERS = (
     "engine",
     "queries",
     "losses",
+    "distributions",
     "align",
     "decode",
     "compat",

@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 import lattice
-from lattice import Graph, GraphBatch, decode, graphs, losses
+from lattice import Graph, GraphBatch, decode, distributions, graphs, losses
 from lattice.compat import pychain, torchcrf
 
 ROOT = Path(__file__).parents[2]
@@ -110,6 +110,10 @@ def make_samples():
         "ChainGraphBatch": pychain.ChainGraphBatch(chain, 2),
         "ChainLoss": pychain.ChainLoss(chain, 0.01, avg=False),
         "CRF": crf,
+        "MarkovChain": distributions.MarkovChain(numbers(2, 3, 2), numbers(2, 2), lengths=[3, 1]),
+        "SemiMarkovChain": distributions.SemiMarkovChain(numbers(1, 3, 2, 2), numbers(2, 2)),
+        "warping": lattice.align.dtw(numbers(1, 2, 3)),
+        "SoftDTWLoss": losses.SoftDTWLoss(gamma=0.5, band=2),
         "CTCLoss": losses.CTCLoss(0, "sum", True, fused_log_softmax=True, delay_penalty=0.1),
         "GaussianCTCLoss": losses.GaussianCTCLoss(2.0, valueless_label=2),
         "TopologyLoss": losses.TopologyLoss(topology, "none"),
@@ -156,6 +160,9 @@ def _answer(sample):
         "ChainGraphBatch": lambda: pychain.ChainFunction.apply(scores, lengths[0], sample),
         "ChainLoss": lambda: sample(scores, lengths[0], lines),
         "CRF": lambda: sample(scores, scores.argmin(2)),
+        "MarkovChain": lambda: sample.log_partition,
+        "SemiMarkovChain": lambda: sample.log_partition,
+        "SoftDTWLoss": lambda: sample(scores),
         "CTCLoss": lambda: sample(scores.transpose(0, 1), *TRANSCRIPTS),
         "GaussianCTCLoss": lambda: sample(scores, targets, scores, scores, *lengths),
         "TopologyLoss": lambda: sample(scores, *TRANSCRIPTS),

@@ -1,0 +1,164 @@
+"""What the chains have in common: a value is a path through a graph, and each method a query."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.nn.functional import pad
+
+from lattice._checks import Integers, flag, floating, instance
+from lattice._tensors import moved, rows_at
+from lattice.distributions.groups import Potentials, in_groups
+from lattice.engine.call import result_for, to_working_device
+from lattice.engine.validation import check_operator, on_host, read_lengths
+from lattice.errors import InputError
+from lattice.queries import best_path, entropy, posteriors, sample_paths, total_score
+
+
+class PathDistribution(Distribution):
+    """It keeps the tensors that it is given, and computes nothing until it is asked."""
+
+    arg_constraints: Any = {}  # noqa: RUF012
+    _padding: int  # of a value
+    _paths: Callable[..., Any]  # `Potentials` -> scores, graphs, and [B] what all paths lack
+    _marginals: Callable[..., Tensor]  # from the posteriors of those scores
+    _value: Callable[..., Tensor]  # from a path's [..., T] labels
+    _columns: Callable[..., Tensor]  # from a value: the score of each step, -1 for none, -2 if bad
+
+    def __init__(self, scores: Tensor, weights: Any, lengths: Integers | None, validate: bool):
+        self.scores, (self.transitions, self.start, self.final) = scores, weights
+        states, self.validate = scores.shape[-1], flag(validate, "validate")
+        self._require("transitions", *self.transitions.shape[1:-2], states, states)
+        self._require("start", states)
+        self._require("final", states)
+        self.lengths = read_lengths(lengths, "lengths", scores, 1, "scores has {} steps", validate)
+        super().__init__(scores.shape[:1], scores.shape[1 : 2 if self._padding else 4], False)
+
+    def _require(self, name: str, *own: int) -> None:
+        """Refuse an attribute unless it has the shape `own`, perhaps after an axis of B or of 1."""
+        if (tensor := getattr(self, name)) is None:
+            return
+        shape = (floating(tensor, name, "S", "B, S") if len(own) == 1 else tensor).shape
+        if not any(shape == (*batch, *own) for batch in [(), (1,), self.scores.shape[:1]]):
+            need = f"{[*self.scores.shape]} need {[*own]} or {[len(self.scores), *own]}"
+            raise InputError(f"{name} has shape {[*shape]}, but scores of shape {need}")
+
+    def _potentials(self) -> Potentials:
+        scores = to_working_device(self.scores)
+        device, nothing = scores.device, scores.new_zeros(scores.shape[-1])
+        ends = [nothing if end is None else moved(end, device) for end in (self.start, self.final)]
+        moves, lengths = moved(self.transitions, device), moved(self.lengths, device)
+        weights = moves[None] if moves.dim() == 2 else moves, *torch.atleast_2d(*ends)
+        return Potentials._make([scores, *weights, lengths])
+
+    def _query(self, query: Callable[..., Any], given: Potentials, **options: Any) -> Any:
+        scores, graphs, offsets = self._paths(given)
+        found = query(scores, graphs, given.lengths, validate=False, **options)
+        return found + offsets if query is total_score else found
+
+    def _total(self, given: Potentials) -> Any:
+        return self._query(total_score, given, dtype=torch.float64)
+
+    def _ask(self, ask: Callable[[Potentials], Any], padding: int | None = None) -> Tensor:
+        found = in_groups(ask, self._potentials(), padding)
+        found = result_for(self.scores, found, None if found.is_floating_point() else found.dtype)
+        return found.expand(*self.batch_shape, *found.shape[1:])
+
+    @property
+    def log_partition(self) -> Tensor:
+        return self._ask(self._total)
+
+    @property
+    def marginals(self) -> Tensor:
+        return self._ask(lambda x: self._marginals(self._query(posteriors, x)), 0)
+
+    @property
+    def mode(self) -> Tensor:
+        return self._ask(lambda x: self._value(self._query(best_path, x).labels), self._padding)
+
+    def entropy(self) -> Tensor:
+        return self._ask(lambda given: self._query(entropy, given))
+
+    def _each(self, shape: Sequence[int]) -> int:
+        """Return how many values each sequence has in a batch of this shape."""
+        return math.prod(shape if self.scores.shape[0] == 1 else shape[:-1])
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        shape = *sample_shape, *self.batch_shape
+
+        def drawn(given: Potentials) -> Tensor:
+            paths = self._query(sample_paths, given, samples=self._each(shape))
+            return self._value(paths.labels).transpose(1, 2)
+
+        found = in_groups(drawn, self._potentials(), self._padding).movedim(2, 0)
+        return found.contiguous().view(*shape, *self.event_shape).to(self.scores.device)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        given, event, size = self._potentials(), self.event_shape, self.scores.shape[0]
+        outer = instance(value, Tensor, "value", "tensor").shape[: -len(event)]
+        if value.shape[len(outer) :] != event or (size != 1 and (1, *outer)[-1] not in (1, size)):
+            wanted = ", ".join(map(str, (size, *event)))
+            raise InputError(f"value must have shape [..., {wanted}], but has {list(value.shape)}")
+        shape = torch.broadcast_shapes(outer, self.batch_shape)
+        values = moved(value.detach(), given.scores.device).expand(*shape, *event)
+        values = values.reshape(self._each(shape), size, *event).movedim(0, 2)
+        found, is_wrong = in_groups(self._log_probs, given, None, values).unbind(2)
+        found = found + _check_values(is_wrong.detach()) if self.validate else found
+        return result_for(self.scores, found.T.reshape(shape))
+
+    def _log_probs(self, given: Potentials, values: Tensor) -> Tensor:
+        """Return [B, N, 2]: that of each of the [B, T, N, ...] `values`, and 1 if it is none."""
+        own, is_value = _score(self._columns(values), given)
+        total = self._total(given)[:, None]
+        is_possible = is_value & (own != -math.inf) | total.isnan()
+        is_wrong = ~is_value & total.isfinite()  # Without a path, a sample is no value either.
+        return torch.stack([(own - total).where(is_possible, -math.inf), is_wrong.double()], 2)
+
+    def expand(self, batch_shape: Sequence[int], _instance: object = None) -> Any:
+        new, shape = copy.copy(self), torch.empty(self.batch_shape).expand(batch_shape).shape
+        Distribution.__init__(new, shape, self.event_shape, validate_args=False)
+        return new
+
+    __call__ = sample  # This and the next are how Pyro uses a site.
+
+    def score_parts(self, value: Tensor) -> Any:
+        return import_module("pyro.distributions").Distribution.score_parts(self, value)
+
+
+def _score(columns: Tensor, given: Potentials) -> tuple[Tensor, Tensor]:
+    """Return [B, N] twice: the float64 scores of [B, T, N] `_columns`, and which are values."""
+    scores, transitions, start, final, lengths = given
+    states, step = scores.shape[-1], torch.arange(scores.shape[1], device=scores.device)[:, None]
+    is_real, state = step < lengths[:, None, None], columns % states
+    begins = is_real & (columns >= 0)
+    # Before each step, and after all: where the latest segment ends, and its state.
+    latest = pad((columns + (step + 1) * states) * begins, (0, 0, 1, 0)).cummax(1).values
+    end, before = latest // states, latest % states
+    is_sound = (begins == (end[:, :-1] == step)) & (columns >= -1) | ~is_real
+
+    def taken(table: Tensor, places: Tensor, counts: Tensor) -> Tensor:
+        row = math.prod(table.shape[1:]) * torch.arange(len(table), device=table.device)
+        flat = table.flatten()  # If steps share entries, their gradients are added up in float64.
+        flat = flat if table is scores or table.dim() == 4 else flat.double()
+        found = rows_at(flat, (places * counts + row[:, None, None]).flatten()).view(places.shape)
+        return found.double().where(counts, 0.0).sum(1)
+
+    moves = (before[:, :-1] + (step - 1) * states * (transitions.dim() == 4)) * states + state
+    total = taken(scores, columns + step * math.prod(scores.shape[2:]), begins)
+    total = total + taken(start, state[:, :1], begins[:, :1])
+    total = total + taken(transitions, moves[:, 1:], begins[:, 1:])
+    total = total + taken(final, before[:, -1:], end[:, -1:] > 0)
+    return total, is_sound.all(1) & (end[:, -1] == lengths[:, None])
+
+
+@check_operator
+def _check_values(is_wrong: Tensor) -> Tensor:
+    for at, _ in on_host(is_wrong)[0].nonzero()[:1].tolist():
+        what = "one of the states, or one segment, at each step of its length"
+        raise InputError(f"the value of sequence {at} must have {what}. Are `lengths` missing?")
+    return is_wrong
