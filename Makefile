@@ -44,13 +44,11 @@ test-full:
 reference: $(VENV)/test.done
 	$(RUN) -m tests.project.reference
 
-# The recipe has a transcribe.py too, and mypy takes one module of a name at a time.
 lint: $(VENV)/test.done
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy --strict lattice
-	$(RUN) -m mypy --strict --exclude examples/transcribe.py examples benchmarks
-	$(RUN) -m mypy --strict examples/transcribe.py
+	$(RUN) -m mypy --strict examples benchmarks
 
 bench:
 	$(MAKE) $(BENCH_VENV)/recipe.done VENV=$(BENCH_VENV) TORCH="torch torchaudio"

@@ -1,7 +1,7 @@
-"""How well `examples/align.py` copes with flawed transcripts, from the audio on.
+"""How well `lattice align` copes with flawed transcripts, from the audio on.
 
 Run it as `python -m benchmarks.flawed_audio`, with LATTICE_TEST_DATA set. It joins LibriSpeech
-clips, runs the example as a user would, and fails if a target of `benchmarks.segments` is missed.
+clips, runs the command as a user would, and fails if a target of `benchmarks.segments` is missed.
 """
 
 import argparse
@@ -20,7 +20,7 @@ import soundfile
 from benchmarks.measure import header, row
 from benchmarks.segments import NEAR, Errors, is_good, read_corpus
 
-EXAMPLE = Path(__file__).parents[1] / "examples/align.py"
+COMMAND = sys.executable, "-m", "lattice", "align"
 RATE, FRAME = 16_000, 0.02
 
 
@@ -76,7 +76,7 @@ def count_errors(lines: Sequence[Line], found: dict[str, Any]) -> Errors:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    options, for_example = parser.parse_known_args()
+    options, for_command = parser.parse_known_args()
     if not os.environ.get("LATTICE_TEST_DATA"):
         sys.exit("LATTICE_TEST_DATA is not set")
     data, rng = Path(os.environ["LATTICE_TEST_DATA"]), np.random.default_rng(options.seed)
@@ -87,8 +87,8 @@ def main() -> None:
         faultless = join(data, rng, audio)
         for name, lines in ("Faultless", faultless), ("Flawed", spoil(faultless, others, rng)):
             text.write_text("".join(f"{line.text}\n" for line in lines))
-            command = [sys.executable, *map(str, (EXAMPLE, audio, text)), "--format=json"]
-            found = json.loads(subprocess.check_output([*command, *for_example]))
+            command = [*COMMAND, str(audio), str(text), "--format=json"]
+            found = json.loads(subprocess.check_output([*command, *for_command]))
             results.append(errors := count_errors(lines, found))
             cells = (
                 f"{errors.skipped} of {errors.spoken}",

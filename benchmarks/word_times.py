@@ -1,4 +1,4 @@
-"""How many words `examples/align.py` puts inside the right recording.
+"""How many words `lattice align` puts inside the right recording.
 
 Run it as `python -m benchmarks.word_times FSDD`, with the folder of the Free Spoken Digit Dataset.
 It joins recordings with silences, runs the example as a user would, and fails under 95%.
@@ -19,7 +19,7 @@ import soundfile
 
 from benchmarks.measure import header, row
 
-EXAMPLE = Path(__file__).parents[1] / "examples/align.py"
+COMMAND = sys.executable, "-m", "lattice", "align"
 NAMES = "Zero", "One", "Two", "Three", "Four", "Five", "Six", "Seven", "Eight", "Nine"
 RATE, TARGET = 8000, 0.95
 
@@ -67,7 +67,7 @@ def main() -> None:
     parser.add_argument("fsdd", type=Path)
     parser.add_argument("--words", type=int, default=200, help="in each case")
     parser.add_argument("--seed", type=int, default=0)
-    options, for_example = parser.parse_known_args()
+    options, for_command = parser.parse_known_args()
     recordings = sorted(options.fsdd.glob("[0-9]_*.wav"))
     if len(recordings) < options.words:
         sys.exit(f"{options.fsdd} has {len(recordings)} recordings, but needs {options.words}")
@@ -80,8 +80,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             spans = join(paths, case, rng, folder)
-            files = EXAMPLE, folder / "digits.wav", folder / "digits.txt"
-            command = [sys.executable, *map(str, files), "--format=json", *for_example]
+            files = folder / "digits.wav", folder / "digits.txt"
+            command = [*COMMAND, *map(str, files), "--format=json", *for_command]
             found = json.loads(subprocess.check_output(command))
         pairs = zip(found["words"], spans, strict=True)
         inside = sum(

@@ -1,23 +1,23 @@
 """A picture of the waveform with its words, and where the two differ."""
 
+import io
 import itertools
 import math
-from pathlib import Path
 
 import numpy as np
 from matplotlib import cm, colors
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from aligner.sound import Recording
-from aligner.words import Timing
+from lattice.commands.speech.sound import Recording
+from lattice.commands.speech.timing import Timing
 
 PICTURE_TYPES = ("png", "svg", "pdf")
 _ROW_SECONDS, _MOST_ROWS, _COLUMNS = 6.0, 10, 1000
 
 
-def draw_words(recording: Recording, timing: Timing, path: Path, begin: float = 0) -> None:
-    """Draw up to a minute from `begin` on, in rows. A word's colour is its score."""
+def draw_words(recording: Recording, timing: Timing, kind: str, begin: float = 0) -> bytes:
+    """Return a file that shows up to a minute from `begin` on. A word's colour is its score."""
     width = min(_ROW_SECONDS, recording.seconds - begin)
     rows = min(math.ceil((recording.seconds - begin) / width), _MOST_ROWS)
     figure = Figure(
@@ -25,15 +25,16 @@ def draw_words(recording: Recording, timing: Timing, path: Path, begin: float = 
     )
     shades = cm.ScalarMappable(colors.Normalize(0, 1), "coolwarm_r")
     all_axes = figure.subplots(rows, squeeze=False)[:, 0]
+    read = recording.reader(recording.rate)
     for row, axes in enumerate(all_axes):
         left = begin + row * width
-        samples = recording.samples[int(left * recording.rate) :][: int(width * recording.rate)]
+        samples = read(int(left * recording.rate), math.ceil((left + width) * recording.rate))
         edges = np.arange(0, len(samples), max(int(width * recording.rate) // _COLUMNS, 1))
         peaks = np.maximum.reduceat(np.abs(samples), edges)
         peaks /= peaks.max(initial=1e-9)
         axes.fill_between(left + edges / recording.rate, -peaks, peaks, color="0.25", linewidth=0)
         shown = [word for word in timing.words if word.end > left and word.start < left + width]
-        for at, (word, start, end, score) in enumerate(shown):
+        for at, (word, start, end, score, _) in enumerate(shown):
             axes.axvspan(
                 start, end, color=shades.cmap(float(score)), alpha=0.6, zorder=0, linewidth=0
             )
@@ -45,7 +46,8 @@ def draw_words(recording: Recording, timing: Timing, path: Path, begin: float = 
         axes.ticklabel_format(axis="x", useOffset=False)
     all_axes[-1].set_xlabel("seconds")
     figure.colorbar(shades, ax=all_axes, label="score", alpha=0.6, aspect=12 * rows, pad=0.01)
-    figure.savefig(path)
+    figure.savefig(file := io.BytesIO(), format=kind)
+    return file.getvalue()
 
 
 def _draw_flaws(axes: Axes, timing: Timing, left: float, right: float) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from anyascii import anyascii
 
-from aligner.numerals import language_code, write_out
+from lattice.commands.speech.numerals import language_code, write_out
 
 __all__ = ["lost_letters", "say", "spell", "without_punctuation"]
 

@@ -1,10 +1,9 @@
-"""How the alignment example reads and spells ordinary text."""
+"""How `lattice align` reads and spells ordinary text."""
 
 import doctest
 import io
 import string
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -12,11 +11,10 @@ from lattice import InputError
 
 pytest.importorskip("anyascii")
 pytest.importorskip("num2words")
-sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 
-from aligner import numerals, spelling
-from aligner.spelling import say, spell
-from aligner.transcript import read_transcript, split_segments, split_words
+from lattice.commands.speech import numerals, spelling
+from lattice.commands.speech.spelling import say, spell
+from lattice.commands.speech.transcript import read_transcript, split_segments, split_words
 
 ENGLISH = string.ascii_uppercase + "'"
 TEXT = "“Café,” she\nsaid.\n"

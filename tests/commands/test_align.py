@@ -1,9 +1,8 @@
-"""The alignment example, with models that hear a tone for each letter."""
+"""`lattice align`, with models that hear a tone for each letter."""
 
 import json
 import re
 import runpy
-import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -11,19 +10,18 @@ import numpy as np
 import pytest
 import torch
 
-for needed in "anyascii", "matplotlib", "num2words", "tqdm":
+from lattice.__main__ import main
+
+for needed in "anyascii", "av", "matplotlib", "num2words", "praatio", "pysubs2", "tqdm", "webvtt":
     pytest.importorskip(needed)
 soundfile = pytest.importorskip("soundfile")
 transformers = pytest.importorskip("transformers")
-EXAMPLES = Path(__file__).parents[2] / "examples"
-sys.path.insert(0, str(EXAMPLES))
 
-from aligner.model import Model  # noqa: E402
-
+from lattice.commands.speech.model import Model  # noqa: E402
+from lattice.commands.speech.sound import Recording  # noqa: E402
 from tests.support.tone_model import RATE, letter_tokenizer, save_model, speak  # noqa: E402
 
-main = runpy.run_path(str(EXAMPLES / "align.py"))["main"]
-
+EXAMPLE = Path(__file__).parents[2] / "examples/align.py"
 VOCABULARIES = {
     "upper": ["<pad>", "<s>", "</s>", "<unk>", "|", *"ETONW'"],
     "lower, blank last": [*"eton'w|", "<unk>", "[PAD]"],
@@ -61,8 +59,13 @@ def record(spoken=SPOKEN, text=TEXT, kind="upper", name="a.wav", rate=RATE, gain
 
 
 def aligned(model, *options, name="a.wav"):
-    main([name, "a.txt", "--model", model, "-o", "out.json", *options])
+    assert main(["align", name, "a.txt", "--model", model, "-o", "out.json", *options]) == 0
     return json.loads(Path("out.json").read_bytes())["words"]
+
+
+def refusal(capsys, model, *options, name="a.wav"):
+    assert main(["align", name, "a.txt", "--model", model, "-o", "out.json", *options]) == 1
+    return capsys.readouterr().err
 
 
 def require_times(words, times):
@@ -105,7 +108,8 @@ def test_windows_give_the_frames_of_one_pass(models, size):
     model, samples = Model(models["upper"]), torch.randn(size).numpy()
     whole = transformers.AutoModelForCTC.from_pretrained(models["upper"])
     expected = whole(torch.tensor(samples)[None]).logits[0, :, 4:].detach()
-    found = model.scores(samples, list(range(4, 11)), window=1)[:, 2:]
+    soundfile.write("a.wav", samples, RATE, subtype="FLOAT")
+    found = torch.cat([*model.listen(Recording(Path("a.wav")), window=1)])[:, 4:]
     torch.testing.assert_close(found.log_softmax(1), expected.log_softmax(1), atol=1e-3, rtol=1e-3)
 
 
@@ -116,7 +120,7 @@ def test_the_model_names_its_columns(models):
         8,
         "|",
     )
-    log_probs = model.log_probs(speak([[2, 3, 0]], blank=8, gap=[])[0])
+    log_probs = model.hear(speak([[2, 3, 0]], blank=8, gap=[])[0])
     assert {model.tokens[at] for at in log_probs.argmax(1)} >= {*"one", "[PAD]"}
     torch.testing.assert_close(log_probs.exp().sum(1), torch.ones(len(log_probs)))
 
@@ -219,13 +223,12 @@ def test_ctm_has_only_what_nists_tools_allow(models):
     assert [line[4] for line in lines] == expected
 
 
-def test_a_copy_without_its_folder_says_so(monkeypatch):
-    monkeypatch.setattr(sys, "path", [each for each in sys.path if each != str(EXAMPLES)])
-    for name in [each for each in sys.modules if each.split(".")[0] == "aligner"]:
-        monkeypatch.delitem(sys.modules, name)
-    Path("align.py").write_bytes((EXAMPLES / "align.py").read_bytes())
-    with pytest.raises(SystemExit, match="needs its folder `aligner`"):
-        runpy.run_path("align.py")
+def test_the_short_example(models, capsys):
+    times = record(["not", "two"])
+    runpy.run_path(str(EXAMPLE))["main"]("a.wav", "not two", models["upper"])
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert [line[2] for line in lines] == ["NOT", "TWO"]
+    require_times([{"start": float(a), "end": float(b)} for a, b, _ in lines], times)
 
 
 def test_a_model_of_word_pieces(tmp_path):
@@ -256,8 +259,8 @@ def test_all_formats_hold_the_same_words(models, capsys):
     ]
 
     grid = Path("out.TextGrid").read_text("utf-8")
-    intervals = re.findall(r'xmin = (\S+)\s+xmax = (\S+)\s+text = "((?:[^"]|"")*)"\n', grid)
-    assert f"intervals: size = {len(intervals)}\n" in grid
+    intervals = re.findall(r'xmin = (\S+)\s+xmax = (\S+)\s+text = "((?:[^"]|"")*)" *\n', grid)
+    assert f"intervals: size = {len(intervals)} \n" in grid
     starts, ends = ([float(interval[at]) for interval in intervals] for at in (0, 1))
     assert [*starts, soundfile.info(name).duration] == [0, *ends]
     assert [word[:3] for word in words] == [
@@ -270,9 +273,17 @@ def test_all_formats_hold_the_same_words(models, capsys):
     assert drawn & set(WORDS) == set(WORDS[3:])
 
     assert capsys.readouterr().out == ""
-    main([name, "a.txt", "--model", models["upper"], "--verbatim"])
+    main(["align", name, "a.txt", "--model", models["upper"], "--verbatim"])
     printed = capsys.readouterr()
-    assert printed.out == Path("out.ctm").read_text("utf-8") and "100%" in printed.err
+    assert printed.out == Path("out.ctm").read_text("utf-8") and "%" not in printed.err
+
+
+def test_subtitles_and_text_keep_the_transcripts_signs_and_lines(models):
+    record(["not", "two", "one", "ten", "won"], "* Not—two < <one> -->\nTen won\n")
+    aligned(models["upper"], "-o", "out.txt", "-o", "out.vtt")
+    assert Path("out.txt").read_text("utf-8") == "* Not—two < <one> -->\nTen won\n"
+    cues = re.findall(r"\d --> .*\n(.*)", Path("out.vtt").read_text("utf-8"))
+    assert cues == ["* Not—two &lt; &lt;one&gt; --&gt;", "Ten won"]
 
 
 def test_a_very_short_recording(models):
@@ -288,7 +299,7 @@ def test_a_very_short_recording(models):
         ("one " * 100, [], r"too long for the audio: .* 8\.00 s, but the audio has 0\.92 s"),
         ("— ...\n", [], "the transcript has no words"),
         ("ЩУ", [], r"can spell no word of the transcript \(ЩУ\).*--model"),
-        ("one", ["-o", "out.srt"], r"out\.srt: the name must end in \.ctm"),
+        ("one", ["-o", "out.doc"], r"out\.doc: the name must end in .*\.ctm"),
         ("one", ["-o", "absent/out.ctm"], "a folder that exists"),
         ("one", ["-o", "a.txt", "--format=ctm"], r"a\.txt: this is an input"),
         ("one", ["--picture-from=9"], "--picture-from is 9"),
@@ -301,14 +312,13 @@ def test_a_very_short_recording(models):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_mistakes_are_named(models, text, options, message):
+def test_mistakes_are_named(models, text, options, message, capsys):
     record(["one"], text)
-    with pytest.raises(SystemExit, match=f"^error: .*{message}"):
-        aligned(models["upper"], *options)
+    assert re.search(f"^error: .*{message}", refusal(capsys, models["upper"], *options), re.M)
     assert sorted(path.name for path in Path().iterdir()) == ["a.txt", "a.wav"]
 
 
-def test_bad_audio_is_named(models):
+def test_bad_audio_is_named(models, capsys):
     record()
     soundfile.write("empty.wav", [], RATE)
     soundfile.write("nan.wav", [0.1, np.nan], RATE, subtype="FLOAT")
@@ -319,13 +329,11 @@ def test_bad_audio_is_named(models):
         "nan.wav": "NaN",
     }
     for name, message in faults.items():
-        with pytest.raises(SystemExit, match=f"error: {name}: .*{message}"):
-            aligned(models["upper"], name=name)
+        assert re.match(f"error: {name}: .*{message}", refusal(capsys, models["upper"], name=name))
 
 
-def test_a_model_without_a_ctc_head_is_refused(models):
+def test_a_model_without_a_ctc_head_is_refused(models, capsys):
     record()
     transformers.AutoProcessor.from_pretrained(models["upper"]).save_pretrained("bare")
     transformers.AutoModel.from_pretrained(models["upper"]).save_pretrained("bare")
-    with pytest.raises(SystemExit, match="has no CTC head"):
-        aligned("bare")
+    assert "has no CTC head" in refusal(capsys, "bare")

@@ -7,11 +7,11 @@ import unicodedata
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lattice import InputError
-from lattice.graphs import read_text
+from lattice.errors import InputError
+from lattice.graphs.io.textfiles import read_text
 
-_COLOUR_CODE = r"\x1b\[[0-9;]*m"
-_GAP = re.compile(rf"(?:{_COLOUR_CODE}|[\s\x00-\x1f\x7f-\x9f\u200b\ufeff])+")
+COLOUR_CODE = r"\x1b\[[0-9;]*m"
+_GAP = re.compile(rf"(?:{COLOUR_CODE}|[\s\x00-\x1f\x7f-\x9f\u200b\ufeff])+")
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 """Chinese and Japanese put no spaces between words, so each character gets its own time."""
 
@@ -28,7 +28,8 @@ class Written(NamedTuple):
 
     text: str
     line: int  # counting from 1
-    is_unspaced: bool  # whether it follows the word before it directly, as in Chinese
+    is_joined: bool  # whether no space parts it from the word before it, as after a dash
+    is_unspaced: bool  # whether that is so because its script has no spaces, as Chinese
 
 
 def read_transcript(path: str, encoding: str | None = None) -> str:
@@ -53,35 +54,52 @@ def split_segments(text: str, by_lines: bool = False) -> list[list[Written]]:
     words = []
     for number, line in enumerate(text.splitlines(), start=1):
         for piece in map(split_words, _GAP.split(line)):
-            is_unspaced = bool(re.search(f"[{_UNSPACED}]", "".join(piece)))
+            unspaced = is_unspaced("".join(piece))
             words += [
-                Written(each, number, is_unspaced and at > 0) for at, each in enumerate(piece)
+                Written(each, number, at > 0, unspaced and at > 0) for at, each in enumerate(piece)
             ]
     if by_lines:
         return _cut(words, lambda a, b: a.line != b.line)
     has_capitals = text != text.lower()
 
-    def ends_sentence(word: Written, following: Written) -> bool:
-        letter = _first_letter(following)
-        is_numbered = letter.isdigit() and word.text.istitle() and len(word.text) <= 5  # Jan. 3
-        is_small = has_capitals and letter.islower()
-        goes_on = (is_small or is_numbered) and following.line == word.line
-        is_end = _SENTENCE_END.search(word.text[-20:]) and not _ABBREVIATION.fullmatch(word.text)
-        return following.line > word.line + 1 or bool(is_end and not goes_on)
+    def is_cut(word: Written, following: Written) -> bool:
+        beside = following.text if following.line == word.line else ""
+        is_end = ends_sentence(word.text, beside if has_capitals else beside.upper())
+        return is_end or following.line > word.line + 1
 
-    return [part for sentence in _cut(words, ends_sentence) for part in _unless_wrapped(sentence)]
+    return [part for sentence in _cut(words, is_cut) for part in _unless_wrapped(sentence)]
+
+
+def is_unspaced(text: str) -> bool:
+    """Whether it has a character of a script without spaces."""
+    return bool(re.search(f"[{_UNSPACED}]", text))
+
+
+def width_of(text: str) -> int:
+    """A Chinese character takes the room of two letters."""
+    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
+
+
+def ends_sentence(word: str, following: str) -> bool:
+    """A full stop or the like does, unless it ends an abbreviation or a small letter follows."""
+    letter = _first_letter(following)
+    is_numbered = letter.isdigit() and word.istitle() and len(word) <= 5  # Jan. 3
+    is_end = _SENTENCE_END.search(word[-20:]) and not _ABBREVIATION.fullmatch(word)
+    return bool(is_end) and not (letter.islower() or is_numbered)
 
 
 def _unless_wrapped(words: list[Written]) -> list[list[Written]]:
     """Cut at the ends of lines, but not where a proper sentence runs on in small letters."""
-    is_proper = _first_letter(words[0]).isupper() and _SENTENCE_END.search(words[-1].text[-20:])
+    is_proper = _first_letter(words[0].text).isupper() and _SENTENCE_END.search(
+        words[-1].text[-20:]
+    )
     return _cut(
-        words, lambda a, b: a.line != b.line and not (is_proper and _first_letter(b).islower())
+        words, lambda a, b: a.line != b.line and not (is_proper and _first_letter(b.text).islower())
     )
 
 
-def _first_letter(word: Written) -> str:
-    return next(filter(str.isalnum, word.text), "")
+def _first_letter(word: str) -> str:
+    return next(filter(str.isalnum, word), "")
 
 
 def _cut(words: list[Written], is_cut: Callable[[Written, Written], bool]) -> list[list[Written]]:

@@ -1,4 +1,4 @@
-"""Finding the time of each word: the one place where lattice is used."""
+"""Finding the time of each word."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,14 +8,21 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from aligner.labels import Labelled
-from aligner.mending import Spans, mend
-from aligner.model import ANYTHING, BLANK, COST_OF_ANYTHING, Model
-from aligner.sound import Recording
-from lattice import InputError
 from lattice.align import TokenSpan, align_segments, forced_align, merge_tokens
+from lattice.commands.aligner.labels import Labelled
+from lattice.commands.aligner.mending import Spans, mend
+from lattice.commands.speech.model import Model
+from lattice.commands.speech.sound import Recording
+from lattice.commands.speech.timing import Skipped, Stretch, Timing, Word
+from lattice.errors import InputError
 
 Segment = Sequence[Labelled]
+
+BLANK, ANYTHING = 0, 1
+"""The first columns of the scores. `ANYTHING` matches whatever is heard, or silence."""
+
+COST_OF_ANYTHING = 0.25
+"""For each frame. It keeps that column from spreading over the pauses and words beside it."""
 
 _GAP_PENALTY = 2.5
 _UNSPELLED_SPEECH, _UNSPELLED_PAUSE = _GAP_PENALTY - 0.25, 0.1
@@ -24,36 +31,6 @@ not spoken would be kept for the speech that this word can swallow."""
 
 _LONGEST_PAUSE, _FEWEST_TOKENS = 2.0, 3
 """A stretch of speech without text ends at a pause of so many seconds, and needs so many tokens."""
-
-
-class Word(NamedTuple):
-    """Times are in seconds. The score is the mean probability of the word's letters."""
-
-    word: str
-    start: float
-    end: float
-    score: float
-
-
-class Skipped(NamedTuple):
-    """A segment or a part of one that is not spoken, with the line on which it begins."""
-
-    text: str
-    line: int
-    time: float  # at which the last word before it ends
-
-
-class Stretch(NamedTuple):
-    """Speech that has no text."""
-
-    start: float
-    end: float
-
-
-class Timing(NamedTuple):
-    words: list[Word]
-    skipped: list[Skipped]
-    untranscribed: list[Stretch]
 
 
 class _Targets(NamedTuple):
@@ -79,17 +56,20 @@ class _Aligner:
     def targets(self, segment: Segment, unspelled: int) -> _Targets:
         """A word that the model cannot spell reads the column `unspelled`."""
         columns, places = list[int](), []
-        for written, labels in segment:
+        for written, labels, _ in segment:
             columns += self.gap if columns and not written.is_unspaced else []
             places.append(slice(len(columns), len(columns) + max(len(labels), 1)))
             columns += [self._column[label] for label in labels] or [unspelled]
         return _Targets(columns, places)
 
     def scores(self, least: Sequence[int], window: float) -> torch.Tensor:
-        """Return `Model.scores`, if the audio has room for the columns `least`."""
-        recording = self._recording
+        """Return [T, num_columns] log-probabilities, if the audio has room for columns `least`."""
+        recording, blank, parts = self._recording, self._model.blank, []
         self._require_room(least, recording.seconds / self.frame + 1)  # Before the long wait.
-        scores = self._model.scores(recording.at_rate(self._model.rate), self._labels, window)
+        for heard in self._model.listen(recording, window):
+            anything = heard.amax(1, keepdim=True) - COST_OF_ANYTHING
+            parts.append(torch.cat([heard[:, [blank]], anything, heard[:, self._labels]], 1))
+        scores = torch.cat(parts)
         self._require_room(least, len(scores))
         return scores
 
@@ -106,7 +86,7 @@ class _Aligner:
     def word(self, word: Labelled, letters: list[TokenSpan]) -> Word:
         start, end = self.seconds(letters[0].start), self.seconds(letters[-1].end)
         score = sum(letter.score for letter in letters) / len(letters) if word.labels else 0.0
-        return Word(word.written.text, start, end, round(score, 3))
+        return Word(word.written.text, start, end, round(score, 3), word.shown)
 
     def stretches(self, heard: torch.Tensor) -> list[Stretch]:
         """Return where the [T] columns `heard` have speech. Words must be blanked out with -1."""
@@ -164,7 +144,7 @@ def align_words(
         for is_skipped, run in itertools.groupby(pairs, lambda pair: pair[1] is None):
             if is_skipped:
                 written = [word.written for word, _ in run]
-                text = "".join(" " * (not each.is_unspaced) + each.text for each in written)
+                text = "".join(" " * (not each.is_joined) + each.text for each in written)
                 time = words[-1].end if words else 0.0
                 skipped.append(Skipped(text.lstrip(), written[0].line, time))
                 continue
@@ -187,4 +167,4 @@ def align_strictly(
     tokens, log_probs = forced_align(scores[None], torch.tensor([columns]), blank=BLANK)
     spans = merge_tokens(tokens[0], log_probs[0].exp(), blank=BLANK)
     places = zip(whole, targets.places, strict=True)
-    return Timing([aligner.word(word, spans[place]) for word, place in places], [], [])
+    return Timing([aligner.word(word, spans[place]) for word, place in places])

@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from aligner.model import Model
-from aligner.spelling import lost_letters, say, spell
-from aligner.transcript import Written
-from lattice import InputError
+from lattice.commands.speech.model import Model
+from lattice.commands.speech.spelling import lost_letters, say, spell
+from lattice.commands.speech.transcript import Written
+from lattice.errors import InputError
 
 
 class Labelled(NamedTuple):
@@ -16,6 +16,7 @@ class Labelled(NamedTuple):
 
     written: Written
     labels: list[int]
+    shown: str  # as in `Word`
 
 
 class Speller:
@@ -59,13 +60,19 @@ def label_segments(
     """Return the words that are spoken, without the segments that have none."""
     speller, labelled = Speller(model), []
     for segment in segments:
-        said = [(word, say(word.text, language)) for word in segment]
-        spoken = [(word, text) for word, text in said if any(map(str.isalnum, text))]
-        labelled += [[Labelled(word, speller.labels(text)) for word, text in spoken]] * bool(spoken)
+        spoken, waiting = list[Labelled](), ""
+        for at, word in enumerate(segment):
+            waiting += ("\n" if at == 0 else "" if word.is_joined else " ") + word.text
+            if any(map(str.isalnum, said := say(word.text, language))):
+                spoken.append(Labelled(word, speller.labels(said), waiting))
+            elif spoken:
+                spoken[-1] = spoken[-1]._replace(shown=spoken[-1].shown + waiting)
+            waiting *= not spoken
+        labelled += [spoken] * bool(spoken)
     words = [word for segment in labelled for word in segment]
     if not words:
         raise InputError("the transcript has no words")
-    unspelled = [word.text for word, labels in words if not labels]
+    unspelled = [word.written.text for word in words if not word.labels]
     if len(unspelled) == len(words):
         raise InputError(
             f"the model can spell no word of the transcript ({_some(unspelled)}): "

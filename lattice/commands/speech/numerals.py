@@ -7,7 +7,7 @@ from functools import cache, partial
 
 from num2words import num2words
 
-from lattice import InputError
+from lattice.errors import InputError
 
 _SIGNS = {"&": "and", "%": "percent", "+": "plus", "=": "equals", "@": "at", "°": "degrees"}
 _MONEY = {

@@ -1,0 +1,1 @@
+"""What `lattice align` and `lattice transcribe` share: audio, models, text and formats."""
