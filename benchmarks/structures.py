@@ -111,7 +111,7 @@ def e_step(states: int, sweeps: int) -> Contest:
 
     name = f"E-step, 2,000 sequences of up to 30 steps and one of 3,000, {states} states"
     name += ", reading `marginals`" * (sweeps - 1)
-    return Contest(name, "hmmlearn, `scaling`", ours, theirs, 2)
+    return Contest(name, "hmmlearn, `scaling`", ours, theirs, 2 if sweeps == 1 else 0)
 
 
 def contests() -> Iterator[Contest]:

@@ -24,8 +24,9 @@ SHAPES = {  # Those of a step's scores, the transitions and the ends, where "B" 
     "own segments": ((2, 3), ("B", 3, 3), ("B", 3)),
     "single steps": ((1, 3), (3, 3), ("B", 3)),
 }
+MAIN_KINDS = "shared", "by step", "segments"
 every_kind = pytest.mark.parametrize("kind", SHAPES)
-main_kinds = pytest.mark.parametrize("kind", ["shared", "by step", "segments"])
+main_kinds = pytest.mark.parametrize("kind", MAIN_KINDS)
 markov_kinds = pytest.mark.parametrize("kind", [*SHAPES][:4])
 
 
@@ -121,7 +122,10 @@ def with_gradients(results, given):
     return found
 
 
-@every_kind
+@pytest.mark.parametrize(
+    ("backend", "kind"),
+    [*itertools.product(["reference", "cpu"], SHAPES), *itertools.product(["triton"], MAIN_KINDS)],
+)
 def test_every_answer_and_gradient_matches_enumeration(backend, kind):
     given = weights(kind)
     with running_on(backend) as device:

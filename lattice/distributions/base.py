@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from lattice._checks import Integers, flag, floating, instance
 from lattice._tensors import moved, rows_at
 from lattice.distributions.groups import Potentials, in_groups
-from lattice.engine.call import result_for, to_working_device
+from lattice.engine.call import result_for, result_type, to_working_device
 from lattice.engine.validation import check_operator, on_host, read_lengths
 from lattice.errors import InputError
 from lattice.queries import best_path, entropy, posteriors, sample_paths, total_score
@@ -65,9 +65,9 @@ class PathDistribution(Distribution):
         return self._query(total_score, given, dtype=torch.float64)
 
     def _ask(self, ask: Callable[[Potentials], Any], padding: int | None = None) -> Tensor:
-        found = in_groups(ask, self._potentials(), padding)
-        found = result_for(self.scores, found, None if found.is_floating_point() else found.dtype)
-        return found.expand(*self.batch_shape, *found.shape[1:])
+        dtype = torch.int64 if padding == -1 else result_type(self.scores)
+        found = in_groups(lambda given: ask(given).to(dtype), self._potentials(), padding)
+        return found.to(self.scores.device).expand(*self.batch_shape, *found.shape[1:])
 
     @property
     def log_partition(self) -> Tensor:

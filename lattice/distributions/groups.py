@@ -54,9 +54,8 @@ def in_groups(ask: Callable[..., Tensor], whole: Potentials, padding: Any, *more
 
 def _pasted(parts: Sequence[Tensor], groups: list[Tensor], shape: Any, padding: int) -> Tensor:
     """Undo `_Cut`. Zeros are fresh pages, which cost nothing until something is put there."""
-    count = math.prod(shape)
-    memory = mmap.mmap(-1, parts[0].itemsize * count + 8, access=mmap.ACCESS_COPY)
-    whole = torch.frombuffer(memory, dtype=parts[0].dtype)[:count].view(shape).detach()
+    memory = mmap.mmap(-1, parts[0].itemsize * math.prod(shape) + 8, access=mmap.ACCESS_COPY)
+    whole = torch.frombuffer(memory, dtype=parts[0].dtype)[: math.prod(shape)].view(shape).detach()
     whole = whole.fill_(padding) if padding else whole
     for part, rows in zip(parts, groups, strict=True):
         whole[:, : part.shape[1]].index_copy_(0, rows, part)

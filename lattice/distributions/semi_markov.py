@@ -89,9 +89,8 @@ class SemiMarkovChain(PathDistribution):
         return torch.unflatten(shares, 2, (-1, self.scores.shape[3]))[:, :, :-1].contiguous()
 
     def _value(self, labels: Tensor) -> Tensor:
-        columns = torch.arange(math.prod(self.scores.shape[2:]), device=labels.device)
-        mask = labels[..., None, None] == columns.view(self.scores.shape[2:])
-        return mask.to(result_type(self.scores))
+        columns = torch.arange(math.prod(shape := self.scores.shape[2:]), device=labels.device)
+        return (labels[..., None, None] == columns.view(shape)).to(result_type(self.scores))
 
     def _columns(self, value: Tensor) -> Tensor:
         flat = value.flatten(3).float()

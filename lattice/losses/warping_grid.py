@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from lattice._checks import flag, floating, whole
+from lattice._tensors import zeros_like
+from lattice._torch import is_eager
 from lattice.engine.call import to_working_device
 from lattice.engine.validation import read_lengths
 from lattice.graphs.batch import GraphBatch
@@ -40,9 +42,8 @@ class WarpingGrid:
             cells = cells.masked_fill(is_off, math.inf)
         self.cells, self.steps, self.shape = cells, heights + widths, (rows + columns, count + 1)
         places = (i * (count + 1 + down) + count + 2 + origin) + j * (count + 1 + across)
-        if down and across:  # What lies off the matrix goes where no path reads it.
-            places = places.where((j >= 0) & (j < columns), 1)
-        self.places = places.flatten()  # among a matrix's scores
+        places = places.where((j >= 0) & (j < columns), 1) if down and across else places
+        self.places = places.flatten()  # among the scores; off the matrix, where no path reads
         last = down * (heights - 1) + across * (widths - 1) + origin
         state = torch.arange(2 * count, device=device)
         self.start = (state == 2 * (origin - down - across) + 1).double().log()
@@ -59,8 +60,9 @@ class WarpingGrid:
         src, dst = torch.cat(arcs, 1)
         ends = {"start": self.start, "final": self.final[at]}
         graphs = GraphBatch.from_arcs(src, dst, dst % 2 * (dst + 1) // 2, **ends, validate=False)
-        # In float32, dividing by a small gamma would round away the gradient's accuracy.
-        values = cells.flatten(1).to(torch.float64, copy=True).mul_(-1 / gamma)
-        scores = values.new_full((len(cells), math.prod(self.shape)), -math.inf)
-        scores[:, :: self.shape[1]], scores[:, self.places] = 0, values
+        values = cells.flatten(1).double()  # In float32, a small gamma would magnify the rounding.
+        costs = zeros_like(values.new_empty(()).expand(len(cells), math.prod(self.shape)))
+        costs.fill_(math.inf)[:, :: self.shape[1]] = 0
+        put = costs.scatter_ if is_eager(values) else costs.scatter  # `vmap` has only the latter.
+        scores = put(1, self.places.expand_as(values), values).mul_(-1 / gamma)
         return query(scores.unflatten(1, self.shape), graphs, self.steps[at], validate=False)
