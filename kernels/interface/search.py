@@ -149,6 +149,7 @@ class Hotwords(NamedTuple):
     """Phrases earn their bonus when they are finished, and are spared `letter_weight`."""
 
     phrases: Phrases
+    gain: float  # about the most that an output adds to a score and its hope, within a phrase
     reads_text: bool  # If so, symbols are letters, marks and BOUNDARY. Otherwise they are words.
     alphabet: Alphabet  # for those letters
     tree: Tree  # Spellings for a closed vocabulary. Words that it lacks are numbered from W on.
@@ -169,6 +170,7 @@ class Problem(NamedTuple):
     inner_gain: float  # the same for later letters
     beam: float
     column_beam: float  # Nor is a column further below its step's best, unless hope makes that up.
+    narrowing: float  # A step's beam loses this share, times the root of how full the last was.
     max_active: int
 
 

@@ -34,8 +34,8 @@ FORMAT_VERSION = 1
 
 Result = TypeVar("Result")
 
-_COLUMN_SHARE = 5 / 8
-"""A language model chooses among tokens within this share of the beam of their step's best."""
+_COLUMN_SHARE, _NARROWING = 5 / 8, 0.4
+"""For a language model over open text: see `column_beam` and `narrowing` in `Problem`."""
 
 _WHOLE_WORDS = Spelling(
     has_letters=np.zeros(0, bool),
@@ -159,12 +159,15 @@ class Decoder:
 
     def _setup(self, hotwords: GivenHotwords) -> tuple[Problem, Vocabulary]:
         setup, beam = self._hotwords(hotwords), self._arguments["beam"]
-        # Where any text may be written, no score of the text is worth an unlikely token.
-        column_beam = beam * (_COLUMN_SHARE if setup.vocabulary.scoring.model_weight else 1)
-        if setup.vocabulary.spelling.letter_weight == -math.inf:
-            column_beam = math.inf
         most = min(self._arguments["max_active"] or LARGEST_INDEX, LARGEST_INDEX)
-        return setup.problem(self._graph, beam, column_beam, most), setup.vocabulary
+        problem = setup.problem(self._graph, beam, most)
+        # Where any text may be written, no score of the text is worth an unlikely token.
+        if problem.spelling.letter_weight > -math.inf:
+            share, narrowing = (
+                (_COLUMN_SHARE, _NARROWING) if problem.scoring.model_weight else (1, 0.0)
+            )
+            problem = problem._replace(column_beam=beam * share, narrowing=narrowing)
+        return problem, setup.vocabulary
 
     def _search(
         self,

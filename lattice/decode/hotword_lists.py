@@ -3,7 +3,9 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from typing import cast
+from typing import Any, cast
+
+import numpy as np
 
 from lattice._checks import instance, number
 from lattice.errors import InputError
@@ -13,6 +15,7 @@ GivenHotwords = Iterable[str | tuple[str, float]] | Mapping[str, float] | str | 
 BatchHotwords = GivenHotwords | Sequence[GivenHotwords]
 
 _BONUS_FOR_EACH_LETTER, _LARGEST_BONUS = 2.0, 12.0
+_PLAIN = re.compile("[!-~\xc0-\u024f]*")
 _NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _WEIGHTED = re.compile(
     rf"(?P<phrase>.*?\S)(?:\s*\t\s*:?|\s+:\s*|(?<![0-9]):\s*|(?<![0-9])[,;]\s*|(?P<space>\s+))"
@@ -84,8 +87,15 @@ def bonuses_of(given: GivenHotwords, default: float | None) -> dict[str, float]:
     if given is None or isinstance(given, str):
         given = _from_lines(given) if given and LINE_END.search(given) else [given] if given else []
     instance(given, Iterable, "hotwords", "list or a dict, such as read_hotwords returns")
+    listed: list[Any] = list(given.items() if isinstance(given, Mapping) else given)
+    if set(map(type, listed)) == {str} and _PLAIN.fullmatch("".join(listed)):  # The same, at once.
+        usual = np.fromiter(map(len, listed), float) * _BONUS_FOR_EACH_LETTER
+        own = (
+            usual.clip(max=_LARGEST_BONUS).tolist() if default is None else [default] * len(listed)
+        )
+        return dict(zip(listed, own, strict=True))
     bonuses = {}
-    for each in given.items() if isinstance(given, Mapping) else given:
+    for each in listed:
         if isinstance(each, str):
             bonuses[each] = _usual_bonus(each) if default is None else default
         elif isinstance(each, Sequence) and len(each) == 2 and isinstance(each[0], str):
@@ -100,8 +110,7 @@ def bonuses_of(given: GivenHotwords, default: float | None) -> dict[str, float]:
 
 def _usual_bonus(text: str) -> float:
     """A wide character, as of Chinese, is a syllable, and counts as three letters."""
-    letters = len(text) if text.isalpha() else len("".join(text.split()))
+    letters = len("".join(text.split()))
     if not text.isascii():
         letters += 2 * list(map(unicodedata.east_asian_width, text)).count("W")
-    bonus = _BONUS_FOR_EACH_LETTER * letters
-    return bonus if bonus < _LARGEST_BONUS else _LARGEST_BONUS
+    return min(_BONUS_FOR_EACH_LETTER * letters, _LARGEST_BONUS)

@@ -45,11 +45,9 @@ class Setup(NamedTuple):
     hotwords: Hotwords
     gains: tuple[float, float, float]  # those of `Problem`
 
-    def problem(self, graph: SearchGraph, beam: float, column_beam: float, most: int) -> Problem:
-        spelling, scoring = self.vocabulary.spelling, self.vocabulary.scoring
-        return Problem(
-            graph, spelling, scoring, self.hotwords, *self.gains, beam, column_beam, most
-        )
+    def problem(self, graph: SearchGraph, beam: float, max_active: int) -> Problem:
+        parts = graph, self.vocabulary.spelling, self.vocabulary.scoring, self.hotwords
+        return Problem(*parts, *self.gains, beam, np.inf, 0.0, max_active)
 
 
 class HotwordCompiler:
@@ -63,6 +61,7 @@ class HotwordCompiler:
         self._vocabulary, self.most_hope = vocabulary, MOST_HOPE
         self._none = Hotwords(
             phrases=Phrases(np.zeros(2, PHRASE), np.zeros(1, np.int32)),
+            gain=0.0,
             reads_text=vocabulary.is_text,
             alphabet=vocabulary.spelling.alphabet,
             tree=BARE,
@@ -87,8 +86,7 @@ class HotwordCompiler:
                 cause = "the tokens cannot spell" if vocabulary.pieces else "the graph cannot write"
                 warn(f"{cause} the hotword {refused[0]!r}; left out: {len(refused)}")
             gain, first, inner = self.plain.gains
-            hope = min(_HOPE_FOR_EACH_LETTER * vocabulary.longest_piece, self.most_hope)
-            gains = gain + 3 * self.most_hope, first + hope, inner + hope
+            gains = gain + 3 * self.most_hope, first, inner
             self._latest = bonuses, (setup := Setup(vocabulary, hotwords, gains))
         return setup
 
@@ -212,7 +210,8 @@ class HotwordCompiler:
         first = np.fromiter(itertools.accumulate(map(len, listed), initial=0), np.int64)
         hopes = np.minimum(earned := np.array(bonuses), self.most_hope)
         phrases = searcher().phrases(symbols, first, earned, hopes, boundary)
-        return self._none._replace(phrases=phrases)
+        gain = min(_HOPE_FOR_EACH_LETTER * self._vocabulary.longest_piece, self.most_hope)
+        return self._none._replace(phrases=phrases, gain=gain)
 
     def _with_tree(
         self,

@@ -31,7 +31,7 @@ class TokenScorer:
 
     def __init__(self, text: Text, hotwords: GivenHotwords = ()) -> None:
         self._text, self._setup = text, text.hotwords(hotwords)
-        self._problem = self._setup.problem(_NO_GRAPH, math.inf, math.inf, 1)
+        self._problem = self._setup.problem(_NO_GRAPH, math.inf, 1)
         vocabulary, scoring = self._setup.vocabulary, self._problem.scoring
         self.is_indifferent = self._setup is text.hotwords.plain and not (
             vocabulary.words

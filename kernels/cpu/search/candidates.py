@@ -97,7 +97,7 @@ def offer(problem: Problem, memory: Memory, rounds: int) -> bool:
     state = problem.graph.states[kept.state]
     if kept.score > progress.best and state.first < state.end and not kept.in_debt:
         progress.best = kept.score
-        progress.cutoff = max(progress.cutoff, progress.best - problem.beam)
+        progress.cutoff = max(progress.cutoff, progress.best - progress.beam)
     is_news = is_better or rounds <= _ROUNDS_FOR_RIVALS
     if state.end < state.epsilons_end and memory.turns[at] == NONE and is_news:
         memory.turns[at] = state.level * ROUNDS + rounds
@@ -114,9 +114,12 @@ def _can_go_on(problem: Problem, candidate: Any) -> bool:
 
 
 @inline
-def _is_plain(problem: Problem, memory: Memory, candidate: Any) -> bool:
+def _is_plain(memory: Memory, candidate: Any) -> bool:
     """Return whether it is within the beam without any help from hope."""
-    return not candidate.in_debt and candidate.score >= memory.progress[0].best - problem.beam
+    return (
+        not candidate.in_debt
+        and candidate.score >= memory.progress[0].best - memory.progress[0].beam
+    )
 
 
 @inline
@@ -130,7 +133,7 @@ def _last_active(problem: Problem, memory: Memory) -> tuple[float, int]:
         for at in range(progress.fresh):
             candidate = memory.fresh[at]
             memory.scratch[count] = candidate.score
-            count += _is_plain(problem, memory, candidate) and _can_go_on(problem, candidate)
+            count += _is_plain(memory, candidate) and _can_go_on(problem, candidate)
     if count <= problem.max_active:
         return -np.inf, 0
     lowest, ties = select(memory.scratch, count, problem.max_active - 1), 0
@@ -143,7 +146,7 @@ def _last_active(problem: Problem, memory: Memory) -> tuple[float, int]:
 def _last_hopeful(problem: Problem, memory: Memory, lowest: float) -> float:
     """Up to `max_active` more survive by hope. Return what their score and hope must exceed."""
     progress, count = memory.progress[0], 0
-    lowest = max(lowest, progress.best - problem.beam)
+    lowest = max(lowest, progress.best - progress.beam)
     for at in range(progress.fresh if progress.fresh > problem.max_active else 0):
         candidate = memory.fresh[at]
         memory.scratch[count] = candidate.score + candidate.hope
@@ -157,7 +160,7 @@ def trim(problem: Problem, memory: Memory) -> None:
     """Raise the cutoff to what `max_active` already demands, so that flat scores stay cheap."""
     progress = memory.progress[0]
     lowest, _ = _last_active(problem, memory)
-    if lowest > progress.best - problem.beam:
+    if lowest > progress.best - progress.beam:
         progress.cutoff = max(progress.cutoff, np.nextafter(lowest, np.inf))
     progress.trim_at = progress.fresh + problem.max_active
 
@@ -171,16 +174,18 @@ def keep_survivors(problem: Problem, memory: Memory) -> None:
     """
     progress, live, count = memory.progress[0], memory.live, 0
     lowest, ties = _last_active(problem, memory)
+    progress.plain = 0
     hopeless = _last_hopeful(problem, memory, lowest)
     for at in range(progress.fresh):
         candidate = memory.fresh[at]
         memory.table[memory.slots[at]] = NONE
-        survives = _is_plain(problem, memory, candidate)
+        survives = _is_plain(memory, candidate)
         if not _can_go_on(problem, candidate):
             survives &= problem.graph.states[candidate.state].final > -np.inf
         elif survives and candidate.score <= lowest:
             survives = candidate.score == lowest and ties > 0
             ties -= survives
+        progress.plain += survives
         if not survives and candidate.hope > 0 and candidate.score + candidate.hope > hopeless:
             survives, candidate.in_debt = True, problem.hotwords.reads_text
         if survives:

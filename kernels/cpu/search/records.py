@@ -18,7 +18,9 @@ PROGRESS = record(
     queued="i8",
     serial="i8",  # of the next event
     collect_at="i8",  # the number of events at which the trace is next cleaned
+    plain="i8",  # how many of the live candidates are not in debt
     # Only while a step is being taken.
+    beam="f8",
     best="f8",  # among the fresh candidates that can go on
     cutoff="f8",  # A lower score, with its hope, cannot survive.
     trim_at="i8",  # the number of fresh candidates at which `max_active` next raises the cutoff

@@ -19,7 +19,7 @@ from lattice.kernels.cpu.search.records import (
 )
 from lattice.kernels.cpu.search.text import most_gained, place_of, read_end, read_output
 from lattice.kernels.cpu.search.words import guess
-from lattice.kernels.interface.search import NONE, Problem
+from lattice.kernels.interface.search import LETTER, NONE, Problem
 
 _FEW_ARCS = 16
 """A state with more arcs is left by the step's likeliest columns, until those fall out of reach."""
@@ -41,18 +41,22 @@ def advance(problem: Problem, memory: Memory, frames: Array) -> int:
     for row in range(len(frames)):
         if work > _PAUSE_AFTER or progress.events >= progress.collect_at:
             return PAUSED
-        frame, top, second, total = frames[row], -np.inf, -np.inf, 0.0
-        for score in frame:
-            if score > second:
-                top, second = max(top, score), min(top, score)
-        listed = list_columns(frame, top - _NEGLIGIBLE, np.inf, memory.columns, 0)
-        for column in memory.columns[:listed]:
-            memory.odds[column] = 1.0 if frame[column] == top else math.exp(frame[column] - top)
-            total += memory.odds[column]
+        frame, top, second, total, listed = frames[row], -np.inf, -np.inf, 1.0, 1
+        best = 0
+        for column in range(len(frame)):  # No branch here, as it would be mispredicted.
+            score = frame[np.uint64(column)]
+            lesser, best = score if score < top else top, column if score > top else best
+            top, second = score if score > top else top, lesser if lesser > second else second
+        memory.columns[0], memory.odds[best] = best, 1.0
+        if second >= top - _NEGLIGIBLE:
+            listed = list_columns(frame, top - _NEGLIGIBLE, np.inf, memory.columns, 0)
+            for column in memory.columns[1:listed]:
+                memory.odds[column] = math.exp(frame[column] - top) if frame[column] < top else 1.0
+                total += memory.odds[column]
         if _repeat(problem, memory, top, second, 1 / total):
             continue
         events, serial = progress.events, progress.serial
-        status = _step(problem, memory, frame, top, 1 / total, listed)
+        status = _step(problem, memory, frame, top, second, 1 / total, listed)
         if status != DONE:
             progress.events, progress.serial = events, serial
             return status
@@ -81,8 +85,9 @@ def _repeat(problem: Problem, memory: Memory, top: float, second: float, heard: 
 
 @inline
 def _column_beam(problem: Problem, source: Any) -> float:
-    """Within a hotword, fainter columns are tried, as far as the beam."""
-    hope: float = problem.hotwords.phrases.states[source.phrase].hope
+    """Past a hotword's first letter, fainter columns are tried, as far as the beam."""
+    state = problem.hotwords.phrases.states[source.phrase]
+    hope: float = state.hope if state.depth > 1 or source.last != LETTER else 0.0
     return max(min(problem.column_beam + hope, problem.beam), problem.column_beam)
 
 
@@ -99,18 +104,28 @@ def _begin_step(problem: Problem, memory: Memory) -> None:
     progress = memory.progress[0]
     progress.fresh = progress.queued = 0
     progress.best = progress.cutoff = -np.inf
+    progress.beam = problem.beam
+    if problem.narrowing:
+        progress.beam *= 1 - problem.narrowing * math.sqrt(progress.plain / problem.max_active)
     progress.trim_at = 2 * problem.max_active
 
 
 @inline
 def _step(
-    problem: Problem, memory: Memory, frame: Array, top: float, scale: float, listed: int
+    problem: Problem,
+    memory: Memory,
+    frame: Array,
+    top: float,
+    second: float,
+    scale: float,
+    listed: int,
 ) -> int:
     """Follow the arcs of the live candidates, and then the epsilons of the fresh ones.
 
     Epsilons are followed in the order of their states' levels, so that all ways into a state have
     met before any leaves it. One loop serves both kinds of arc, as its body is slow to compile.
-    `top` is the frame's best score, and `scale` turns `Memory.odds` into probabilities.
+    `top` and `second` are the frame's best scores, and `listed` of its columns are listed.
+    `scale` turns `Memory.odds` into probabilities.
     """
     progress, graph, columns = memory.progress[0], problem.graph, memory.columns
     _begin_step(problem, memory)
@@ -147,7 +162,7 @@ def _step(
                     while end < last and graph.arcs[end].label == column:
                         end += 1
                     tried += 1
-                elif floor > needed and listed < len(frame):
+                elif floor > needed and second >= needed and listed < len(frame):
                     # First those within the beam: their cutoff spares most others.
                     lower = needed if widenings else min(max(needed, top - problem.beam), floor)
                     listed, floor = list_columns(frame, lower, floor, columns, listed), lower
