@@ -29,8 +29,9 @@ from benchmarks.measure import best_times, header, milliseconds, row
 from lattice.align import forced_align
 from lattice.decode import Decoder, LanguageModel, ctc_decoder, word_errors
 
-MOST_ERRORS, MOST_HOT_ERRORS = 100, 84
-FASTER_THAN = {"ctc-beam-decoder": 3, "flashlight": 30}
+MOST_ERRORS = {"lattice": 99, "lattice, hotwords": 76, "lattice, a 6-gram of letters": 118}
+MOST_ERRORS |= {"lattice, no language model, rare words at a weight of 100": 127}
+FASTER_THAN = {"ctc-beam-decoder": 6, "ctc-beam-decoder, hotwords": 5, "flashlight": 30}
 MOST_OF_KENLM, MOST_BYTES, MOST_FOR_TEN_TIMES, MOST_LATE_OVER_EARLY = 3, 30, 12, 1.5
 FRAMES_IN_AN_HOUR, CHUNK = 180_000, 25
 
@@ -54,6 +55,7 @@ class Clip(NamedTuple):
     log_probs: torch.Tensor  # [1, T, C]
     words: list[str]
     hotwords: list[str]
+    rare: list[str]
 
 
 Transcriber = Callable[[Clip], list[str]]
@@ -78,6 +80,7 @@ def read_clips(folder: Path) -> list[Clip]:
             torch.tensor(logits[each["id"]])[None].float().log_softmax(2),
             each["text"].split(),
             each["hotwords"],
+            each["rare"],
         )
         for each in map(json.loads, lines.splitlines())
     ]
@@ -110,15 +113,14 @@ def compare(clips: list[Clip], decoders: dict[str, Transcriber], rounds: int) ->
         for name, decode in decoders.items()
     }
     works = [partial(everything, decode) for decode in decoders.values()]
-    seconds = dict(zip(decoders, best_times(works, rounds), strict=True))
+    seconds = dict(zip(decoders, best_times(works, rounds, timer=time.process_time), strict=True))
     print(header("Decoder", "Word errors", "ms", "Over lattice's time"))
     for name in decoders:
         ratio = seconds[name] / seconds["lattice, hotwords" if "hotwords" in name else "lattice"]
         shown = "" if name.startswith("lattice") else f"{ratio:.1f}x"
         print(row(name, errors[name], milliseconds(seconds[name]), shown))
         require(ratio >= FASTER_THAN.get(name, 0), f"the speed beside {name}")
-    require(errors["lattice"] <= MOST_ERRORS, "word errors")
-    require(errors["lattice, hotwords"] <= MOST_HOT_ERRORS, "word errors with hotwords")
+        require(errors[name] <= MOST_ERRORS.get(name, errors[name]), f"the errors of {name}")
 
 
 def confidences(clips: list[Clip], decoder: Decoder) -> None:
@@ -210,8 +212,16 @@ def main() -> None:
         arpa.write_bytes(gzip.decompress(Path(folder, "language/books4.arpa.gz").read_bytes()))
         lm = LanguageModel(arpa)
         decoder, plain = ctc_decoder(tokens, lm), ctc_decoder(tokens)
+        sentences = Path(folder, "language/sentences.txt").read_text().splitlines()
+        letters = LanguageModel.estimate([list(each.replace(" ", "|")) for each in sentences], 6)
+        spelling = ctc_decoder(tokens, letters, lm_unit="token")
+        eager = ctc_decoder(tokens, hotword_weight=100)
         ours: dict[str, Transcriber] = {
             "lattice, no language model": lambda clip: plain(clip.log_probs)[0][0].words,
+            "lattice, no language model, rare words at a weight of 100": (
+                lambda clip: eager(clip.log_probs, hotwords=clip.rare)[0][0].words
+            ),
+            "lattice, a 6-gram of letters": lambda clip: spelling(clip.log_probs)[0][0].words,
             "lattice": lambda clip: decoder(clip.log_probs)[0][0].words,
             "lattice, 10 best": lambda clip: decoder(clip.log_probs, nbest=10)[0][0].words,
             "lattice, hotwords": (

@@ -149,7 +149,8 @@ class Hotwords(NamedTuple):
     """Phrases earn their bonus when they are finished, and are spared `letter_weight`."""
 
     phrases: Phrases
-    gain: float  # about the most that an output adds to a score and its hope, within a phrase
+    gain: float  # about the most that an output adds to a score and its hope through these
+    letter_gain: float  # the same, for one that only spells on
     reads_text: bool  # If so, symbols are letters, marks and BOUNDARY. Otherwise they are words.
     alphabet: Alphabet  # for those letters
     tree: Tree  # Spellings for a closed vocabulary. Words that it lacks are numbered from W on.

@@ -14,7 +14,9 @@ from itertools import product
 import torch
 
 from lattice.align import forced_align
-from lattice.decode import ctc_decoder
+from lattice.decode import LanguageModel, ctc_decoder
+from lattice.decode.text import Text
+from lattice.decode.token_scorer import TokenScorer
 from lattice.graphs import markov_chain, topologies, transducer_grid
 from lattice.graphs.graph import Graph
 from lattice.losses import ctc_loss, rnnt_loss, tdt_loss
@@ -66,7 +68,9 @@ def _expectations(scores: Callable[..., torch.Tensor]) -> None:
 
 def _decoding(scores: Callable[..., torch.Tensor]) -> None:
     decoder, log_probs = ctc_decoder("-|ab"), scores(1, _STEPS, 4)
-    decoder(log_probs, nbest=2)
+    decoder(log_probs, nbest=2, hotwords=["ab"])
+    LanguageModel.estimate(["a"]).score("a")
+    (scorer := TokenScorer(Text("-|ab"))).end(scorer.start(1))
     decoder.stream().feed(log_probs[0])
 
 

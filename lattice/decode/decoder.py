@@ -11,10 +11,10 @@ import torch
 from lattice._checks import Integers, instance, length_vector, number, require_known_format, whole
 from lattice.decode.decoding import Decoding, in_blocks, read_scores
 from lattice.decode.hotword_lists import BatchHotwords, GivenHotwords, for_each_sequence
-from lattice.decode.hotwords import HotwordCompiler
+from lattice.decode.hotwords import MOST_HOPE, HotwordCompiler
 from lattice.decode.hypothesis import Hypothesis
 from lattice.decode.keys import alphabet
-from lattice.decode.language_model import LanguageModel, as_language_model
+from lattice.decode.language_model import LanguageModel, as_language_model, doubt_own_scores
 from lattice.decode.scoring import Weights, WordScorer, check_words
 from lattice.decode.search_graph import arrange
 from lattice.decode.stream import Stream, open_stream
@@ -35,7 +35,7 @@ FORMAT_VERSION = 1
 Result = TypeVar("Result")
 
 _COLUMN_SHARE, _NARROWING = 5 / 8, 0.4
-"""For a language model over open text: see `column_beam` and `narrowing` in `Problem`."""
+"""For a language model over tokens: see `column_beam` and `narrowing` in `Problem`."""
 
 _WHOLE_WORDS = Spelling(
     has_letters=np.zeros(0, bool),
@@ -58,8 +58,9 @@ class Decoder:
     with a batch's sequences on as many threads as torch uses. Scores on a GPU are copied.
 
     `decoder(scores, lengths=None, *, nbest=1, hotwords=())` takes [B, T, C] scores, and returns for
-    each sequence a list of up to `nbest` hypotheses with distinct texts, best first. The list is
-    empty if no path survives. A hotword is a word or a phrase, or a pair of that and its bonus.
+    each sequence a list of up to `nbest` hypotheses with distinct texts, best first. If the beam
+    loses every path that can end, the search is repeated more widely. The list is
+    empty if there is no path. A hotword is a word or a phrase, or a pair of that and its bonus.
     `hotwords` is one list of them, or B lists.
 
     Args:
@@ -69,7 +70,8 @@ class Decoder:
         beam: at each step, what lies more than this below the best is dropped.
         max_active: and so is all but this many. `None` sets no limit.
         hotword_weight: the bonus of a hotword that has none of its own. By default it is 2 for each
-            letter, up to 12, as a short word with a large bonus is heard everywhere.
+            letter, up to 12, as a short word with a large bonus is heard everywhere. Over
+            a graph, a bonus counts at most as much as `beam`, or 12 if that is more.
         silence: labels that belong to no word, such as a blank. A word's span runs from the arc
             that writes it to its last other label before the next word.
 
@@ -94,19 +96,35 @@ class Decoder:
         hotword_weight: float | None = None,
         silence: Iterable[int] = (),
     ) -> None:
+        for doubt in doubt_own_scores(lm := as_language_model(lm)):
+            raise InputError(doubt)
+        self._set_up(graph, lm, lm_weight, word_score, beam, max_active, hotword_weight, silence)
+
+    def _set_up(
+        self,
+        graph: Graph,
+        lm: LanguageModel | None,
+        lm_weight: float,
+        word_score: float,
+        beam: float,
+        max_active: int | None,
+        hotword_weight: float | None,
+        silence: Iterable[int],
+    ) -> None:
         instance(graph, Graph, "graph")
         weights = Weights(number(lm_weight, "lm_weight", least=0), number(word_score, "word_score"))
         self._set_limits(beam, max_active)
         if not isinstance(silence, Iterable):
             raise InputError(f"silence is {silence!r}, but must be a list of labels")
         silence = [whole(label, "a label in silence") for label in silence]
-        lm = as_language_model(lm)
         arcs = Arcs(*(getattr(graph, name).numpy(force=True) for name in Arcs._fields))
         outputs, vocabulary = _words_of(graph, lm, weights)
         if lm is not None:
             arcs = arcs._replace(weight=arcs.weight - word_weight_of(graph) * (outputs >= 0))
         self._graph = arrange(arcs, outputs, silence, None if lm else weights.word_score)
         self._hotwords = HotwordCompiler(vocabulary, hotword_weight)
+        # A graph may write a word before it is heard, so a larger bonus would prune all else.
+        self._hotwords.most_bonus = max(self._arguments["beam"], MOST_HOPE)
         self._arguments |= {"hotword_weight": self._hotwords.weight}
         self._arguments |= {"lm_weight": weights.lm_weight, "word_score": weights.word_score}
         self._arguments |= {"graph": graph, "lm": lm, "silence": silence}
@@ -161,12 +179,16 @@ class Decoder:
         setup, beam = self._hotwords(hotwords), self._arguments["beam"]
         most = min(self._arguments["max_active"] or LARGEST_INDEX, LARGEST_INDEX)
         problem = setup.problem(self._graph, beam, most)
+        has_model = setup.vocabulary.tokens is not None and problem.scoring.model_weight > 0
         # Where any text may be written, no score of the text is worth an unlikely token.
-        if problem.spelling.letter_weight > -math.inf:
-            share, narrowing = (
-                (_COLUMN_SHARE, _NARROWING) if problem.scoring.model_weight else (1, 0.0)
-            )
-            problem = problem._replace(column_beam=beam * share, narrowing=narrowing)
+        share = (
+            math.inf
+            if problem.spelling.letter_weight == -math.inf
+            else _COLUMN_SHARE
+            if has_model
+            else 1
+        )
+        problem = problem._replace(column_beam=beam * share, narrowing=_NARROWING * has_model)
         return problem, setup.vocabulary
 
     def _search(
@@ -219,7 +241,7 @@ class Decoder:
         require_known_format(state, "decoder", FORMAT_VERSION)
         from lattice.decode.ctc import set_up_for_ctc
 
-        set_up = set_up_for_ctc if "tokens" in state["arguments"] else type(self).__init__
+        set_up = set_up_for_ctc if "tokens" in state["arguments"] else Decoder._set_up
         set_up(self, **state["arguments"])
 
 

@@ -87,7 +87,7 @@ class Decoding:
         first, problem = self.search, self.problem
         is_exact = problem.beam == math.inf and problem.max_active == LARGEST_INDEX
         for times, more in () if is_exact else _WIDER:
-            if self._finish() is not None and self._is_final:
+            if (self._finish() is not None and self._is_final) or not _has_ends(problem):
                 return
             first = self.search if first.best is None else first
             wider = problem._replace(
@@ -161,6 +161,10 @@ class Decoding:
         trace, last = self._trace()
         beam = min(beam, self.search.complete_within)
         return word_lattice(trace, last, score, self.vocabulary, beam, work)
+
+
+def _has_ends(problem: Problem) -> bool:
+    return bool(problem.graph.states["final"].max() > -math.inf)
 
 
 def _require_room(count: int) -> None:

@@ -43,25 +43,25 @@ class Setup(NamedTuple):
 
     vocabulary: Vocabulary
     hotwords: Hotwords
-    gains: tuple[float, float, float]  # those of `Problem`
 
     def problem(self, graph: SearchGraph, beam: float, max_active: int) -> Problem:
         parts = graph, self.vocabulary.spelling, self.vocabulary.scoring, self.hotwords
-        return Problem(*parts, *self.gains, beam, np.inf, 0.0, max_active)
+        return Problem(*parts, *self.vocabulary.gains, beam, np.inf, 0.0, max_active)
 
 
 class HotwordCompiler:
     """Adds hotwords to a vocabulary, and remembers the latest. `weight` is `hotword_weight`.
 
-    A search may lower `most_hope` before its first call.
+    A search may lower `most_hope` and `most_bonus` before its first call.
     """
 
     def __init__(self, vocabulary: Vocabulary, weight: float | None) -> None:
         self.weight = None if weight is None else number(weight, "hotword_weight")
-        self._vocabulary, self.most_hope = vocabulary, MOST_HOPE
+        self._vocabulary, self.most_hope, self.most_bonus = vocabulary, MOST_HOPE, np.inf
         self._none = Hotwords(
             phrases=Phrases(np.zeros(2, PHRASE), np.zeros(1, np.int32)),
             gain=0.0,
+            letter_gain=0.0,
             reads_text=vocabulary.is_text,
             alphabet=vocabulary.spelling.alphabet,
             tree=BARE,
@@ -69,7 +69,7 @@ class HotwordCompiler:
             model_word=np.zeros(0, np.int32),
             bonus=np.zeros(0),
         )
-        self.plain = Setup(vocabulary, self._none, vocabulary.gains())
+        self.plain = Setup(vocabulary, self._none)
         self._latest: tuple[dict[str, float], Setup] = {}, self.plain
         self._by_case: dict[bool, tuple[Speller, Alphabet]] = {}
 
@@ -85,9 +85,7 @@ class HotwordCompiler:
             if refused:
                 cause = "the tokens cannot spell" if vocabulary.pieces else "the graph cannot write"
                 warn(f"{cause} the hotword {refused[0]!r}; left out: {len(refused)}")
-            gain, first, inner = self.plain.gains
-            gains = gain + 3 * self.most_hope, first, inner
-            self._latest = bonuses, (setup := Setup(vocabulary, hotwords, gains))
+            self._latest = bonuses, (setup := Setup(vocabulary, hotwords))
         return setup
 
     def _of_letters(
@@ -208,10 +206,10 @@ class HotwordCompiler:
         if not listed:
             return self._none
         first = np.fromiter(itertools.accumulate(map(len, listed), initial=0), np.int64)
-        hopes = np.minimum(earned := np.array(bonuses), self.most_hope)
+        hopes = np.minimum(earned := np.minimum(bonuses, self.most_bonus), self.most_hope)
         phrases = searcher().phrases(symbols, first, earned, hopes, boundary)
         gain = min(_HOPE_FOR_EACH_LETTER * self._vocabulary.longest_piece, self.most_hope)
-        return self._none._replace(phrases=phrases, gain=gain)
+        return self._none._replace(phrases=phrases, gain=3 * self.most_hope, letter_gain=gain)
 
     def _with_tree(
         self,

@@ -19,6 +19,7 @@ class Passage(NamedTuple):
     """A run of outputs. A stream's hypotheses share the earlier ones, so each costs the same."""
 
     spelled: str  # see `Vocabulary`
+    text: str  # without the tidying of a whole text's ends
     output_labels: list[int]
     bonus: float  # all that they score besides their path
     modelled: float  # the language model's natural log in that
@@ -57,10 +58,6 @@ class Hypothesis:
     _vocabulary: Vocabulary
     _blank: int | None  # if it comes from `ctc_decoder`
 
-    @property
-    def _spelled(self) -> str:
-        return "".join([each.spelled for each in self._passages])
-
     @functools.cached_property
     def _timings(self) -> list[Timing]:
         """Phones that are no word yet have a timing too, which is dropped."""
@@ -69,11 +66,11 @@ class Hypothesis:
 
     @functools.cached_property
     def text(self) -> str:
-        return self._vocabulary.text_of(self._spelled)
+        return self._vocabulary.joined([each.text for each in self._passages])
 
     @functools.cached_property
     def words(self) -> list[str]:
-        return self._vocabulary.words_of(self._spelled)
+        return self._vocabulary.words_of("".join([each.spelled for each in self._passages]))
 
     @functools.cached_property
     def output_labels(self) -> list[int]:

@@ -208,13 +208,6 @@ class LanguageModel:
 
 
 def as_language_model(lm: object) -> LanguageModel | None:
-    if isinstance(lm, LanguageModel):
-        for name in "score", "start", "step", "end":
-            if getattr(getattr(lm, name), "__func__", None) is not getattr(LanguageModel, name):
-                raise InputError(
-                    f"lm has a `{name}` of its own, but the search reads only its n-grams: pass a "
-                    "plain LanguageModel, and rescore the n best with yours"
-                )
     if lm is None or isinstance(lm, LanguageModel):
         return lm
     if not isinstance(lm, (str, os.PathLike)):
@@ -222,6 +215,15 @@ def as_language_model(lm: object) -> LanguageModel | None:
             f"lm must be a LanguageModel or an ARPA file's path, but is {type(lm).__name__}"
         )
     return LanguageModel(lm)
+
+
+def doubt_own_scores(lm: LanguageModel | None) -> Iterator[str]:
+    for name in () if lm is None else ("score", "start", "step", "end"):
+        if getattr(getattr(lm, name), "__func__", None) is not getattr(LanguageModel, name):
+            yield (
+                f"lm has a `{name}` of its own, but the search reads only its n-grams: pass a "
+                "plain LanguageModel, and rescore the n best with yours"
+            )
 
 
 def is_marker(word: str) -> bool:

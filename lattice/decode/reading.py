@@ -67,8 +67,10 @@ def passage(
     """Return the passage of what `Search.events_on` returns. By default it is a whole way."""
     outputs, labels = events["output"], vocabulary.labels
     outputs = outputs[outputs >= 0].tolist()
+    spelled = vocabulary.spelled(outputs, events["word"])
     return Passage(
-        spelled=vocabulary.spelled(outputs, events["word"]),
+        spelled=spelled,
+        text=vocabulary.text_of(spelled),
         output_labels=[labels[at] for at in outputs],
         bonus=float(np.add.reduce(events["bonus"])),
         modelled=float(np.add.reduce(events["modelled"])),

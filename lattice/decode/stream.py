@@ -18,7 +18,7 @@ _PASSAGE = 24
 """Events. When the best way has twice as many new ones, the earlier are not read again."""
 _MOST_MERGED = 4096
 """Labels. Older passages are joined up to this size, so that there are few."""
-_MOST_KEPT = 1 << 22
+_MOST_KEPT = 1 << 21
 """A stream that could lose every whole way keeps up to so many scores, to search them again."""
 
 
@@ -80,7 +80,7 @@ class Stream:
         *anchor, mark = self._anchors[-1] if self._anchors else (Bookmark(),)
         events = self._decoding.events_so_far(*anchor)
         cut = len(events) - _PASSAGE
-        if cut >= _PASSAGE and (following := Event._make(events[cut].item())).output != MEETING:
+        if cut >= _PASSAGE and _may_begin(following := Event._make(events[cut].item()), vocabulary):
             timings, mark = read(events[:cut].tolist(), vocabulary, mark, is_whole=False)
             settled = passage(events[:cut], vocabulary, timings.copy)
             self._settle(settled, (following.step, following.serial, mark))
@@ -94,7 +94,7 @@ class Stream:
         # The last passage stays short, as it is the likeliest to be read again.
         if len(self._passages) > 2 and len(self._passages[-3].output_labels) < _MOST_MERGED:
             first, second = self._passages[-3:-1]
-            self._passages[-3:-1] = [_joined(first, second)]
+            self._passages[-3:-1] = [_joined(first, second, self._decoding.vocabulary)]
             del self._anchors[-3]
 
     def __reduce__(self) -> NoReturn:
@@ -109,9 +109,16 @@ def open_stream(problem: Problem, vocabulary: Vocabulary) -> Stream:
     return stream
 
 
-def _joined(first: Passage, second: Passage) -> Passage:
+def _may_begin(event: Event, vocabulary: Vocabulary) -> bool:
+    """A passage begins with an output, and not with a byte that continues a character."""
+    piece = vocabulary.pieces[event.output] if vocabulary.is_text and event.output >= 0 else ""
+    return event.output != MEETING and not "\udc80" <= piece[:1] < "\udcc0"
+
+
+def _joined(first: Passage, second: Passage, vocabulary: Vocabulary) -> Passage:
     return Passage(
         spelled=first.spelled + second.spelled,
+        text=vocabulary.text_of(first.spelled + second.spelled),
         output_labels=first.output_labels + second.output_labels,
         bonus=first.bonus + second.bonus,
         modelled=first.modelled + second.modelled,

@@ -17,7 +17,7 @@ import numpy as np
 from lattice._checks import number, one_of
 from lattice.decode.hotwords import HotwordCompiler
 from lattice.decode.keys import CUT, alphabet, has_unspaced, is_mark, kind_of
-from lattice.decode.language_model import LanguageModel, as_language_model
+from lattice.decode.language_model import LanguageModel, as_language_model, doubt_own_scores
 from lattice.decode.scoring import (
     Weights,
     WordScorer,
@@ -80,6 +80,7 @@ class Text:
         self.tokens = Tokens(tokens, blank, word_delimiter, spelling)
         self._doubts, self._delimiter = list(self.tokens.doubts), word_delimiter
         listed, lm = _read_lexicon(lexicon), as_language_model(lm)
+        self._doubts += doubt_own_scores(lm)
 
         of_words = lm if lm_unit == "word" else None
         if weights.lm_weight == 0 and unknown_score > -np.inf:

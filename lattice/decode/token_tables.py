@@ -84,6 +84,7 @@ def _from_pairs(pairs: list[tuple[Any, Any]]) -> list[str]:
 
 def _from_lines(lines: list[str]) -> list[str]:
     """A line is a token, perhaps with its column or SentencePiece's score. It may be a space."""
+    lines = [line if line == " " or line.strip(" \t") else "" for line in lines]
     while lines and not lines[-1]:
         del lines[-1]
     filled = {at: line for at, line in enumerate(lines, start=1) if line.strip(" \t")}
@@ -97,7 +98,7 @@ def _from_lines(lines: list[str]) -> list[str]:
         if max(number for _, number in pairs) <= 0:
             return [name for name, _ in pairs]
         return _from_pairs([(name, int(n) if n.is_integer() else n) for name, n in pairs])
-    names = [line.strip(" \t") or line[:1] for line in lines]
+    names = [line.strip(" \t") or line for line in lines]
     for at, name in enumerate(names, start=1):
         if not name:
             raise InputError(f"line {at} is empty: delete it, or write its token, such as <blank>")

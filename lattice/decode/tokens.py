@@ -30,6 +30,7 @@ _CONVENTIONS = {
     "</w>": re.compile("</w>$"),
 }
 """The ways in which pieces mark words, each with the pattern of a token that shows it."""
+_SPACES = re.compile("  +")
 _CLEAR_MAJORITY = 10
 _UNTIDY = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)| (') ")
 """What transformers' `clean_up_tokenization_spaces` closes up."""
@@ -97,11 +98,19 @@ class Tokens:
                 + hint * (width == len(self.names) + 1)
             )
 
-    def tidy(self, pieces: str) -> str:
-        """Return the text that the tokenizer makes of some tokens' joined `texts`."""
+    def readable(self, pieces: str) -> str:
+        """Return some tokens' joined `texts` as a part of a text."""
         text = as_text(pieces) if self.has_bytes else pieces
+        return _SPACES.sub(" ", text) if self.spelling is None and "  " in text else text
+
+    def joined(self, parts: list[str]) -> str:
+        """Return the whole text that the tokenizer makes of `readable` parts."""
         if self.spelling is None:
-            return (re.sub("  +", " ", text) if "  " in text else text).strip()
+            for at in range(1, len(parts)):
+                if parts[at - 1].endswith(" ") and parts[at].startswith(" "):
+                    parts[at - 1] = parts[at - 1][:-1]
+            return "".join(parts).strip()
+        text = "".join(parts)
         left, right = self.spelling["drops"]
         text = text.lstrip() if left > 1 else text.removeprefix(" " * left)
         text = text.rstrip() if right > 1 else text.removesuffix(" " * right)

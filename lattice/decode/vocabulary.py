@@ -42,9 +42,13 @@ class Vocabulary:
         return "".join([self.words[at] + CUT for at in words[words >= 0].tolist()])
 
     def text_of(self, spelled: str) -> str:
+        """Return a part of a text, which must not begin or end within a character."""
         if self.is_text and self.tokens:
-            return self.tokens.tidy(spelled.replace(CUT, ""))
-        return spelled.replace(CUT, " ")[:-1]
+            return self.tokens.readable(spelled.replace(CUT, ""))
+        return spelled.replace(CUT, " ")
+
+    def joined(self, parts: list[str]) -> str:
+        return self.tokens.joined(parts) if self.is_text and self.tokens else "".join(parts)[:-1]
 
     def words_of(self, spelled: str) -> list[str]:
         if not self.is_text:
@@ -83,10 +87,11 @@ class Vocabulary:
         """The most letters that one output spells."""
         return max((len(key(each, True)) for each in self.pieces), default=0)
 
+    @functools.cached_property
     def gains(self) -> tuple[float, float, float]:
-        """Return the `gain`, `first_gain` and `inner_gain` of a `Problem` without hotwords."""
+        """The `gain`, `first_gain` and `inner_gain` of a `Problem`."""
         letters = self.longest_piece * max(self.spelling.letter_weight, 0.0)
         inner = float(self.scoring.output_bonus.max(initial=0.0) + letters)
-        words = max((len(each.replace(CUT, " ").split()) for each in self.pieces), default=0) + 1
+        words = max((len(each.replace(CUT, " ").split()) for each in self.pieces), default=0) or 1
         any_output = inner + words * float(self.scoring.best.max(initial=0.0))
         return any_output, inner + float(self.guesses.max(initial=0.0)), inner

@@ -190,6 +190,13 @@ def test_states_that_cannot_go_on_do_not_crowd_out_the_others():
     assert decoder(torch.zeros(1, 3, 1))[0][0].score == -1
 
 
+def test_no_weight_of_a_hotword_overwrites_a_graphs_words():
+    lexicon = Lexicon({"no": "N O", "yes": "Y E S"})
+    decoder = Decoder(topologies.hmm(1).expand(lexicon.graph()))
+    scores = 10 * torch.eye(5)[None, lexicon.phones.encode("NNOONNOO")]
+    assert decoder(scores, hotwords={"yes": 1000}) == decoder(scores)
+
+
 def test_unfinished_and_lost_sequences():
     decoder = Decoder(Graph.from_arcs([(0, 1, 0), (1, 2, 1)], final=2))
     scores = torch.zeros(4, 3, 2)

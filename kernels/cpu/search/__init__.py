@@ -10,6 +10,7 @@ meet have the same future, so only the better goes on, and the trace keeps the o
 | `launch.py` | `Search`, which owns the memory and calls the kernels |
 | `step.py` | The kernels that take steps, and that finish |
 | `text.py` | Reading an output's characters, for words and for hotwords |
+| `gains.py` | Bounds that spare the reading of most outputs |
 | `phrases.py` | The automaton of hotwords |
 | `readings.py` | Reading tokens for a search that is not this one |
 | `words.py` | Spelling a word, and scoring it |

@@ -8,6 +8,7 @@ import numpy as np
 from lattice.kernels.cpu.arrays import Array
 from lattice.kernels.cpu.jit import inline, kernel
 from lattice.kernels.cpu.search.candidates import ROUNDS, keep_survivors, offer, trim, write
+from lattice.kernels.cpu.search.gains import by_any_output, most_gained
 from lattice.kernels.cpu.search.order import first_at_least, list_columns, pop
 from lattice.kernels.cpu.search.records import (
     DONE,
@@ -17,12 +18,13 @@ from lattice.kernels.cpu.search.records import (
     Memory,
     wide,
 )
-from lattice.kernels.cpu.search.text import most_gained, place_of, read_end, read_output
-from lattice.kernels.cpu.search.words import guess
+from lattice.kernels.cpu.search.text import place_of, read_end, read_output
 from lattice.kernels.interface.search import LETTER, NONE, Problem
 
 _FEW_ARCS = 16
 """A state with more arcs is left by the step's likeliest columns, until those fall out of reach."""
+_FEW_COLUMNS = 100
+"""Under a `column_beam`, a candidate tries no more columns than this or `max_active`."""
 _PAUSE_AFTER = 1 << 20
 """Candidates and scores. Python then has a chance to heed Ctrl-C."""
 _NEGLIGIBLE = 6.0
@@ -130,6 +132,9 @@ def _step(
     progress, graph, columns = memory.progress[0], problem.graph, memory.columns
     _begin_step(problem, memory)
     # `columns[:listed]` are all that score `floor` or more.
+    most_tried = (
+        max(problem.max_active, _FEW_COLUMNS) if problem.column_beam < np.inf else len(frame)
+    )
     done, floor, widenings = 0, top - _NEGLIGIBLE, 0
     while done < progress.live or progress.queued:
         takes_step = done < progress.live
@@ -148,14 +153,14 @@ def _step(
         faintest = top - _column_beam(problem, source)
         by_column, tried = takes_step and end - at > _FEW_ARCS, 0
         end = at if by_column else end
+        gain = by_any_output(problem, source) if by_column and second >= faintest else np.inf
+        reach = source.score + source.hope + state.best_weight + gain
         while at < end or by_column:
             if at == end:
-                gain = problem.gain - min(guess(problem, source, wide(source.letters)), 0.0)
-                reach = source.score + source.hope + state.best_weight + gain
                 needed = max(progress.cutoff - reach, faintest)
                 if tried < listed:
                     column = wide(columns[tried])
-                    if frame[column] < needed:
+                    if frame[column] < needed or tried == most_tried:
                         break
                     last = wide(state.end)
                     at = end = first_at_least(graph.arcs["label"], wide(state.first), last, column)

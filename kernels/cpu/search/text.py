@@ -29,11 +29,8 @@ from lattice.kernels.interface.search import (
     LETTER,
     MARK,
     NONE,
-    OTHER,
     OUTSIDE,
-    PLAIN,
     SPACE,
-    SPACED,
     UNSPACED,
     Alphabet,
     Problem,
@@ -60,38 +57,6 @@ def place_of(candidate: Any) -> Any:
 @inline
 def _pair(high: int, low: int) -> int:
     return (wide(high) << 32) + low
-
-
-@inline
-def most_gained(problem: Problem, source: Any, output: int) -> float:
-    """Return the most that `output` adds to a score and its hope, more quickly than reading it."""
-    spelling, hotwords, letters = problem.spelling, problem.hotwords, wide(source.letters)
-    form = spelling.form[output] if len(spelling.form) else OTHER
-    if form == PLAIN and source.last == LETTER:
-        return problem.inner_gain + hotwords.gain * (source.phrase > 0 or source.hot_node > OUTSIDE)
-    if form != OTHER and source.node == 0 and source.opening == 0:
-        return problem.first_gain + hotwords.gain
-    taken_back, core = guess(problem, source, letters), wide(source.core)
-    words = count_words(spelling.tree, core)
-    is_simple = words < 2 and source.opening == 0 and source.hot_node <= OUTSIDE
-    is_simple &= spelling.letter_weight > -np.inf and not _may_pass_boundary(problem, source)
-    if form != SPACED or not is_simple:
-        return problem.gain - min(taken_back, 0.0)
-    ended: float = problem.scoring.best[-1] + spelling.letter_weight * letters
-    if words:
-        ended = problem.scoring.best[spelling.tree.word[spelling.tree.nodes[core].first_word]]
-    most: float = ended - taken_back - source.hope + problem.first_gain + hotwords.gain
-    return most
-
-
-@inline
-def _may_pass_boundary(problem: Problem, source: Any) -> bool:
-    """Return whether a phrase may go on, or be finished, after a space."""
-    phrases = problem.hotwords.phrases
-    return (
-        source.phrase > 0
-        and phrases.states[follow_phrases(phrases, wide(source.phrase), BOUNDARY)].depth > 0
-    )
 
 
 @inline
@@ -290,9 +255,8 @@ def _hope(problem: Problem, candidate: Any) -> float:
     hotwords, weight = problem.hotwords, problem.spelling.letter_weight
     state = hotwords.phrases.states[candidate.phrase]
     hope: float = state.hope + hotwords.hope[candidate.hot_node]
-    if state.depth >= candidate.letters and -np.inf < weight < 0:
-        hope -= min(guess(problem, candidate, wide(candidate.letters)), 0.0) * min(
-            max(state.depth - 1, 0) / (_SURE - 1), 1.0
-        )
-        hope -= weight * candidate.credit
-    return hope
+    if hotwords.reads_text and state.depth >= max(candidate.letters, 2) and weight < 0:
+        share = min((state.depth - 1) / (_SURE - 1), 1.0)
+        hope -= share * min(guess(problem, candidate, wide(candidate.letters)), 0.0)
+        hope -= weight * candidate.credit if candidate.credit else 0.0
+    return hope if candidate.score > -np.inf else 0.0
