@@ -31,7 +31,7 @@ LEARNING_RATE, WARM_UP, WEIGHT_DECAY = 3e-3, 0.1, 0.05
 STEPS, SYNTHETIC_STEPS = 2000, 400
 WINDOW, DURATIONS = 3, [1, 2, 3, 4]
 # Every token moves on to a later frame. If it stayed, the joiner could not tell the word that it
-# has just emitted from the same word said again, and decoding would drop repeated digits.
+# has just emitted from the same word said again, and greedy decoding would drop repeated digits.
 VARIANT = "modified"
 
 
@@ -90,16 +90,8 @@ class Transducer(nn.Module):
                 encoded, predicted, self.joiner, targets, lengths, counts, variant=VARIANT
             )
         if self.loss == "tdt":
-            return losses.joint_rnnt_loss(
-                encoded,
-                predicted,
-                self.joiner,
-                targets,
-                lengths,
-                counts,
-                durations=DURATIONS,
-                sigma=0.05,
-            )
+            logits = self.joiner(encoded[:, :, None], predicted[:, None])
+            return losses.tdt_loss(logits, targets, lengths, counts, DURATIONS, sigma=0.05)
         am, lm = self.am(encoded), self.lm(predicted)
         simple, ranges = losses.simple_rnnt_loss(
             am, lm, targets, lengths, counts, window=WINDOW, variant=VARIANT
@@ -110,7 +102,7 @@ class Transducer(nn.Module):
 
     @torch.no_grad()
     def decode(self, features: list[Tensor]) -> list[list[str]]:
-        """Return each utterance's words, from a beam search."""
+        """Return each utterance's words, from a greedy search."""
         is_tdt = self.loss == "tdt"
         decoder = TransducerDecoder(
             lambda tokens, _: (self.predictor(tokens), None),
@@ -120,7 +112,7 @@ class Transducer(nn.Module):
             durations=DURATIONS if is_tdt else None,
             variant="regular" if is_tdt else VARIANT,
         )
-        return [found[0].words for found in decoder(*self.encoder(features))]
+        return [found[0].words for found in decoder.greedy(*self.encoder(features))]
 
 
 def batches(corpus: Corpus, random: np.random.Generator) -> Iterator[list[Utterance]]:

@@ -265,6 +265,15 @@ class Search(Protocol):
         """Drop the events on no way within the beam, and the furthest rivals. Return the rest."""
 
 
+class BestClasses(NamedTuple):
+    """Some float64 log-probabilities of N rows. They are NaN where a softmax cannot be taken."""
+
+    first: Array  # [N + 1] where each row's classes begin
+    columns: Array  # each row's, best first. Of equal ones, the lowest comes first.
+    scores: Array  # theirs
+    others: Array  # [N, 1 + D]: of the class that is apart, and of the D further logits
+
+
 class Searcher(Protocol):
     """A back end's part in decoding."""
 
@@ -292,6 +301,14 @@ class Searcher(Protocol):
         A text has a row of `readings`, [N, K] CANDIDATE: its best ways to be cut into words, best
         first, and then ones that score `-inf`. Its token is any of its row of `outputs`, [N, M]
         int32 and padded with NONE. A row that begins with NONE ends the sentence.
+        """
+
+    def best_classes(
+        self, logits: Array, classes: int, apart: int, most: int, reach: float
+    ) -> BestClasses:
+        """Return each row's `most` best classes but `apart`, if within `reach` of the best of all.
+
+        `logits` are [N, classes + D], float32 or float64. The last D have a softmax of their own.
         """
 
     def in_parallel(

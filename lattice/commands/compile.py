@@ -14,9 +14,7 @@ from itertools import product
 import torch
 
 from lattice.align import forced_align
-from lattice.decode import LanguageModel, ctc_decoder
-from lattice.decode.text import Text
-from lattice.decode.token_scorer import TokenScorer
+from lattice.decode import LanguageModel, TransducerDecoder, ctc_decoder
 from lattice.graphs import markov_chain, topologies, transducer_grid
 from lattice.graphs.graph import Graph
 from lattice.losses import ctc_loss, rnnt_loss, tdt_loss
@@ -70,8 +68,9 @@ def _decoding(scores: Callable[..., torch.Tensor]) -> None:
     decoder, log_probs = ctc_decoder("-|ab"), scores(1, _STEPS, 4)
     decoder(log_probs, nbest=2, hotwords=["ab"])
     LanguageModel.estimate(["a"]).score("a")
-    (scorer := TokenScorer(Text("-|ab"))).end(scorer.start(1))
     decoder.stream().feed(log_probs[0])
+    transducer = TransducerDecoder(lambda y, _: (0 * y[:, None], None), torch.add, "|ab-")
+    transducer(log_probs, hotwords=["a"])
 
 
 def _chains(scores: Callable[..., torch.Tensor]) -> None:

@@ -234,12 +234,43 @@ def test_a_hotword_is_rescued_from_far_down_but_overwrites_nothing(weight):
     assert decoder(encoded, hotwords=["zyxwvuwvu", "so so"])[0][0].text == "bawvu so"
 
 
-@combinations(blank=(-20.0, -math.inf), durations=(None, [0, 1]), max_active=(1, 4))
+@combinations(blank=(-20.0, -1e30, -math.inf), durations=(None, [0, 1]), max_active=(1, 4))
 def test_a_model_that_never_emits_a_blank_still_ends(blank, durations, max_active):
     decoder = by_frame(["▁a", "▁b"], variant="regular", durations=durations, max_active=max_active)
     encoded = torch.tensor([0, 0, blank, *[0, blank] * bool(durations)]).expand(1, 6, -1)
     assert decoder.greedy(encoded)[0][0].output_labels == [0] * 60
     assert len(decoder(encoded)[0][0].output_labels) <= 60
+
+
+def test_a_path_that_falls_silent_does_not_crowd_out_doubtful_speech():
+    """After a blank at the start, this model says nothing more, which costs nothing."""
+
+    def predictor(last, _):
+        return (last == 2).float()[:, None], None
+
+    def joiner(frames, is_first):
+        return frames[:, 1:] + 99 * is_first * frames[:, :1] * torch.tensor([0, 0, 1])
+
+    encoded = torch.tensor([[0, 0.36, 0.34, 0.3], *[[1, 0.5, 0.45, 0.05]] * 20])[None]
+    encoded[..., 1:] = encoded[..., 1:].log()
+    arguments = predictor, joiner, ["▁a", "▁b", "<blank>"]
+    for options, count in ({}, 21), ({"token_credit": 0}, 0):
+        decoder = TransducerDecoder(*arguments, variant="modified", **options)
+        assert len(decoder(encoded)[0][0].words) == count
+
+
+@combinations(dtype=(torch.float32, torch.bfloat16), size=(16, 333), mask=(-1e30, -math.inf))
+def test_the_best_of_many_classes_in_any_type(dtype, size, mask):
+    encoded = (torch.randn(20, 1, size) * 2).to(dtype)
+    encoded[::2, :, 3:9] = mask
+    encoded[1, 0, [5, 4, -1]] = 20  # A tie, which the first wins.
+    decoder = by_frame([f"▁w{at}" for at in range(size - 1)], beam=50)
+    log_probs = encoded[:, 0].double().log_softmax(1)
+    for found, (best,), row in zip(
+        decoder(encoded, nbest=4), decoder.greedy(encoded), log_probs, strict=True
+    ):
+        assert [each.score for each in found] == pytest.approx(row.topk(4)[0].tolist(), abs=1e-5)
+        assert [*best.output_labels, size - 1][0] == row.argmax()
 
 
 def test_a_long_stream_lets_go_of_the_predictors_states():
@@ -271,7 +302,7 @@ def test_bad_input_is_named():
         ),
         ({"durations": [0, 1]}, r"joiner\(...\)\[:, :-2\] has 4 columns"),
         ({"joiner": lambda *x: model(*x)[:, None]}, r"joiner\(...\) must have shape \[N, V\]"),
-        ({"joiner": lambda *x: model(*x)[:1]}, "but was given 2 rows"),
+        ({"joiner": lambda *x: model(*x)[:1]}, r"shape \[1, 6\], but was given"),
         (
             {"joiner": lambda *x: model(*x).log()},
             r"joiner\(...\) has NaN .* at frame 0 of sequence 0",

@@ -13,6 +13,7 @@ meet have the same future, so only the better goes on, and the trace keeps the o
 | `gains.py` | Bounds that spare the reading of most outputs |
 | `phrases.py` | The automaton of hotwords |
 | `readings.py` | Reading tokens for a search that is not this one |
+| `classes.py` | The likeliest classes in its logits |
 | `words.py` | Spelling a word, and scoring it |
 | `candidates.py` | The table in which ways meet, and pruning it |
 | `order.py` | Searching, sorting and selecting |
@@ -20,6 +21,7 @@ meet have the same future, so only the better goes on, and the trace keeps the o
 | `rivals.py` | How close each output came to losing |
 """
 
+from lattice.kernels.cpu.search.classes import best_classes
 from lattice.kernels.cpu.search.launch import Search, in_parallel
 from lattice.kernels.cpu.search.phrases import build_phrases
 from lattice.kernels.cpu.search.readings import extend

@@ -23,8 +23,8 @@ from lattice.decode.hypothesis import Hypothesis
 from lattice.decode.language_model import LanguageModel
 from lattice.decode.text import Text
 from lattice.decode.token_scorer import TokenScorer
-from lattice.decode.transducer.batch import Model, search_batch
-from lattice.decode.transducer.model import Joiner, Predictor
+from lattice.decode.transducer.batch import search_batch
+from lattice.decode.transducer.model import Joiner, Model, Predictor
 from lattice.decode.transducer.search import BeamSearch, GreedySearch, Rules
 from lattice.engine.validation import on_host, require_lengths
 from lattice.errors import InputError
@@ -39,6 +39,8 @@ FORMAT_VERSION = 1
 """Of a pickled decoder. Every earlier version must stay readable."""
 
 _BEAM_FOR_EACH_ACTIVE = 1.5
+_USUAL_COSTS = {"word": 5.0, "token": 3.0}
+"""About the nats that a language model takes from each."""
 
 
 class TransducerDecoder:
@@ -47,7 +49,7 @@ class TransducerDecoder:
     `decoder(encoded, lengths=None, *, nbest=1, hotwords=())` takes the encoder's [B, T, H] frames,
     and returns for each sequence a list of up to `nbest` hypotheses with distinct words, best
     first. A hypothesis scores the sum of its surviving paths, and its bonuses. Tokens, `lm`,
-    hotwords and their options are those of `ctc_decoder`.
+    hotwords and their options are those of `ctc_decoder`, with lower weights for `lm` by default.
 
     Args:
         predictor: from [N] tokens and a state to an [N, H] output and the next state. It begins
@@ -60,10 +62,14 @@ class TransducerDecoder:
             search is by default exhaustive.
         beam: and so is one that lies more than this below the best of those. By default it is 1.5
             times `max_active`.
+        token_credit: while pruning, a token is forgiven the cost of the likeliest one, up to this
+            much. In noise, a path that has fallen silent would otherwise win.
         max_symbols: the most tokens at one frame.
         exact_end: whether TDT's paths must end with a blank that lands on the length, as in its
             loss, and not with any move that gets there or further. By default, if `max_active` is
             `None`.
+        word_score: by default it offsets the usual cost of `lm`: 5 times `lm_weight` for a word,
+            or 3 times for a token.
         lodr: a model of tokens, whose log-probabilities are subtracted with `lodr_weight`.
 
     >>> def predictor(tokens, state):  # It knows only the last token, and forbids that one.
@@ -88,13 +94,14 @@ class TransducerDecoder:
         variant: str = "regular",
         max_active: int | None = 4,
         beam: float | None = None,
+        token_credit: float = 1.0,
         max_symbols: int = 10,
         exact_end: bool | None = None,
         word_delimiter: str | None = "|",
         lm_unit: str = "word",
-        lm_weight: float = 0.3,
+        lm_weight: float = 0.2,
         word_score: float | None = None,
-        unknown_score: float = -1.5,
+        unknown_score: float = -0.25,
         hotword_weight: float | None = None,
         lodr: LanguageModel | FilePath | None = None,
         lodr_weight: float = 0.1,
@@ -109,13 +116,16 @@ class TransducerDecoder:
         refuse_beside_durations(variant=is_modified and bool(skips))
         most = math.inf if max_active is None else whole(max_active, "max_active", least=1)
         is_exact = max_active is None if exact_end is None else flag(exact_end, "exact_end")
+        lm_weight = number(lm_weight, "lm_weight", least=0)
+        if word_score is None and lm is not None:
+            word_score = lm_weight * _USUAL_COSTS[one_of(lm_unit, "lm_unit", tuple(_USUAL_COSTS))]
         spelling: dict[str, Any] = {"blank": blank, "word_delimiter": word_delimiter}
         text = Text(
             tokens,
             lm,
             **spelling,
             lm_unit=lm_unit,
-            lm_weight=number(lm_weight, "lm_weight", least=0),
+            lm_weight=lm_weight,
             word_score=word_score,
             unknown_score=unknown_score,
             hotword_weight=hotword_weight,
@@ -135,6 +145,7 @@ class TransducerDecoder:
             beam=_BEAM_FOR_EACH_ACTIVE * most if beam is None else read_beam(beam),
             max_active=int(min(most, sys.maxsize)),
             exact_end=is_exact and bool(skips),
+            token_credit=number(token_credit, "token_credit", least=0),
         )
         self._set_up(predictor, joiner, texts, rules)
 
@@ -266,7 +277,7 @@ def _read_frames(encoded: Tensor, lengths: Integers | None, name: str, axes: str
     frames = floating(encoded, name, axes) if is_batch else floating(encoded, name, axes)[None]
     size, count, _ = frames.shape
     given = length_vector([count] * size if lengths is None else lengths, "lengths", size)
-    sizes, is_nan = on_host(given, frames.detach().isnan().any(2))
+    sizes, is_nan = on_host(given, frames.detach().amax(2).isnan())
     require_lengths(sizes, "lengths", count, f"{name} has {{}} frames")
     for at in (
         (is_nan & (torch.arange(count, device="cpu") < sizes[:, None])).nonzero()[:1].tolist()
@@ -280,13 +291,13 @@ def _results(search: BeamSearch, frames: int, nbest: int, is_final: bool) -> lis
     for node in search.endings(frames, is_final):
         steps, trace = [], node.trace
         while trace:
-            trace, token, start, end, score = trace
-            steps.append((token, start, min(end, frames), math.exp(score)))
+            trace, token, start, duration, score = trace
+            steps.append((token, start, min(start + (duration or 1), frames), math.exp(score)))
         labels, starts, ends, shares = zip(*steps[::-1], strict=True) if steps else ((),) * 4
         tokens = labels, starts, ends, shares
         scorer, *others = search.scorers
         extra = sum(each.hypothesis(*tokens, 0.0, is_final).score for each in others)
-        made = scorer.hypothesis(*tokens, node.score - node.prefix.bonus, is_final, extra)
+        made = scorer.hypothesis(*tokens, node.acoustic, is_final, extra)
         found.setdefault(made.text, made)
         if len(found) == nbest:
             break

@@ -1,7 +1,6 @@
 """Calling a user's predictor and joiner on rows from many hypotheses at once."""
 
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lattice._checks import floating
 from lattice._tensors import moved, widened
+from lattice.decode.tokens import Tokens
+from lattice.engine.backends import searcher
 from lattice.engine.validation import Array, on_host
 from lattice.errors import InputError
 
@@ -20,44 +22,64 @@ _FIRST_ROWS = 7
 """The first call has so many, so that an axis of layers is not taken for that of hypotheses."""
 
 
-class Prediction(NamedTuple):
-    """One hypothesis's row of what the predictor returned."""
+Prediction = tuple[Any, ...]
+"""One hypothesis's row of the predictor's output, its rows of the state's tensors, and last the
+state with a shape in place of each tensor."""
 
-    output: Tensor
-    state: tuple[Tensor, ...]  # the tensors of the nest
-    nest: Any  # the state, with a shape in place of each tensor
-
-
-class Choices(NamedTuple):
-    """The log-probabilities at one node."""
-
-    tokens: Array  # the likely ones, in rising order, without the blank
-    scores: Array  # theirs
-    blank: float
-    durations: list[float]
+Choices = tuple[list[tuple[float, int]], float, list[float]]
+"""A node's log-probabilities: some tokens' with their classes, best first; the blank's; and the
+durations'."""
 
 
-def predict(
-    predictor: Predictor, before: list[Any], tokens: list[int], device: torch.device
-) -> list[Prediction]:
-    """Return the predictions after one more token each, or if all `before` are None the first.
+class Model(NamedTuple):
+    predictor: Predictor
+    joiner: Joiner
+    tokens: Tokens
+    durations: int  # how many
 
-    States of like shapes share a call.
-    """
-    if before and before[0] is None:
-        blanks = torch.full((_FIRST_ROWS,), tokens[0], device=device)
-        return _rows(predictor(blanks, None), _FIRST_ROWS)[:1] * len(before)
-    found, waiting = list(before), list(range(len(before)))
-    while waiting:
-        nest = before[waiting[0]].nest
-        alike = [at for at in waiting if before[at].nest == nest]
-        waiting = [at for at in waiting if before[at].nest != nest]
-        stacked = map(torch.stack, zip(*[before[at].state for at in alike], strict=True))
-        given = indices([tokens[at] for at in alike], device)
-        result = predictor(given, _mapped(nest, lambda _: next(stacked)))  # noqa: B023
-        for at, row in zip(alike, _rows(result, len(alike)), strict=True):
-            found[at] = row
-    return found
+    def predict(
+        self, before: list[Any], tokens: list[int], device: torch.device
+    ) -> list[Prediction]:
+        """Return the predictions after one more token each, or if all `before` are None the first.
+
+        States of like shapes share a call.
+        """
+        if before[0] is None:
+            blanks = torch.full((_FIRST_ROWS,), self.tokens.blank, device=device)
+            return _rows(self.predictor(blanks, None), _FIRST_ROWS)[:1] * len(before)
+        found: dict[int, Prediction] = {}
+        waiting = list(range(len(before)))
+        while waiting:
+            nest = before[waiting[0]][-1]
+            alike = [at for at in waiting if before[at][-1] == nest]
+            _, *parts, _ = zip(*[before[at] for at in alike], strict=True)
+            state = _mapped(nest, lambda _: torch.stack(parts.pop(0)))  # noqa: B023
+            result = self.predictor(indices([tokens[at] for at in alike], device), state)
+            found |= dict(zip(alike, _rows(result, len(alike)), strict=True))
+            waiting = [at for at in waiting if at not in found]
+        return [found[at] for at in range(len(before))]
+
+    def join(self, frames: Tensor, predictions: list[Prediction]) -> Array:
+        """Return the logits on the host."""
+        logits = self.joiner(frames, torch.stack([each[0] for each in predictions]))
+        count, width = floating(logits, "joiner(...)", "N, V").shape
+        if count != len(predictions):
+            raise InputError(
+                f"joiner(...) has shape {[count, width]}, but was given {len(predictions)} rows"
+            )
+        name = f"joiner(...)[:, :-{self.durations}]" if self.durations else "joiner(...)"
+        self.tokens.require_width(width - self.durations, name)
+        return widened(on_host(logits)[0]).numpy(force=True)
+
+    def choices(self, logits: Array, most: int, reach: float) -> list[Choices]:
+        """Return each row's `most` best tokens, if within `reach` of its best class."""
+        classes, blank = logits.shape[1] - self.durations, self.tokens.blank
+        first, columns, scores, others = searcher().best_classes(
+            logits, classes, blank, most, reach
+        )
+        pairs = list(zip(scores.tolist(), columns.tolist(), strict=True))
+        rows = zip(itertools.pairwise(first.tolist()), others.tolist(), strict=True)
+        return [(pairs[begin:end], row[0], row[1:]) for (begin, end), row in rows]
 
 
 def _rows(result: Any, count: int) -> list[Prediction]:
@@ -85,7 +107,7 @@ def _rows(result: Any, count: int) -> list[Prediction]:
 
     split(result[0], "output")
     nest = _mapped(result[1], split)
-    return [Prediction(row[0], row[1:], nest) for row in zip(*parts, strict=True)]
+    return list(zip(*parts, [nest] * count, strict=True))
 
 
 def _mapped(nest: Any, change: Callable[[Any], Any]) -> Any:
@@ -99,30 +121,3 @@ def _mapped(nest: Any, change: Callable[[Any], Any]) -> Any:
 
 def indices(values: list[int], device: torch.device) -> Tensor:
     return moved(torch.from_numpy(np.array(values, np.int64)), device)
-
-
-def read_choices(logits: Tensor, durations: int, blank: int, reach: float) -> list[Choices]:
-    """Return each row's tokens within `reach` of its best class. Only those leave the device.
-
-    A row that cannot be normalised has NaN as its blank.
-    """
-    logits, classes = widened(logits), logits.shape[1] - durations
-    tokens = logits[:, :classes].log_softmax(1)
-    others = [tokens.amax(1, keepdim=True), tokens[:, blank, None]]
-    if durations:
-        others.append(logits[:, classes:].log_softmax(1))
-    summary = torch.cat(others, 1)
-    floors = (others[0] - reach).clamp_(min=torch.finfo(tokens.dtype).min)
-    tokens[:, blank] = -math.inf
-    if tokens.is_cpu:  # NumPy finds them several times as fast.
-        places = torch.from_numpy(np.flatnonzero(tokens.numpy() >= floors.numpy()))
-    else:
-        places = (tokens >= floors).flatten().nonzero()[:, 0]
-    listed, scores, rows = (each.numpy() for each in on_host(places, tokens.take(places), summary))
-    rows[np.isnan(rows).any(1), 1] = math.nan
-    ends = listed.searchsorted(np.arange(len(rows) + 1) * classes).tolist()
-    listed = listed % classes
-    return [
-        Choices(listed[first:end], scores[first:end], row[1], row[2:])
-        for (first, end), row in zip(itertools.pairwise(ends), rows.tolist(), strict=True)
-    ]

@@ -8,27 +8,26 @@ as far on can prune it. What a search does depends neither on its batch nor on a
 import math
 import sys
 from functools import reduce
+from itertools import count, repeat
 from operator import add, attrgetter, itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from lattice.decode.hotwords import MOST_HOPE
 from lattice.decode.token_scorer import TokenScorer
 from lattice.decode.transducer.model import Choices
-from lattice.engine.validation import Array
+from lattice.decode.transducer.nodes import Node, Prefix, Trace
 from lattice.limits import limit_on, require_within
 
-Trace = tuple[Any, int, int, int, float] | None
-"""The trace before a path's last token; that token, its start, its end and its log-probability."""
-
-_Option = tuple[float, float, "Prefix"]
-"""What a token gains with its bonuses and without them, and where it leads."""
+_Option = tuple[float, float, int, float]
+"""What a token gains in all, its log-probability, its class, and the hope after it."""
 
 _CANDIDATES_IN_A_NODE = 32
 """A node takes the memory of so many of the graph search's candidates, which the limit counts."""
-_REACH = 8.0
-"""With a beam that is no wider, no bonus can bring a token that lies further behind."""
+_CLASSES_FOR_BONUSES, _REACH_FOR_BONUSES = 64, 8.0
+"""Unless the beam is wider, no bonus can bring a token that lies further down or behind."""
+_LOWEST = -sys.float_info.max
 _ONE_FRAME = [(0.0, 1)]
 _SCORE, _PLACE, _FIRST = attrgetter("score"), attrgetter("place"), itemgetter(0)
 
@@ -41,55 +40,11 @@ class Rules(NamedTuple):
     beam: float
     max_active: int
     exact_end: bool
+    token_credit: float
 
 
-class Prefix:
-    """A sequence of tokens, and all that depends on it alone.
-
-    It keeps its children, so that each sequence exists once. Nothing keeps its parent.
-    """
-
-    __slots__ = (
-        "before",
-        "bonus",
-        "children",
-        "choices",
-        "excess",
-        "hope",
-        "length",
-        "prediction",
-        "text",
-        "token",
-    )
-
-    def __init__(self, token: int, length: int, before: Any) -> None:
-        self.token, self.length = token, length
-        self.before = before
-        # A hotword's whole bonus would prune the nodes that have spelled it but await its payment.
-        # So a token's bonus counts up to their hope, and the excess only in the results.
-        self.bonus = self.excess = self.hope = 0.0
-        self.prediction: Any = None  # Until the predictor has run, `before` is the parent's.
-        self.text: list[Array]  # each scorer's state, if there are bonuses
-        self.children: dict[int, Prefix] = {}
-        self.choices: dict[int, Choices] = {}  # by frame
-
-    def child(self, token: int) -> "Prefix":
-        if (found := self.children.get(token)) is None:
-            found = self.children[token] = Prefix(token, self.length + 1, self.prediction)
-        return found
-
-
-class Node:
-    __slots__ = "best", "by_blank", "frame", "place", "prefix", "score", "symbols", "trace"
-
-    def __init__(
-        self, frame: int, prefix: Prefix, score: float, trace: Trace, symbols: int
-    ) -> None:
-        self.frame, self.prefix, self.place = frame, prefix, frame << 40 | prefix.length
-        self.score = score  # of all its paths, with the prefix's bonus
-        self.best, self.trace = score, trace  # of the likeliest move into it
-        self.symbols = symbols  # the fewest tokens that a path has emitted at this frame
-        self.by_blank = -math.inf  # for an exact end, the score of the paths that end in a blank
+def _with_hope(option: _Option) -> float:
+    return option[0] + option[3]
 
 
 def _log_add(a: float, b: float) -> float:
@@ -102,10 +57,13 @@ class BeamSearch:
         """The first of the `scorers` has the hotwords."""
         self.rules, self.scorers, self.limit = rules, scorers, limit_on("candidates")
         self.has_bonuses = not all(each.is_indifferent for each in scorers)
-        root = Prefix(rules.blank, 0, None)
+        root = Prefix(None, rules.blank, 0.0)
         root.text = [each.start(1) for each in scorers]
-        self.reach = max(rules.beam, _REACH) if self.has_bonuses else self._plain_reach()
-        """How far below a node's best class the tokens that it tries may lie."""
+        most, reach = self._plain_classes()
+        self.classes = (most, reach)
+        """How many of a node's classes it needs, and how far below the best they may lie."""
+        if self.has_bonuses:
+            self.classes = max(most, _CLASSES_FOR_BONUSES), max(rules.beam, _REACH_FOR_BONUSES)
         self.nodes = {(0, root): Node(0, root, 0.0, None, 0)}
         self.needed: list[Node] = []
         """The nodes that move next. `advance` cannot go on without their choices."""
@@ -114,17 +72,25 @@ class BeamSearch:
 
     def advance(self, frames: int) -> None:
         """Go on until a choice is not known, or until `needed` is empty at the end of `frames`."""
-        while all([each.frame in each.prefix.choices for each in self.needed]):  # noqa: C419
+        while True:
+            for node in self.needed:
+                if node.frame not in node.prefix.choices:
+                    return
             for node in self.needed:
                 self._move(node, node.prefix.choices.pop(node.frame))
                 if (size := len(self.nodes) * _CANDIDATES_IN_A_NODE) > self.limit:
                     require_within("candidates", size, "the search holds as much as {} candidates")
-            self.needed, self.likely = [], self._survivors()
-            place = min(map(_PLACE, self.likely), default=frames << 40)
-            if place >> 40 >= frames:
+            self.likely = self._survivors()
+            place = min(map(_PLACE, self.likely), default=(frames, 0))
+            if place[0] >= frames:
+                self.needed = []
                 return
             self.needed = [each for each in self.likely if each.place == place]
             self.nodes = {key: each for key, each in self.nodes.items() if each.place > place}
+
+    def is_predicted(self) -> bool:
+        """Return whether the joiner is all that `advance` waits for."""
+        return all(each.prefix.prediction for each in self.needed)
 
     def endings(self, frames: int, is_final: bool) -> list[Node]:
         """Return a node for each token sequence that has reached `frames`, best first."""
@@ -138,15 +104,15 @@ class BeamSearch:
             elif score > -math.inf:
                 merged[node.prefix] = Node(frames, node.prefix, score, node.trace, 0)
         found = list(merged.values())
-        totals = np.array([each.score + each.prefix.excess for each in found])
+        totals = np.array([each.acoustic + each.prefix.bonuses for each in found])
         for at, scorer in enumerate(
             self.scorers if is_final and found and self.has_bonuses else ()
         ):
             totals += scorer.end(np.concatenate([each.prefix.text[at] for each in found]))
         return [found[at] for at in np.argsort(-totals, kind="stable")]
 
-    def _plain_reach(self) -> float:
-        return self.rules.beam
+    def _plain_classes(self) -> tuple[int, float]:
+        return self.rules.max_active, self.rules.beam
 
     def _survivors(self) -> list[Node]:
         """An unfinished hotword keeps a node alive, but in no other's place."""
@@ -160,61 +126,67 @@ class BeamSearch:
         return kept
 
     def _move(self, node: Node, choices: Choices) -> None:
-        rules, prefix, frame, blank = self.rules, node.prefix, node.frame, choices.blank
-        skips, blank_skips = self._skips(choices), _ONE_FRAME
-        if rules.durations:
+        rules, prefix, frame = self.rules, node.prefix, node.frame
+        (tokens, blank, scores), options = choices, []
+        skips, blank_skips = [(0.0, rules.token_frames)], _ONE_FRAME
+        if scores:
+            skips = list(zip(scores, rules.durations, strict=False))
             blank_skips = [each for each in skips if each[1]]
-        best, options = blank + blank_skips[0][0], []
-        if node.symbols < rules.max_symbols:
-            options = self._options(prefix, choices, rules.max_active)
-        elif best == -math.inf:  # The frame must end, even if the model forbids that.
-            blank, blank_skips, best = 0.0, _ONE_FRAME, 0.0
-        if options:
-            best = max(best, options[0][0] + skips[0][0])
-        floor = max(best - rules.beam, -sys.float_info.max)
-        for gain, score, child in options:
+        best = blank + max(blank_skips)[0]
+        if node.symbols == rules.max_symbols:
+            if best == -math.inf:  # The frame must end, even if the model forbids that.
+                blank, blank_skips, best = 0.0, _ONE_FRAME, 0.0
+        elif tokens:
+            options = self._options(prefix, tokens, rules.max_active)
+            best = max(best, options[0][0] + max(skips)[0])
+        # The further a node is behind, the less may its moves fall short of its best.
+        behind = max(self.likely[0].score - node.score - prefix.hope, 0.0)
+        floor = max(min(best - rules.beam + behind, best), _LOWEST)
+        for gain, score, token, hope in options:
             for skip, duration in skips:
-                if gain + skip + child.hope < floor:
-                    break
-                trace = node.trace, child.token, frame, frame + (duration or 1), score
-                symbols = 0 if duration else node.symbols + 1
-                self._arrive(frame + duration, child, node.score + gain + skip, trace, symbols)
+                if gain + skip + hope >= floor:
+                    child = prefix.children.get(token) or self._child(prefix, token, gain - score)
+                    trace = node.trace, token, frame, duration, score
+                    symbols = 0 if duration else node.symbols + 1
+                    self._arrive(frame + duration, child, node.score + gain + skip, trace, symbols)
         for skip, duration in blank_skips:
-            if blank + skip + prefix.hope < floor:
-                break
-            total = node.score + blank + skip
-            reached = self._arrive(frame + duration, prefix, total, node.trace, 0)
-            if rules.exact_end:
-                reached.by_blank = _log_add(reached.by_blank, total)
+            if blank + skip + prefix.hope >= floor:
+                total = node.score + blank + skip
+                reached = self._arrive(frame + duration, prefix, total, node.trace, 0)
+                if rules.exact_end:
+                    reached.by_blank = _log_add(reached.by_blank, total)
 
-    def _skips(self, choices: Choices) -> list[tuple[float, int]]:
-        """Return the log-probability of each number of frames that a token advances, best first."""
-        if not self.rules.durations:
-            return [(0.0, self.rules.token_frames)]
-        return sorted(
-            zip(choices.durations, self.rules.durations, strict=True), key=_FIRST, reverse=True
-        )
-
-    def _options(self, prefix: Prefix, choices: Choices, most: int) -> list[_Option]:
+    def _options(self, prefix: Prefix, tokens: list[tuple[float, int]], most: int) -> list[_Option]:
         """Return the `most` best tokens, best first, and as many more that hotwords hope for."""
-        tokens, scores = choices.tokens, choices.scores
-        if not self.has_bonuses or not len(tokens):
-            best = (-scores).argsort(kind="stable")[:most]
-            pairs = zip(tokens[best].tolist(), scores[best].tolist(), strict=True)
-            return [(score, score, prefix.child(token)) for token, score in pairs]
-        states = zip(self.scorers, prefix.text, strict=True)
-        extended = [each.extend(state.repeat(len(tokens), 0), tokens) for each, state in states]
-        bonuses, hopes = reduce(add, [each[0] for each in extended]), extended[0][1]
-        counted = bonuses.clip(max=MOST_HOPE)
-        losses, options = -scores - counted, []
-        ranks = [each.argsort(kind="stable")[:most].tolist() for each in (losses, losses - hopes)]
-        for at in dict.fromkeys(ranks[0] + ranks[1]):
-            child = prefix.child(int(tokens[at]))
-            child.bonus, child.hope = prefix.bonus + float(counted[at]), float(hopes[at])
-            child.excess = prefix.excess + max(float(bonuses[at]) - MOST_HOPE, 0.0)
-            child.text = [each[2][at : at + 1] for each in extended]
-            options.append((-float(losses[at]), float(scores[at]), child))
-        return options
+        if prefix.credit is None:
+            prefix.credit = min(-tokens[0][0], self.rules.token_credit)
+        credit, offers = prefix.credit, prefix.offers
+        if not self.has_bonuses:
+            return [(score + credit, score, token, 0.0) for score, token in tokens]
+        if new := [token for _, token in tokens if token not in offers]:
+            pairs = zip(self.scorers, prefix.text, strict=True)
+            found = [each.extend(state.repeat(len(new), 0), new) for each, state in pairs]
+            bonuses, hopes, states = zip(*found, strict=True)
+            rows = zip(reduce(add, bonuses).tolist(), hopes[0].tolist(), repeat(states), count())
+            offers.update(zip(new, rows, strict=True))
+        # A hotword's whole bonus would prune the nodes that have spelled it and await theirs.
+        options = [
+            (score + credit + min(offers[token][0], MOST_HOPE), score, token, offers[token][1])
+            for score, token in tokens
+        ]
+        options.sort(key=_FIRST, reverse=True)
+        hopeful = [each for each in options[most:] if each[3]]
+        return options[:most] + sorted(hopeful, key=_with_hope, reverse=True)[:most]
+
+    def _child(self, prefix: Prefix, token: int, gain: float) -> Prefix:
+        child = prefix.children[token] = Prefix(prefix, token, gain)
+        if self.has_bonuses:
+            bonus, child.hope, states, row = prefix.offers[token]
+            child.bonuses, child.text = (
+                prefix.bonuses + bonus,
+                [each[row : row + 1] for each in states],
+            )
+        return child
 
     def _arrive(self, frame: int, prefix: Prefix, score: float, trace: Trace, symbols: int) -> Node:
         node = self.nodes.get((frame, prefix))
@@ -230,26 +202,22 @@ class BeamSearch:
 class GreedySearch(BeamSearch):
     """There is one node. The model alone chooses between the blank and a token."""
 
-    def _plain_reach(self) -> float:
-        return 0.0
+    def _plain_classes(self) -> tuple[int, float]:
+        return 1, 0.0
 
     def _move(self, node: Node, choices: Choices) -> None:
-        (skip, duration), prefix, frame = self._skips(choices)[0], node.prefix, node.frame
+        (tokens, blank, scores), rules, frame = choices, self.rules, node.frame
+        skip = max(scores, default=0.0)
+        duration = rules.durations[scores.index(skip)] if scores else rules.token_frames
         # Of equal classes the first wins, as in `argmax`.
-        classes = zip(choices.scores.tolist(), (-choices.tokens).tolist(), strict=True)
-        if (choices.blank, -self.rules.blank) > max(classes, default=(-math.inf, 0)):
+        if not tokens or (blank, -rules.blank) > (tokens[0][0], -tokens[0][1]):
             self._arrive(
-                frame + (duration or 1), prefix, node.score + choices.blank + skip, node.trace, 0
+                frame + (duration or 1), node.prefix, node.score + blank + skip, node.trace, 0
             )
             return
-        options = self._options(prefix, choices, 1)
-        gain, score, child = max(options, key=lambda each: each[0] + each[2].hope)
-        trace = node.trace, child.token, frame, frame + (duration or 1), score
-        duration = duration or int(node.symbols + 1 == self.rules.max_symbols)
-        self._arrive(
-            frame + duration,
-            child,
-            node.score + gain + skip,
-            trace,
-            0 if duration else node.symbols + 1,
-        )
+        gain, score, token, _ = max(self._options(node.prefix, tokens, 1), key=_with_hope)
+        child = self._child(node.prefix, token, gain - score)
+        trace = node.trace, token, frame, duration, score
+        duration = duration or int(node.symbols + 1 == rules.max_symbols)
+        symbols = 0 if duration else node.symbols + 1
+        self._arrive(frame + duration, child, node.score + gain + skip, trace, symbols)
