@@ -34,7 +34,7 @@ def in_groups(ask: Callable[..., Tensor], whole: Potentials, padding: Any, *more
     is_large = may_read and max(scores.numel(), transitions.numel()) >= _WORTH_GROUPING
     if not is_large or 4 * int(lengths.sum()) >= size * steps:
         return ask(whole, *more)
-    kinds = lengths.clamp(min=16).log2() // 2
+    kinds = lengths.clamp(min=8).log2().floor()
     groups = [(kinds == kind).nonzero()[:, 0] for kind in kinds.unique()]
     longest = [max(int(lengths[rows].max()), 1) for rows in groups]
 

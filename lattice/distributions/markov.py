@@ -118,7 +118,7 @@ class MarkovChain(PathDistribution):
         return labels.fmod(self.scores.shape[2])
 
     def _columns(self, value: Tensor) -> Tensor:
-        return integers(value, "value", meta=True).where(value < self.scores.shape[2], -1)
+        return (own := integers(value, "value", meta=True)).where(own < self.scores.shape[2], -1)
 
     def _filter(self, given: Potentials) -> Tensor:
         scores, transitions, start, _, lengths = given
