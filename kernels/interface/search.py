@@ -15,6 +15,7 @@ UNLISTED = -2
 
 
 def record(**fields: str) -> "np.dtype[np.void]":
+    """An index is unsigned where it can be, which spares the test for counting from the end."""
     return np.dtype(list(fields.items()), align=True)
 
 
@@ -54,8 +55,8 @@ class Automaton(NamedTuple):
 
 
 NODE = record(
-    first_child="i4",  # The next node's is the end of its children.
-    first_word="i4",  # Likewise, for the words that are spelled by the way to this node.
+    first_child="u4",  # The next node's is the end of its children.
+    first_word="u4",  # Likewise, for the words that are spelled by the way to this node.
     advance="f8",  # A guess at the word's score, which is paid early and taken back at its end.
 )
 OUTSIDE = 1
@@ -128,8 +129,8 @@ class Scoring(NamedTuple):
 
 
 PHRASE = record(
-    first_child="i4",  # The next state's is the end of its children.
-    shorter="i4",  # the state of its longest proper suffix
+    first_child="u4",  # The next state's is the end of its children.
+    shorter="u4",  # the state of its longest proper suffix
     depth="i4",  # its letters, without boundaries
     finished="i4",  # likewise, of the longest phrase that it ends with, or 0
     earned="f8",  # the bonuses of all phrases that it ends with
@@ -180,12 +181,12 @@ CANDIDATE = record(
     hope="f8",  # An unfinished hotword lets it lie this much further behind than the beam allows.
     # Where it is. Candidates that agree in these two have the same future.
     place="u8",  # a hash of the fields from `node` to `letters`
-    state="i4",
-    node="i4",  # in `Spelling.tree`, or 0 between words
-    core="i4",  # likewise, without the marks after the word
-    hot_node="i4",  # in `Hotwords.tree`
-    history="i4",  # the state of `Scoring.model`
-    phrase="i4",  # the state of `Hotwords.phrases`
+    state="u4",
+    node="u4",  # in `Spelling.tree`, or 0 between words
+    core="u4",  # likewise, without the marks after the word
+    hot_node="u4",  # in `Hotwords.tree`
+    history="u4",  # the state of `Scoring.model`
+    phrase="u4",  # the state of `Hotwords.phrases`
     opening="i4",  # the mark before the word, or 0
     pending="i4",  # the bits of an unfinished character, times 4, plus the bytes that it lacks
     last="i4",  # the kind of the last character

@@ -34,7 +34,7 @@ FORMAT_VERSION = 1
 
 Result = TypeVar("Result")
 
-_COLUMN_SHARE, _NARROWING = 5 / 8, 0.4
+_COLUMN_SHARE, _NARROWING = 5 / 8, 0.5
 """For a language model over tokens: see `column_beam` and `narrowing` in `Problem`."""
 
 _WHOLE_WORDS = Spelling(

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -101,7 +102,8 @@ class HotwordCompiler:
         speller, letters = self._by_case[folds]
         # Most hotwords are plain, and are made patterns all at once.
         lines = key("\n".join(map(str.strip, bonuses)), folds)
-        patterns = f" {lines} ".replace("'", " ' ").replace("\n", " \n ").split("\n")
+        spaced = f" {lines} ".replace("'", " ' ").replace("\n", " \n ")
+        patterns = re.sub("  +", " ", spaced).split("\n")
         if vocabulary.is_unspaced or not speller.are_plain(lines):
             patterns = [
                 pattern

@@ -132,6 +132,7 @@ class Text:
         if lm is not None and lexicon is not None:
             check_words([each for word in found.words for each in word.split()], lm, "lexicon")
         is_meant = tokens.spelling or tokens.is_unspaced_script or lexicon or delimiter is None
+        self._may_lack_marks = bool(is_meant)
         if not tokens.marks_words and not is_meant:
             self._doubts.append(
                 f"word_delimiter is {delimiter!r}, which is not among the tokens, so all text "
@@ -147,9 +148,8 @@ class Text:
             return [[t, CUT + t] if is_free and t.strip() else [t] for t in found.texts]
         if tokens.are_phones:
             return [[t, f" {t}"] if has_words and t else [t] for t in found.texts]
-        if tokens.marks_words and not (
-            has_unspaced("".join(found.words)) if has_words else self._delimiter is None
-        ):
+        is_cut = has_unspaced("".join(found.words)) if has_words else self._delimiter is None
+        if not (is_cut if tokens.marks_words else self._may_lack_marks):
             return [[text] for text in found.texts]
 
         def may_begin(text: str, at: int) -> bool:

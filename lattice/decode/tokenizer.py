@@ -4,19 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from lattice.errors import InputError
-
 
 def is_tokenizer(tokens: object) -> bool:
     return hasattr(tokens, "get_vocab") and hasattr(tokens, "decode")
 
 
 def names_of(tokenizer: Any) -> list[str]:
-    vocabulary = tokenizer.get_vocab()
-    if any(isinstance(column, dict) for column in vocabulary.values()):
-        languages = ", ".join(name for name, each in vocabulary.items() if isinstance(each, dict))
-        raise InputError(f"the tokenizer has several languages ({languages:.99}): set target_lang")
-    names = {column: name for name, column in vocabulary.items()}
+    names = {column: name for name, column in tokenizer.get_vocab().items()}
     return [names.get(column, f"<{column}>") for column in range(max(names) + 1)]
 
 
@@ -48,8 +42,13 @@ def spelling_of(tokenizer: Any) -> dict[str, Any]:
         spelled, text = "".join(texts[at] for at in labels), decode(labels)
         return min(len(spelled) - len(strip(spelled)) - len(text) + len(strip(text)), 2)
 
+    # Whatever its option says, a tokenizer may decline to close up punctuation.
+    cleans_up = bool(getattr(tokenizer, "clean_up_tokenization_spaces", False))
+    for stop in [" ."], [" ", "."]:
+        if cleans_up and set(stop) <= set(texts):
+            cleans_up = " ." not in tokenizer.decode([side, *map(texts.index, stop)])
     return {
         "texts": texts,
         "drops": [dropped(str.lstrip), dropped(str.rstrip)],
-        "cleans_up": bool(getattr(tokenizer, "clean_up_tokenization_spaces", False)),
+        "cleans_up": cleans_up,
     }

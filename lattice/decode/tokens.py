@@ -8,14 +8,15 @@ from typing import Any
 
 from lattice._checks import whole
 from lattice.decode import token_tables, tokenizer
-from lattice.decode.keys import BYTES, as_text, has_one_case, has_unspaced, key
+from lattice.decode.keys import BYTES, CUT, as_text, has_one_case, has_unspaced, key
 from lattice.errors import InputError
 from lattice.graphs.language.text import canonical
 
 _SPECIAL = re.compile(r"<.*\w.*>|\[.*\w.*\]|")
 """Tokens such as `<pad>` and `[UNK]`, which spell nothing."""
-_BLANK = re.compile(r"[<\[](ctc.?)?(blank|blk)[>\]]|<b>|<eps>|", re.IGNORECASE)
-_PAD = re.compile(r"[<\[]pad[>\]]", re.IGNORECASE)
+_BLANK = re.compile(r"[<\[](ctc.?)?(blank|blk)[>\]]", re.IGNORECASE)
+_PAD = re.compile(r"[<\[]pad[>\]]|<b>|<eps>|", re.IGNORECASE)
+"""Names that the blank has where no token has one of the first kind."""
 _BYTE = re.compile("<0x([0-9A-F]{2})>")
 _PRINTED = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_LEVEL = {byte: byte for byte in _PRINTED} | dict(
@@ -153,13 +154,11 @@ class Speller:
         is_free = not self._first or any(each[-1:].isspace() for each in keys)
         self._first |= self._later if is_free else set(filter(has_unspaced, self._later))
         self._single = self.letters & self._first & self._later  # Any word of these can be spelled.
-        word = (
-            "["
-            + "".join(sorted(filter(str.isalnum, self._single & {*map(chr, range(0x250))})))
-            + "\ud800]+"
-        )
-        gap = "[ \n']" if "'" in self._later else "[ \n]"
-        self.are_plain = re.compile(f"{word}(?:{gap}{word})*").fullmatch
+        latin = "".join(sorted(each for each in self._single if each.isalnum() and each < "\u0250"))
+        mark = "'" * ("'" in self._single)
+        # CUT, which no text has, keeps a set from being empty.
+        word = f"[{mark}{CUT}]?[{latin}{CUT}][{latin}{mark}{CUT}]*"
+        self.are_plain = re.compile(f"{word}(?:[ \n]{word})*").fullmatch
         """Tells whether some lines are words of Latin letters that can be spelled, and no more."""
 
     def has_letters(self, word: str) -> bool:
@@ -197,8 +196,8 @@ def _find_blank(names: list[str], given: Any) -> int:
         raise InputError(
             f"the blank may be {names[found[0]]!r} or {names[found[1]]!r}: pass blank="
         )
-    if not found and tokenizer.is_tokenizer(given):
-        raise InputError("the tokenizer has no blank or padding token: pass the blank's column")
+    if not found and (tokenizer.is_tokenizer(given) or names[:2] == ["!", '"']):  # as GPT-2's
+        raise InputError("no token is a blank or padding: pass the blank's column as blank=")
     return found[0] if found else 0
 
 

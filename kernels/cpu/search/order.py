@@ -19,14 +19,14 @@ def mix(bits: Any, more: Any) -> Any:
 def first_at_least(keys: Array, begin: int, end: int, key: int) -> int:
     """Return the first place from `begin` to `end` whose key is `key` or more. The keys rise."""
     guess = begin + key  # Right at once if the keys count from 0, as a dense state's do.
-    if begin < guess < end and keys[guess - 1] < key <= keys[guess]:
+    if begin < guess < end and keys[np.uint64(guess - 1)] < key <= keys[np.uint64(guess)]:
         return guess
     size = end - begin
     while size > 1:  # The comparison is a mask, as a branch on it would be mispredicted.
         half = size >> 1
         begin += half & ((keys[np.uint64(begin + half - 1)] - key) >> 63)
         size -= half
-    return begin + (size > 0 and keys[begin] < key)
+    return begin + (size > 0 and keys[np.uint64(begin)] < key)
 
 
 @inline

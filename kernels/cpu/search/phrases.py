@@ -19,7 +19,7 @@ def follow_phrases(phrases: Phrases, state: int, symbol: int) -> int:
             return child
         if state == 0:
             return 0
-        state = phrases.states[state].shorter
+        state = wide(phrases.states[state].shorter)
 
 
 def build_phrases(

@@ -56,7 +56,7 @@ def child(tree: Tree, node: int, letter: int) -> int:
 
 @inline
 def count_words(tree: Tree, node: int) -> int:
-    count: int = tree.nodes[node + 1].first_word - tree.nodes[node].first_word
+    count: int = wide(tree.nodes[node + 1].first_word) - tree.nodes[node].first_word
     return count
 
 
