@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lattice._checks import flag, instance, require_known_format
-from lattice._tensors import moved
+from lattice._tensors import device_for_graphs, moved
 from lattice._torch import is_eager
 from lattice.errors import InputError
 from lattice.graphs.core.building import untraced
@@ -152,7 +152,7 @@ class GraphBatch:
 
     def to(self, device: torch.device | str | int) -> "GraphBatch":
         """Return the batch on `device`. Queries do not need this: it follows their scores."""
-        target = self._device if device == self._device else torch.empty(0, device=device).device
+        target = self._device if device == self._device else device_for_graphs(device)
         if target == self._device:
             return self
         structure, *tensors = *self._batch[:3], self._weights

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lattice._checks import floating, integers, shaped_integers
-from lattice._tensors import moved
+from lattice._tensors import moved, near_float64
 from lattice._torch import as_array, break_trace, is_batched, requires_grad
 from lattice.errors import InputError
 from lattice.graphs.core.building import untraced
@@ -46,7 +46,7 @@ def listed_batch(
     src, dst = shaped_integers(src, "src", "N").cpu(), shaped_integers(dst, "dst", "N").cpu()
     if is_batched(src) or is_batched(dst):
         raise InputError("vmap cannot map over src or dst, which all the graphs share")
-    label = integers(label, "label", meta=True)
+    label = near_float64(integers(label, "label", meta=True))
     if weight is None:
         weight = label.new_zeros(src.shape[0], dtype=torch.float64)
     weight = floating(_as_tensor(weight, "weight"), "weight", "N", "B, N")
@@ -77,7 +77,7 @@ def listed_batch(
 def _as_tensor(given: Any, name: str) -> Tensor:
     """Return lists and arrays as tensors, with floats in float64."""
     if isinstance(given, Tensor):
-        return given
+        return near_float64(given)
     if _holds_gradients(given):
         raise InputError(f"{name} is a list of tensors with gradients: stack them")
     try:

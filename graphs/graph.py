@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from lattice._checks import instance, require_known_format
-from lattice._tensors import Result, kept
+from lattice._tensors import Result, device_for_graphs, kept
 from lattice.errors import InputError
 from lattice.graphs.core import values
 from lattice.graphs.core.arcs import EPSILON, Arcs, FloatArray, IntArray
@@ -247,10 +247,11 @@ class Graph:
     def to(self, device: torch.device | str | int) -> "Graph":
         """Return the same graph, with attributes on `device`.
 
-        Queries do not need this: a graph follows the scores to their device by itself.
+        Queries do not need this: a graph follows the scores to their device by itself. For
+        a device other than CUDA's, which may lack float64, the attributes stay on the CPU.
         """
         graph = self._with(self._plain, self._learned)
-        graph._device = torch.device(device)
+        graph._device = device_for_graphs(device)
         return graph
 
     @property

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from lattice._checks import floating
-from lattice._tensors import moved, remembered
+from lattice._tensors import moved, near_float64, remembered
 from lattice.errors import InputError
 from lattice.graphs.batch import GraphBatch
-from lattice.graphs.core.arcs import IntArray
 from lattice.graphs.structure.base import Batch
 from lattice.graphs.structure.of_tensors import Chain
 from lattice.graphs.weights import watch_over
@@ -64,35 +63,19 @@ def chain_unchecked(
     transitions: Tensor, start: Tensor, final: Tensor, size: int = 1
 ) -> tuple[Batch, Tensor]:
     """Return `size` chains. Their weights are 2 S + 2 of the states, and then those of the arcs."""
-    states, device = transitions.shape[-1], transitions.device
-    begins, ends = _last_state(states, device)
-    parts = [begins, moved(final, device), ends, transitions.flatten(-2), moved(start, device)]
+    matrix = near_float64(transitions)
+    states, device = matrix.shape[-1], matrix.device
+    begins, ends = _last_state(states, matrix.dtype, device)
+    parts = [begins, moved(final, device), ends, matrix.flatten(-2), moved(start, device)]
     if max([part.dim() for part in parts]) == 1:
-        return Batch(Chain(states)), torch.cat(parts)[None]
-    return Batch(Chain(states)), torch.cat([part.expand(size, -1) for part in parts], 1)
-
-
-def places_on_chain(path: IntArray, lengths: IntArray, states: int) -> IntArray:
-    """Return where the terms of [B, T] paths lie among a chain's weights and the paths' scores.
-
-    That is each step's arc, each step's score, and the final weight. Padding gets a weight of 0.
-    """
-    (size, steps), first_arc = path.shape, 2 * states + 2
-    places = np.empty((size, 2 * steps + 1), np.int64)
-    places[:, 0], places[:, 1:steps] = states * states, states * path[:, :-1]
-    places[:, :steps] += path + first_arc
-    first_score = first_arc + states * (states + 1)
-    places[:, steps:-1] = np.arange(first_score, first_score + path.size).reshape(path.shape)
-    by_step = places[:, :-1].reshape(size, 2, steps)
-    np.copyto(by_step, states, where=np.arange(steps) >= lengths[:, None, None])
-    places[:, -1] = path[np.arange(size), lengths - 1] + (states + 1)
-    return places
+        return Batch(Chain(states)), torch.cat(parts).double().unsqueeze(0)
+    return Batch(Chain(states)), torch.cat([part.expand(size, -1) for part in parts], 1).double()
 
 
 @remembered
-def _last_state(states: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def _last_state(states: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     """Return the start weights, which allow only state S, and that state's final weight."""
-    zero = torch.zeros(1, dtype=torch.float64, device=device)
+    zero = torch.zeros(1, dtype=dtype, device=device)
     return torch.cat([zero.new_full((states,), -math.inf), zero]), zero
 
 
@@ -104,7 +87,7 @@ def _ends(given: Tensor | None, name: str, matrix: Tensor) -> Tensor:
     """Return [S] or [B, S]."""
     states = matrix.shape[-1]
     if given is None:
-        return matrix.new_zeros(states, dtype=torch.float64)
+        return matrix.new_zeros(states)
     weights = floating(_as_tensor(given), name, "S", "B, S")
     if weights.shape[-1] != states:
         raise InputError(f"{name} has shape {list(weights.shape)}, but there are {states} states")

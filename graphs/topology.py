@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from lattice._checks import flag, require_known_format, shaped_integers
-from lattice._tensors import moved
+from lattice._tensors import moved, near_float64
 from lattice._torch import as_array, is_batched
 from lattice.errors import InputError
 from lattice.graphs.batch import GraphBatch
@@ -101,7 +101,7 @@ class Topology:
         if target_lengths is None and isinstance(targets, (list, tuple)) and targets:
             rows = [shaped_integers(row, f"targets[{at}]", "U") for at, row in enumerate(targets)]
             targets, target_lengths = pad_sequence(rows, True), [len(row) for row in rows]
-        units = shaped_integers(targets, "targets", "B, U")
+        units = near_float64(shaped_integers(targets, "targets", "B, U"))
         size, width = units.shape
         if target_lengths is None:
             target_lengths = units.new_full((size,), width)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from lattice._checks import shaped_integers, whole
-from lattice._tensors import remembered
+from lattice._tensors import near_float64, remembered
 from lattice.graphs.batch import GraphBatch
 from lattice.graphs.expand.periodic import LAST, Period
 from lattice.graphs.expand.unit import CERTAIN, NEVER
@@ -37,7 +37,7 @@ def transducer_grid(target_lengths: torch.Tensor, width: int) -> GraphBatch:
     tensor([0, 1, 3, 2, 4])
     """
     lengths, width = shaped_integers(target_lengths, "target_lengths", "B"), whole(width, "width")
-    batch, weights = grid_period(BLANK_OR_LABEL).expand(None, lengths.clone(), width)
+    batch, weights = grid_period(BLANK_OR_LABEL).expand(None, near_float64(lengths).clone(), width)
     return GraphBatch._of(batch, weights, lengths.shape[0])
 
 

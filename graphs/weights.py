@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from lattice._tensors import kept, moved
+from lattice._tensors import kept, moved, near_float64
 from lattice._torch import (
     is_batched,
     is_eager,
@@ -169,7 +169,7 @@ class Weight(NamedTuple):
         """Return the values as a float64 vector. In a trace, the query checks the watch."""
         if not torch.compiler.is_compiling() and (watch := self.watch or late_watch(self.values)):
             watch.check(torch.is_grad_enabled())
-        return self.values.flatten().double()
+        return near_float64(self.values).flatten().double()
 
     def taken_from(self, parameter: Tensor) -> "Weight":
         """Return the same numbers of `parameter`, as they are now."""

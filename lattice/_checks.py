@@ -8,6 +8,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from lattice._tensors import near_float64
 from lattice._torch import refuse_tangent
 from lattice.errors import InputError
 
@@ -151,7 +152,7 @@ def number(value: Any, name: str, *, least: float = -math.inf, finite: bool = Tr
 
 def refuse_probabilities(frames: torch.Tensor, name: str) -> None:
     """Refuse [T, C] scores whose first frames are each a distribution, and so are no logs."""
-    first = frames[:8].double()
+    first = near_float64(frames[:8]).double()
     # A few logits may add up to about 1 by chance. Many that do may be rounded probabilities.
     slack = 0.02 if first.numel() >= 16 else 2 * max(torch.finfo(frames.dtype).eps, 1e-7)
     is_positive = len(first) and first.shape[1] > 1 and first.min() >= 0

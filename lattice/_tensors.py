@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from lattice._torch import has_modes, is_eager, is_transformed
+from lattice._torch import has_modes, is_eager, is_transformed, raw_stream
 from lattice.errors import InputError
 
 Arguments = ParamSpec("Arguments")
@@ -17,15 +17,18 @@ Result = TypeVar("Result")
 Cache = dict[Any, Any]
 
 _CPU = torch.device("cpu")
+_captured: Cache = {}
 
 
 def current_stream(device: torch.device) -> int | None:
     """Return what tells the stream of the next launch from others, or None during a capture."""
     if device.type != "cuda":
         return 0
+    index = torch.cuda.current_device()
+    if device.index in (index, None):
+        return None if torch.cuda.is_current_stream_capturing() else raw_stream(index)
     with torch.cuda.device(device):
-        is_captured = torch.cuda.is_current_stream_capturing()
-        return None if is_captured else int(torch.cuda.current_stream().cuda_stream)
+        return current_stream(device)
 
 
 def kept(cache: Cache, key: object, compute: Callable[[], Result]) -> Result:
@@ -43,12 +46,18 @@ def kept_on(
 
     Another stream's could be read before it is written. A capture begins by synchronising the
     device, so it may take any. What it makes itself is not kept, as nothing has written that yet.
+    What it takes is kept for good, since every replay reads it.
     """
     by_stream = cache.setdefault((key, device), {})
     stream = 0 if device == _CPU else current_stream(device)
-    if stream is None:
-        return cast(Result, next(iter(by_stream.values()))) if by_stream else compute()
-    return kept(by_stream, stream, compute)
+    if stream is not None:
+        return kept(by_stream, stream, compute)
+    return cast(Result, captured(next(iter(by_stream.values())))) if by_stream else compute()
+
+
+def captured(value: Result) -> Result:
+    """Keep `value` alive to the end of the process, as a CUDA graph points into its tensors."""
+    return cast(Result, _captured.setdefault(id(value), value))
 
 
 def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -65,8 +74,8 @@ def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
             return function(*args, **kwargs)
         key = args, *kwargs.items()
         device = args[-1] if args and type(args[-1]) is torch.device else _CPU
-        if (found := results.get((key, _CPU))) and 0 in found:
-            return found[0]  # type: ignore[no-any-return]
+        if (found := results.get((key, device))) and (stream := current_stream(device)) in found:
+            return found[stream]  # type: ignore[no-any-return]
         # What `torch.func` makes has no memory that a later kernel can read, so it is not kept.
         cache = (
             {(key, device): dict(results.get((key, device), {}))} if is_transformed() else results
@@ -115,6 +124,16 @@ def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
+def near_float64(tensor: torch.Tensor) -> torch.Tensor:
+    """Return `tensor` on a device that is sure to have float64. Apple's GPUs have none."""
+    return tensor if tensor.is_cpu or tensor.is_cuda or tensor.is_meta else tensor.cpu()
+
+
+def device_for_graphs(device: torch.device | str | int) -> torch.device:
+    """Return where graphs lie that are sent to `device`."""
+    return near_float64(torch.empty(0, device=device)).device
+
+
 def zeros_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     """Return contiguous zeros. On a CPU they are NumPy's, which are several times cheaper."""
     dtype = dtype or tensor.dtype
@@ -133,10 +152,25 @@ def rows_at(values: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     return values[index] if values.is_cuda else values.index_select(0, index)
 
 
+def rows_of_each(values: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """Return `values[b, index[b]]` for each sequence b. See `rows_at`."""
+    (size, rows), flat = values.shape[:2], index.flatten(1)
+    sequence = _column_of_numbers(size, values.device)
+    if values.is_cuda:
+        return values[sequence, flat].view(*index.shape, *values.shape[2:])
+    found = values.flatten(0, 1).index_select(0, flat.add(sequence, alpha=rows).flatten())
+    return found.view(*index.shape, *values.shape[2:])
+
+
+@remembered
+def _column_of_numbers(size: int, device: torch.device) -> torch.Tensor:
+    return torch.arange(size, device=device)[:, None]
+
+
 def columns_at(values: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
     """Return [B, T, K]: each sequence's [B, K] `columns` of [B, T, C] `values`. See `rows_at`."""
     if values.is_cuda:
-        return values.mT[torch.arange(len(values), device=values.device)[:, None], columns].mT
+        return values.mT[_column_of_numbers(values.shape[0], values.device), columns].mT
     return values.gather(2, columns[:, None].expand(-1, values.shape[1], -1))
 
 

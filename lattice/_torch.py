@@ -57,6 +57,12 @@ BatchNorm: Any = _private(
 view_base: Callable[[torch.Tensor], torch.Tensor | None] = _private("Tensor._base.__get__")
 """Return the tensor of which this one is a view, if any."""
 
+raw_stream: Callable[[int], int] = getattr(  # A build for CPUs alone lacks it.
+    torch._C,
+    "_cuda_getCurrentRawStream",
+    lambda index: torch.cuda.current_stream(index).cuda_stream,
+)
+
 _version = _private("Tensor._version.__get__")
 _running_backward = _private("_C._current_graph_task_id", lambda: -1)
 _view_origin = _private("_C._autograd._get_creation_meta")
@@ -72,6 +78,12 @@ _running_transforms = _private("_C._functorch.get_interpreter_stack")
 _FORWARD_MODE = _private("_C._functorch.TransformType.Jvp", "any")  # Else suspect every transform.
 
 _PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
+
+
+def is_constant(function: Callable[[], str]) -> Callable[[], str]:
+    """As `torch.compiler.assume_constant_result`, which would import the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def break_trace(reason: str) -> None:

@@ -8,6 +8,7 @@ import torch
 from scipy import sparse
 
 from lattice._checks import instance
+from lattice._tensors import near_float64
 from lattice.errors import InputError, warn
 from lattice.graphs.algebra.draft import draft_of, log_sum, possible
 from lattice.graphs.core import values
@@ -133,7 +134,7 @@ def _weights(
     entries: torch.Tensor, name: str, log: bool, place: IntArray, shape: tuple[int, ...]
 ) -> torch.Tensor:
     """Return checked `entries` as weights. `place` tells where each is in an array of `shape`."""
-    entries = entries.double()
+    entries = near_float64(entries).double()
     is_good = (entries < np.inf) & (entries >= (-np.inf if log else 0))
     if not is_good.all():
         at = int(is_good.numpy().argmin())
@@ -150,7 +151,7 @@ def _ends(given: Any, name: str, size: int, log: bool) -> Any:
     """Return a start or final weight for each state."""
     if isinstance(given, Mapping):
         states = values.indices(list(given), f"the states of {name}", high=size - 1)
-        entries = [_tensor(entry, name).double() for entry in given.values()]
+        entries = [near_float64(_tensor(entry, name)).double() for entry in given.values()]
         if any(entry.ndim for entry in entries):
             raise InputError(f"{name} must map each state to one number")
         stacked = torch.stack(entries) if entries else torch.zeros(0)

@@ -5,6 +5,7 @@ state. Such a graph is a band, whose weights are one look-up in a small table.
 """
 
 import functools
+import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -95,27 +96,30 @@ class Period:
             columns: [B or 1, width] replaces the units in the labels, but not in finding repeats.
             pending_weight: what each step scores for every unit that has not begun by its end.
         """
-        structure = Periodic(self, width)
+        structure = Periodic(self, width, pending_weight)
         is_traced = torch.compiler.is_dynamo_compiling() or has_modes()
-        if table is None and columns is None and pending_weight == 0 and not is_traced:
+        if table is None and columns is None and not is_traced:
             return Batch(structure, units, counts), None  # The back end fills it, in one kernel.
-        num_states, start, final, band = self.tensors(units, counts, width, table, columns)
-        weight, (size, states) = band.weight, final.shape
-        if pending_weight != 0:
-            place = (torch.arange(states, device=counts.device) + self.skipped) // self.states
-            weight = weight + pending_weight * (counts[:, None] - place)[:, :, None].double()
+        num_states, start, final, band = self.tensors(
+            units, counts, width, pending_weight, table, columns
+        )
+        size, states = final.shape
         bands = Bands(states, structure.most_labels, int(self.by_state), *self.offsets)
-        weights = torch.cat([start.expand(size, -1), final, weight.flatten(1)], 1)
+        weights = torch.cat([start.expand(size, -1), final, band.weight.flatten(1)], 1)
         return Batch(bands, band.label, num_states), weights
 
-    def compiled(self, units: Tensor | None, counts: Tensor, width: int, _: bool) -> CompiledBatch:
+    def compiled(
+        self, units: Tensor | None, counts: Tensor, width: int, pending_weight: float, _: bool
+    ) -> CompiledBatch:
         """This defines `Jobs.expand`."""
         most_labels = Periodic(self, width).most_labels
-        return CompiledBatch(self.tensors(units, counts, width), most_labels, None, {}, {})
+        return CompiledBatch(
+            self.tensors(units, counts, width, pending_weight), most_labels, None, {}, {}
+        )
 
-    def empty(self, size: int, width: int, device: torch.device) -> Any:
+    def empty(self, size: int, width: int, like: PeriodTables) -> Any:
         """Return unset tensors for `Jobs.expand`. All graphs share the start weights."""
-        shape, like = Periodic(self, width), self.tables(device)
+        shape = Periodic(self, width)
         states = size, shape.most_states
         weight = like.final.new_empty(*states, len(self.offsets))
         label = like.label.new_empty(*states, like.label.shape[2])
@@ -129,6 +133,7 @@ class Period:
         units: Tensor | None,
         counts: Tensor,
         width: int,
+        pending_weight: float,
         table: Tensor | None = None,
         columns: Tensor | None = None,
     ) -> Any:
@@ -150,6 +155,8 @@ class Period:
         label = torch.addcmul(shift.add(across, alpha=width + 1), own[:, :, None, None], scale)
         states = (width + 1) * period
         is_start = torch.arange(skipped, states, device=device)[None] == period - 1
+        if pending_weight != 0:
+            weight = weight.add((counts[:, None] - place).view(-1, 1), alpha=pending_weight)
         weight = weight.view(size, states, len(self.offsets))[:, skipped:]
         band = Band(self.offsets, label.flatten(1, 2)[:, skipped:], weight, self.by_state)
         num_states = counts * period + (period - skipped)
@@ -168,24 +175,26 @@ class Periodic(Structure):
 
     kind = "periodic"
 
-    def __init__(self, period: Period, width: int) -> None:
-        self._period, self._width = period, width
+    def __init__(self, period: Period, width: int, pending_weight: float = 0.0) -> None:
+        self._period, self._width, self._pending_weight = period, width, pending_weight
         self.most_states = (width + 1) * period.states - period.skipped
         self.most_arcs = self.most_states * len(period.offsets)
         self.most_labels = width * period.labels_a_place + period.first_labels
 
     def describe(self) -> tuple[list[int], Tensor | None]:
-        return [self._width], self._period.handle
+        return [self._width, *struct.pack("d", self._pending_weight)], self._period.handle
 
     @classmethod
     def described(cls, numbers: list[int], key: Tensor, size: int) -> "Periodic":
-        return Periodic(owners_of(key)[0], *numbers)
+        return Periodic(owners_of(key)[0], numbers[0], *struct.unpack("d", bytes(numbers[1:])))
 
     def compile(self, batch: Any, weights: Any, target: Target) -> tuple[CompiledBatch, ArcMap]:
         units, counts, device = batch.labels, batch.sizes, target.device
         if counts.device != device:
             units, counts = None if units is None else moved(units, device), moved(counts, device)
-        graphs = target.expand(self._period, units, counts, self._width, batch.cache is not None)
+        graphs = target.expand(
+            self._period, units, counts, self._width, self._pending_weight, batch.cache is not None
+        )
         if target.leaks or target.counts:
             graphs = as_compiled(graphs.tensors, self.most_labels, target)
         return graphs, BAND_MAP
@@ -199,7 +208,9 @@ class Periodic(Structure):
         return super().largest_labels(batch, weights, classes)
 
     def listing(self, batch: Any, weights: Tensor | None) -> Listing:
-        return listing_of_band(self._period.tensors(batch.labels, batch.sizes, self._width))
+        return listing_of_band(
+            self._period.tensors(batch.labels, batch.sizes, self._width, self._pending_weight)
+        )
 
 
 def period_of(unit: Unit) -> Period:

@@ -26,7 +26,14 @@ from lattice.kernels.cpu import launch
 from lattice.kernels.cpu.band.launch import first_try
 from lattice.kernels.cpu.dense import by_step, maxima, sums
 from lattice.kernels.cpu.gradient import spread
-from lattice.kernels.cpu.jobs import expand, first_bad_label, node_columns, reduce, windows
+from lattice.kernels.cpu.jobs import (
+    expand,
+    first_bad_label,
+    node_columns,
+    reduce,
+    subtract_paths,
+    windows,
+)
 from lattice.kernels.cpu.picks.launch import pick, unpick
 from lattice.kernels.cpu.picks.logits import spread_less_softmax
 from lattice.kernels.cpu.picks.sums import pick_sums, unpick_sums

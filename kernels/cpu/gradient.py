@@ -9,18 +9,18 @@ from lattice.kernels.cpu import threads
 from lattice.kernels.cpu.arrays import STORED_AS, Array, as_tensor, packed
 from lattice.kernels.cpu.jit import Launcher, kernel
 from lattice.kernels.cpu.simd.memory import take_ticket
-from lattice.kernels.interface.sweeps import GradientShape
+from lattice.kernels.interface.sweeps import GradientShape, Upstream
 
 _ALL_COLUMNS = np.zeros((1, 0), np.int64)
 
 
 def spread(
-    values: torch.Tensor, columns: torch.Tensor | None, upstream: torch.Tensor, shape: GradientShape
+    values: torch.Tensor, columns: torch.Tensor | None, upstream: Upstream, shape: GradientShape
 ) -> torch.Tensor:
     (size, steps, classes), dtype, time_major = shape
     gradient = np.zeros((steps, size, classes) if time_major else shape.sizes, STORED_AS[dtype])
     used = _ALL_COLUMNS if columns is None else packed(columns)
-    arrays = packed(values), used, packed(upstream).astype(gradient.dtype), gradient.ravel()
+    arrays = packed(values), used, packed(upstream.whole()).astype(gradient.dtype), gradient.ravel()
     # Items are runs of frames in the gradient's own order, so each thread touches its own pages.
     frames = max(1, min(max(gradient.size // 8, 2**19), 2**22) // classes)
     work = functools.partial(_spread[dtype], *arrays, classes, time_major, frames)

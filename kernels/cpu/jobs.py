@@ -17,7 +17,7 @@ from lattice.kernels.cpu.jit import Launcher, kernel
 from lattice.kernels.cpu.plan.band import SPARE
 from lattice.kernels.cpu.simd import keep_rolled
 from lattice.kernels.cpu.simd.memory import read, write
-from lattice.kernels.interface.jobs import Reduction, Transcripts
+from lattice.kernels.interface.jobs import ChainPaths, Reduction, Transcripts
 from lattice.kernels.interface.sweeps import NO_COLUMN
 from lattice.kernels.reference import jobs as plain
 
@@ -27,6 +27,7 @@ _MOST_REUSED = 2**9
 _NO_UNITS = np.zeros((0, 0), np.int64)
 _NO_DIVISORS = np.zeros(0, np.int64)
 _NO_OFFSETS = np.zeros(0)
+_NO_COUNTS = np.zeros((0, 0))
 
 
 def first_bad_label(targets: Tensor, counts: Tensor, units: int, reserved: tuple[int, ...]) -> int:
@@ -55,7 +56,12 @@ def _first_bad(labels: Array, counts: Array, units: int, reserved: Array) -> int
 
 
 def expand(
-    period: Period, units: Tensor | None, counts: Tensor, width: int, is_kept: bool
+    period: Period,
+    units: Tensor | None,
+    counts: Tensor,
+    width: int,
+    pending_weight: float,
+    is_kept: bool,
 ) -> CompiledBatch:
     sizes = contiguous(counts.numpy())
     if is_kept or len(sizes) * width * period.states > _MOST_REUSED:
@@ -63,14 +69,20 @@ def expand(
     else:
         graphs, arrays = _reused_bands(period, len(sizes), width, get_ident())
         graphs.arcs_cache.clear()
-    _expand[None](_NO_UNITS if units is None else contiguous(units.numpy()), sizes, *arrays)
+    _expand[None](
+        _NO_UNITS if units is None else contiguous(units.numpy()),
+        sizes,
+        float(pending_weight),
+        *arrays,
+    )
     return graphs
 
 
 def _empty_bands(period: Period, size: int, width: int) -> tuple[CompiledBatch, list[Any]]:
-    graphs = period.empty(size, width, torch.device("cpu"))
+    tables = period.tables(torch.device("cpu"))
+    graphs = period.empty(size, width, tables)
     *ends, band = graphs.tensors
-    tensors = *period.tables(torch.device("cpu")), *ends, band.label, band.weight
+    tensors = *tables, *ends, band.label, band.weight
     return graphs, [period.skipped, *map(packed, tensors)]
 
 
@@ -87,6 +99,7 @@ def _reused_bands(period: Period, size: int, width: int, thread: int) -> Any:
 def _expand(
     units: Array,  # [B, U], or empty
     counts: Array,  # [B]
+    pending_weight: float,
     skipped: int,
     weights: Array,  # this and the next two are the `PeriodTables`
     finals: Array,
@@ -115,6 +128,7 @@ def _expand(
             for at in range(first * slots, period * slots):
                 keep_rolled()
                 value = read(weights, context * period * slots + at)
+                value += pending_weight * (read(counts, graph) - place)
                 write(weight, (state - first) * slots + at, value)
             for at in range(first * labels, stride):
                 keep_rolled()
@@ -173,6 +187,53 @@ def _reduce(
         write(factors, at, 0.0 if is_zeroed else -1 / divisor)
         loss = (loss if len(losses) == 1 else 0.0) - (0.0 if is_zeroed else total / divisor)
         write(losses, at % len(losses), loss)
+
+
+def subtract_paths(
+    paths: ChainPaths, totals: Tensor, values: Tensor | None, counts: Tensor | None
+) -> None:
+    scores, lengths, weights, tags = paths
+    by_scores = scores.new_empty(0, 0, 0) if values is None else values
+    by_weights = _NO_COUNTS if counts is None else counts.numpy()
+    given = scores.stride(), scores.shape[2], packed(lengths), packed(weights), packed(tags)
+    results = totals.numpy(), flat(by_scores), by_scores.stride(), by_weights
+    _subtract_paths(flat(scores), *given, *results)
+
+
+@kernel
+def _subtract_paths(
+    scores: Array,
+    strides: tuple[int, ...],
+    states: int,
+    lengths: Array,
+    weights: Array,
+    tags: Array,
+    totals: Array,
+    values: Array,  # flat, or empty
+    value_strides: tuple[int, ...],
+    counts: Array,  # [B, L], or empty
+) -> None:
+    for sequence in range(len(totals)):
+        table, length = weights[sequence % len(weights)], min(lengths[sequence], tags.shape[1])
+        before, score, first = states, 0.0, sequence * value_strides[0]
+        for t in range(max(length, 0) + 1):  # After the steps comes the final weight.
+            arc = states + 1 + before
+            if t < length:
+                tag = min(max(tags[sequence, t], 0), states - 1)
+                arc, before = 2 * states + 2 + before * states + tag, tag
+                own = scores[sequence * strides[0] + t * strides[1] + tag * strides[2]]
+                score += own if tag == tags[sequence, t] else math.nan
+                if len(values):
+                    values[first + t * value_strides[1] + tag * value_strides[2]] -= 1
+            score += table[arc]
+            if len(counts):
+                counts[sequence, arc] -= 1
+        is_impossible = score == -math.inf and not math.isnan(totals[sequence])
+        totals[sequence] = math.inf if is_impossible else totals[sequence] - score
+        for at in range(length * states if is_impossible and len(values) else 0):
+            values[first + at // states * value_strides[1] + at % states * value_strides[2]] = 0
+        for at in range(counts.shape[1] if is_impossible else 0):
+            counts[sequence, at] = 0
 
 
 def windows(stays: Tensor, leaves: Tensor, batch: Transcripts, width: int, rise: int) -> Tensor:

@@ -41,6 +41,17 @@ class Reduction(NamedTuple):
         return (losses if self.kind == "none" else losses.sum()).to(self.dtype)
 
 
+class ChainPaths(NamedTuple):
+    """A path of each sequence through a `markov_chain` of S states."""
+
+    scores: Tensor  # [B, T, S]
+    lengths: Tensor  # [B]
+    # [B or 1, (S + 1) * (S + 2)] float64: S + 1 start weights, as many final ones, and a row of
+    # arcs from each state. Paths start in state S.
+    weights: Tensor
+    tags: Tensor  # [B, T] int64: the state after each step
+
+
 class Sums(NamedTuple):
     """Picks from the log-softmax of `left[t] + right[u]`, and what their gradient needs."""
 
@@ -54,7 +65,7 @@ def empty_sums(left: Tensor, right: Tensor, *_: object) -> Sums:
     """Return tensors shaped like those of `Jobs.pick_sums`."""
     grid = *left.shape[:2], right.shape[1]
     shapes = (*grid, 2), (*grid, 3), left.shape, right.shape
-    return Sums(*(left.new_empty(each, dtype=torch.float64) for each in shapes))
+    return Sums(*(left.new_empty(*each, dtype=torch.float64) for each in shapes))
 
 
 class Jobs(Protocol):
@@ -72,7 +83,13 @@ class Jobs(Protocol):
         """Return tensors of any type as int64, with concatenated targets as rows of `width`."""
 
     def expand(
-        self, period: Period, units: Tensor | None, counts: Tensor, width: int, is_kept: bool
+        self,
+        period: Period,
+        units: Tensor | None,
+        counts: Tensor,
+        width: int,
+        pending_weight: float,
+        is_kept: bool,
     ) -> CompiledBatch:
         """Return `period.tensors`. Unless `is_kept`, this thread's next call may reuse them."""
 
@@ -88,6 +105,15 @@ class Jobs(Protocol):
         self, totals: Tensor, offsets: Tensor | None, reduction: Reduction
     ) -> tuple[Tensor, Tensor]:
         """Return the loss of float64 `totals` plus `offsets`, and its [B] derivatives by them."""
+
+    def subtract_paths(
+        self, paths: ChainPaths, totals: Tensor, values: Tensor | None, counts: Tensor | None
+    ) -> None:
+        """Take each path's score from `totals`, and its derivatives from theirs, all in place.
+
+        The start weights' counts are left alone. An impossible path gives `+inf` and derivatives
+        of 0, unless the total is NaN. A tag that is no state gives NaN.
+        """
 
     def windows(
         self, stays: Tensor, leaves: Tensor, batch: Transcripts, width: int, rise: int

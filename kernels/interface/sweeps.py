@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from lattice.graphs.layouts.layout import CompiledBatch, Incoming, Layout
-from lattice.kernels.interface.jobs import Jobs
+from lattice.kernels.interface.jobs import Jobs, Reduction
 from lattice.semirings import Semiring
 
 NO_COLUMN = -1
@@ -130,6 +130,16 @@ class Walks(NamedTuple):
     arcs: torch.Tensor  # [B, K, T] int32: `number`; [B, K, 0] if that is not wanted
 
 
+class Upstream(NamedTuple):
+    """The gradient by each sequence's total, as two factors that a kernel multiplies itself."""
+
+    by_result: torch.Tensor  # [B] float64; with `factors`, also [] or float32
+    factors: torch.Tensor | None = None  # [B] float64
+
+    def whole(self) -> torch.Tensor:
+        return self.by_result if self.factors is None else self.factors * self.by_result
+
+
 class GradientShape(NamedTuple):
     """How the gradient by [B, T, C] scores is stored."""
 
@@ -141,8 +151,10 @@ class GradientShape(NamedTuple):
         """Return such a tensor, unset, on the device of `like`."""
         size, steps, classes = self.sizes
         if self.time_major:
-            return like.new_empty(steps, size, classes, dtype=self.dtype).transpose(0, 1)
-        return like.new_empty(self.sizes, dtype=self.dtype)
+            return like.new_empty_strided(
+                self.sizes, (classes, size * classes, 1), dtype=self.dtype
+            )
+        return like.new_empty(size, steps, classes, dtype=self.dtype)
 
 
 class Pick(NamedTuple):
@@ -160,11 +172,13 @@ class Pick(NamedTuple):
     # The classes in this range are left out of the softmax. A pick of one is its logit as it is.
     apart_begin: int = 0
     apart_end: int = 0
+    # [B, T] int64, if the logits hold only a window of each frame's positions: its first. A frame
+    # whose window begins below 0 is padding.
+    firsts: torch.Tensor | None = None
 
     def picked_shape(self, logits: torch.Tensor) -> tuple[int, int, int]:
-        size, frames, positions, _ = logits.shape
-        steps = frames + positions - 1 if self.skew else frames
-        return size, steps, self.columns.shape[2] * positions
+        (size, frames, _, _), (_, positions, count) = logits.shape, self.columns.shape
+        return size, frames + positions - 1 if self.skew else frames, count * positions
 
 
 class Sweeps(Protocol):
@@ -214,6 +228,7 @@ class Swept(NamedTuple):
     columns: torch.Tensor | None
     normalisers: torch.Tensor | None
     shifts: torch.Tensor | None = None
+    factors: torch.Tensor | None = None  # if `total` is the loss already: see `Jobs.reduce`
 
 
 Exactly = Callable[[Sweep], Swept]
@@ -230,10 +245,13 @@ class FirstTry(Protocol):
         reserve: bool,
         budget: int,
         exactly: Exactly,
+        offsets: torch.Tensor | None,
+        reduction: Reduction | None,
     ) -> Swept | None:
         """Return None to decline. `exactly` serves for sequences that fail.
 
-        The other arguments are as in `Sweeps`, but a `width` of 0 asks for the totals alone.
+        The other arguments are as in `Sweeps`, but a `width` of 0 asks for the totals alone. The
+        last two are those of `Jobs.reduce`, which it may do on its way.
         """
 
 
@@ -263,10 +281,10 @@ class Backend(Jobs, Protocol):
         self,
         values: torch.Tensor,
         columns: torch.Tensor | None,
-        upstream: torch.Tensor,
+        upstream: Upstream,
         shape: GradientShape,
     ) -> torch.Tensor:
-        """Return [B, T, C]: the posteriors times `upstream` [B], exactly 0 where that is 0."""
+        """Return [B, T, C]: the posteriors times `upstream`, exactly 0 where that is 0."""
 
     def pick(self, logits: torch.Tensor, pick: Pick) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the picks, and each node's maximum and sum of exponentials, [B, T, U, 2].
@@ -293,7 +311,7 @@ class Backend(Jobs, Protocol):
         normalisers: torch.Tensor,
         values: torch.Tensor,
         columns: torch.Tensor | None,
-        upstream: torch.Tensor,
+        upstream: Upstream,
         shape: GradientShape,
         overwrite: bool,
     ) -> torch.Tensor:

@@ -13,6 +13,7 @@ from lattice.kernels.reference.jobs import (
     node_columns,
     pad,
     reduce,
+    subtract_paths,
     windows,
 )
 from lattice.kernels.reference.logits import spread_less_softmax

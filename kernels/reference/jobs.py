@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lattice.graphs.expand.periodic import Period
-from lattice.kernels.interface.jobs import Reduction, Transcripts
+from lattice.kernels.interface.jobs import ChainPaths, Reduction, Transcripts
 from lattice.kernels.interface.sweeps import NO_COLUMN
 
 expand = Period.compiled
@@ -50,6 +50,27 @@ def reduce(totals: Tensor, offsets: Tensor | None, reduction: Reduction) -> tupl
     factors = torch.full_like(totals, -1 / len(totals) if reduction.kind == "mean" else -1)
     factors = factors if reduction.per is None else factors / reduction.per.clamp(min=1)
     return reduction.loss(totals), factors * ~((totals == -math.inf) & reduction.zero_infinity)
+
+
+def subtract_paths(
+    paths: ChainPaths, totals: Tensor, values: Tensor | None, counts: Tensor | None
+) -> None:
+    scores, lengths, weights, tags = paths
+    (size, steps, states), ends = scores.shape, lengths.clamp(0, scores.shape[1])[:, None]
+    t, known = torch.arange(steps + 1, device=tags.device), tags.clamp(0, states - 1)
+    before, is_step = functional.pad(known, (1, 0), value=states), t[:-1] < ends
+    arcs = 2 * states + 2 + before * states + functional.pad(known, (0, 1))
+    arcs = torch.where(t < ends, arcs, states + 1 + before)
+    own = torch.where(known == tags, scores.gather(2, known[..., None])[..., 0], math.nan)
+    score = own.double().where(is_step, 0).sum(1)
+    score += weights.expand(size, -1).gather(1, arcs).where(t <= ends, 0).sum(1)
+    is_impossible = (score == -math.inf) & ~totals.isnan()
+    totals.sub_(score).masked_fill_(is_impossible, math.inf)
+    if values is not None:
+        values.scatter_add_(2, known[..., None], -is_step[..., None].to(values.dtype))
+        values[is_impossible] = 0
+    if counts is not None:
+        counts.scatter_add_(1, arcs, -(t <= ends).double())[is_impossible] = 0
 
 
 def windows(stays: Tensor, leaves: Tensor, batch: Transcripts, width: int, rise: int) -> Tensor:

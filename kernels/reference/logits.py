@@ -12,6 +12,7 @@ from lattice.kernels.interface.sweeps import (
     Normalised,
     Pick,
     Sweep,
+    Upstream,
 )
 from lattice.kernels.reference.gradient import spread
 from lattice.kernels.reference.picks import pick, unpick
@@ -31,13 +32,13 @@ def spread_less_softmax(
     normalisers: Tensor,
     values: Tensor,
     columns: Tensor | None,
-    upstream: Tensor,
+    upstream: Upstream,
     shape: GradientShape,
     overwrite: bool,
 ) -> Tensor:
-    factors = torch.where(values.sum(2) == 0, 0.0, upstream[:, None])
+    factors = torch.where(values.sum(2) == 0, 0.0, upstream.whole()[:, None])
     frames = likeliest(
-        logits, upstream.new_full(upstream.shape, logits.shape[1], dtype=torch.int64)
+        logits, factors.new_full(factors.shape[:1], logits.shape[1], dtype=torch.int64)
     )
     softmax = unpick(logits.double()[:, None], frames, normalisers, factors[:, None], None)
     return shape.empty(values).copy_(

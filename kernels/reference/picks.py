@@ -11,12 +11,14 @@ class _Nodes:
     """The logits in float64, with 0 in padding, and where each node's picks come from and go."""
 
     def __init__(self, logits: torch.Tensor, pick: Pick) -> None:
-        size, frames, positions, classes = logits.shape
-        t = torch.arange(frames, device=logits.device)[:, None, None]
-        u = torch.arange(positions, device=logits.device)[:, None]
-        k = torch.arange(pick.columns.shape[2], device=logits.device)
-        real = (t < pick.lengths.view(-1, 1, 1, 1)) & (u <= pick.last_positions.view(-1, 1, 1, 1))
-        columns = pick.columns[:, None].expand(size, frames, -1, -1)  # [B, T, U, K]
+        (size, frames, width, classes), (_, positions, count) = logits.shape, pick.columns.shape
+        b, t, u, k = (torch.arange(n, device=logits.device) for n in (size, frames, width, count))
+        b, t, u = b.view(-1, 1, 1, 1), t.view(-1, 1, 1), u[:, None]
+        if pick.firsts is not None:
+            u = u + torch.where(pick.firsts < 0, positions, pick.firsts)[:, :, None, None]
+        last = pick.last_positions.clamp(max=positions - 1).view(b.shape)
+        real, u = (t < pick.lengths.view(b.shape)) & (u <= last), u.clamp(0, positions - 1)
+        columns = pick.columns[b, u, k].expand(size, frames, -1, -1)  # [B, T, U, K]
         self.logits = self.in_softmax = torch.where(real, logits.double(), 0.0)
         self.is_apart = (columns >= pick.apart_begin) & (columns < pick.apart_end)
         if pick.apart_end:
@@ -25,7 +27,7 @@ class _Nodes:
         self.is_column = real & (columns >= 0) & (columns < classes)
         self.is_picked = self.is_column | (real & (columns == TOP_LOGIT))
         self.columns = columns * self.is_column
-        self.place = slice(None), t + u * pick.skew, k * positions + u
+        self.place = b, t + u * pick.skew, k * positions + u
 
 
 def pick(logits: torch.Tensor, pick: Pick) -> tuple[torch.Tensor, torch.Tensor]:
@@ -40,7 +42,8 @@ def pick(logits: torch.Tensor, pick: Pick) -> tuple[torch.Tensor, torch.Tensor]:
     chosen = torch.where(nodes.is_column, nodes.logits.gather(3, nodes.columns), top)
     chosen = torch.where(nodes.is_apart, chosen, chosen - top - mass.log())
     picked = nodes.logits.new_full(pick.picked_shape(logits), -math.inf)
-    picked[nodes.place] = torch.where(nodes.is_picked, chosen, -math.inf)
+    places = torch.broadcast_tensors(*nodes.place)
+    picked[tuple(each[nodes.is_picked] for each in places)] = chosen[nodes.is_picked]
     return picked, torch.cat([top, mass], dim=3)
 
 

@@ -10,8 +10,10 @@ from lattice.graphs.layouts.dense import Dense
 from lattice.graphs.layouts.sparse import Sparse
 from lattice.kernels.reference.jobs import first_bad_label
 from lattice.kernels.triton import launch
+from lattice.kernels.triton.band_launch import whole_loss
 from lattice.kernels.triton.dense import sums as dense_sums
 from lattice.kernels.triton.gradient import spread, spread_less_softmax
+from lattice.kernels.triton.paths import subtract_paths
 from lattice.kernels.triton.picks import pick, unpick
 from lattice.kernels.triton.ranges import windows
 from lattice.kernels.triton.reduction import reduce
@@ -19,6 +21,8 @@ from lattice.kernels.triton.sums import pick_sums, unpick_sums
 from lattice.kernels.triton.transcripts import expand, node_columns, pad
 from lattice.kernels.triton.walks import best_back, draw_back
 from lattice.semirings import Log
+
+FIRST_TRIES = {Log: {Band: whole_loss}}
 
 
 def sweeps_for(semiring: type) -> dict[type, Any]:

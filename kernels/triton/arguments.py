@@ -6,36 +6,50 @@ sequence's graph to the next, and so is 0 for a single graph.
 """
 
 from functools import partial
-from typing import Any
 
 import torch
 
-from lattice._tensors import constant, current_stream, kept_on
+from lattice._tensors import captured, constant, current_stream, kept_on
 from lattice.graphs.layouts.band import Band
 from lattice.graphs.layouts.layout import Layout
 from lattice.graphs.layouts.sparse import Slices, Sparse
 from lattice.kernels.interface.sweeps import Sweep
 from lattice.kernels.triton import convert, grouped_arcs
+from lattice.kernels.triton.buffers import Wanted
 from lattice.kernels.triton.formats import Format
-
-Arguments = dict[str, Any]
+from lattice.kernels.triton.jit import Arguments
 
 
 def batch(sweep: Sweep) -> Arguments:
     """Return the scores and the sizes, which every kernel of a sweep begins with."""
-    _, steps, classes = sweep.scores.shape
-    batch_stride, step_stride, class_stride = sweep.scores.stride()
-    return dict(
-        scores=sweep.scores,
-        batch_stride=batch_stride,
-        step_stride=step_stride,
-        class_stride=class_stride,
-        lengths=sweep.lengths.contiguous(),
-        steps=steps,
-        classes=classes,
-        **with_strides(num_states=sweep.graphs.tensors.num_states),
-        states=sweep.start.shape[1],
-    )
+    scores, num_states = sweep.scores, sweep.graphs.tensors.num_states
+    (_, steps, classes), (batch_stride, step_stride, class_stride) = scores.shape, scores.stride()
+    return {
+        "scores": scores,
+        "batch_stride": batch_stride,
+        "step_stride": step_stride,
+        "class_stride": class_stride,
+        "lengths": sweep.lengths.contiguous(),
+        "steps": steps,
+        "classes": classes,
+        "num_states": num_states,
+        "num_states_stride": num_states.stride(0) if num_states.numel() > 1 else 0,
+        "states": sweep.start.shape[1],
+    }
+
+
+def for_sweep(sweep: Sweep, wanted: Wanted, totals: torch.Tensor) -> Arguments:
+    """Return what `band_sweep` and `tiled_sweep` both take."""
+    given, unused = batch(sweep), sweep.lengths
+    given["start"], given["start_stride"] = by_graph(sweep.start)
+    given["final"], given["final_stride"] = by_graph(sweep.final)
+    given["totals"] = totals = convert.as_floats(totals)
+    given["last_row"] = totals if wanted.last_row is None else convert.as_floats(wanted.last_row)
+    given["has_last_row"] = int(wanted.last_row is not None)
+    for name, array in zip(("rows", "posteriors", "sums", "units"), wanted, strict=False):
+        given[name] = unused if array is None else array
+    given["BY_STATE"] = sweep.graphs.tensors.arcs.by_state
+    return given
 
 
 def tiled_leak(sweep: Sweep, numbers: Format) -> Arguments:
@@ -54,11 +68,11 @@ def tiled_leak(sweep: Sweep, numbers: Format) -> Arguments:
         sweep.scores.device, sweep.graphs.cache, ("leak", numbers.name), dict
     )
     leak = last.get(coefficient)
-    if leak is None:
-        leak = compute()
-        if current_stream(sweep.scores.device) is not None:  # A capture does not write it.
-            last.clear()
-            last[coefficient] = leak
+    if current_stream(sweep.scores.device) is None:
+        leak = compute() if leak is None else captured(leak)
+    elif leak is None:
+        last.clear()
+        leak = last[coefficient] = compute()
     return dict(**with_strides(leak=leak), LEAKY=True)
 
 
@@ -102,15 +116,20 @@ def _one_way(sweep: Sweep, numbers: Format, forward: bool) -> Arguments:
     return dict(**by_slot, **by_rank, other=slots.other, degree=slots.degree)
 
 
+def by_graph(array: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """Return a [G, ...] array with each graph's part contiguous, and its `_stride`."""
+    if not (array.is_contiguous() or array[:1].is_contiguous()):
+        array = array.contiguous()
+    array = torch.view_as_real(array) if array.dtype is torch.complex128 else array
+    return array, array.stride()[0] if array.shape[0] > 1 else 0
+
+
 def with_strides(**arrays: torch.Tensor) -> Arguments:
-    """Return each [G, ...] array, with each graph's part contiguous, and its `_stride`."""
-    arguments: Arguments = {}
+    """Return each array `by_graph`, under its name."""
+    given: Arguments = {}
     for name, array in arrays.items():
-        is_dense = array.is_contiguous() or array[:1].is_contiguous()
-        floats = convert.as_floats(array if is_dense else array.contiguous())
-        arguments[name] = floats
-        arguments[f"{name}_stride"] = floats.stride(0) if floats.shape[0] > 1 else 0
-    return arguments
+        given[name], given[f"{name}_stride"] = by_graph(array)
+    return given
 
 
 def or_unused(array: torch.Tensor | None, sweep: Sweep) -> torch.Tensor:

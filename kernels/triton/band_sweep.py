@@ -9,34 +9,23 @@ Both directions run the same code. If labels go by state, a step applies the sco
 and follows the arcs; alpha therefore follows them once before its first step. If labels go by arc,
 a step keeps the row that it starts from. Either way, a site's posterior is what the program has for
 it, times what the opposite program kept for that state and step.
+
+A sequence whose total is out of the format's range is left to alpha's program, which sweeps it
+again alone. That takes no launch of its own, and nor does the reduction to a loss.
 """
 
 from typing import Any, NamedTuple
 
 import triton.language as tl
+from lattice.kernels.triton.band_arcs import Frames, OwnBand, arc_ends, load_column, sweep_alone
 from lattice.kernels.triton.fixed_point import Results, begin_sums, finish_columns, finish_sums
-from lattice.kernels.triton.jit import INFINITY, Opaque, helper, kernel
+from lattice.kernels.triton.formats._shared import is_in_range
+from lattice.kernels.triton.jit import INFINITY, Opaque, helper, kernel, uniform
+from lattice.kernels.triton.reduction import reduce_all
 from lattice.kernels.triton.spans import FIRST_HALF, SECOND_HALF, WHOLE, Span, own_span
 
 _WARP = tl.constexpr(32)
-
-
-class _Frames(NamedTuple):
-    """One sequence's scores, as logs or as words."""
-
-    scores: tl.tensor  # [T, C], or [T, sites]
-    step_stride: tl.tensor
-    column_stride: tl.tensor
-
-
-class _OwnBand(NamedTuple):
-    """One sequence's part of a `Band`."""
-
-    label: tl.tensor  # [S, K], or [S] by state
-    weight: tl.tensor  # [S, K] logs
-    offsets: tl.tensor  # [K]
-    size: tl.tensor  # the states of this graph, at most S
-    classes: tl.tensor
+_TERMS = tl.constexpr(128)
 
 
 class _Arcs(NamedTuple):
@@ -64,21 +53,33 @@ def band_sweep(
     start_stride: tl.int64,
     final: tl.tensor,  # [G, S] logs
     final_stride: tl.int64,
-    totals: tl.tensor,  # [B] logs: a result
     last_row: tl.tensor,  # [B, S] logs: alpha at the end of a `WHOLE` sweep, or else beta at step 0
     has_last_row: tl.int32,
-    rows: tl.tensor,  # [B, T + 1, S] words, if `KEEP` or in two halves
+    rows: tl.tensor,  # [B, T + 1, S] words, twice with `again`, if `KEEP` or in two halves
     sums: tl.tensor,  # [B, T, C] fixed point, unset
     posteriors: tl.tensor,  # [B, T, C]: the second half's result
     units: tl.tensor,  # [B] float64, if the format has any
-    middle: tl.tensor,  # [B, 2, S] words: alpha and beta between the halves
-    table: tl.tensor,  # [B, T, width] words, if `CONVERTED`: the scores, from the first half on
+    # A counter; [B, 4, S] words for alpha and beta between the halves; and if `CONVERTED`,
+    # [B, T, width] for the scores.
+    scratch: tl.tensor,
     width: tl.int64,  # C, or the number of sites if that is less
     label: tl.tensor,  # [G, S, K], or [G, S, 1] if `BY_STATE`
     label_stride: tl.int64,
     weight: tl.tensor,  # [G, S, K] logs
     weight_stride: tl.int64,
     offsets: tl.tensor,  # [K]
+    shifts: tl.tensor,  # [B, T] float64: they are added to the totals
+    has_shifts: tl.int64,
+    totals: tl.tensor,  # [B] logs: a result. This and the next nine are those of `reduce_totals`.
+    size: tl.int64,
+    added: tl.tensor,
+    has_added: tl.int64,
+    per: tl.tensor,
+    has_per: tl.int64,
+    kind: tl.int64,  # unless it is 0, the second half's last program to finish reduces the totals
+    zero_infinity: tl.int64,
+    loss: tl.tensor,
+    factors: tl.tensor,
     K: tl.constexpr,
     SLOTS: tl.constexpr,  # a power of two that holds the K slots
     BLOCK: tl.constexpr,  # a power of two that holds the S states
@@ -87,34 +88,36 @@ def band_sweep(
     KEEP: tl.constexpr,  # whether to store every row
     CONVERTED: tl.constexpr,
     numbers: tl.constexpr,  # a format of one word, since a step gathers one word for each arc
+    again: tl.constexpr,  # the format of the second try, or None
 ) -> None:
     span = own_span(lengths, steps, True, PART)
     sequence, is_forward = span.sequence, span.is_forward
-    size = tl.minimum(tl.maximum(tl.load(num_states + sequence * num_states_stride), 0), states)
+    used = tl.minimum(tl.maximum(tl.load(num_states + sequence * num_states_stride), 0), states)
     state = tl.arange(0, BLOCK)
-    is_state = state < size.to(tl.int32)
-    band = _OwnBand(
+    is_state = state < used.to(tl.int32)
+    band = OwnBand(
         label=label + sequence * label_stride,
         weight=weight + sequence * weight_stride,
         offsets=offsets,
-        size=size.to(tl.int32),
+        start=start + sequence * start_stride,
+        final=final + sequence * final_stride,
+        size=used.to(tl.int32),
         classes=classes,
     )
-    arcs = _load_arcs(band, is_forward, K, SLOTS, BLOCK, BY_STATE, numbers)
-    rows += sequence * (steps + 1) * states
-    middle += sequence * 2 * states
+    rows += sequence * (steps + 1) * states * (1 if again is None else again.WORDS)
+    middle = scratch + 1 + sequence * 4 * states
     own_middle = middle + tl.where(is_forward, 0, states)
-    final += sequence * final_stride
+    last_row += sequence * states
+    to_reduce = totals, size, kind, added, has_added, per, has_per, zero_infinity, loss, factors
     results = Results(
         sums + sequence * steps * classes, posteriors + sequence * steps * classes, steps, classes
     )
 
-    logs = _Frames(scores + sequence * batch_stride, step_stride, class_stride)
+    logs = Frames(scores + sequence * batch_stride, step_stride, class_stride)
     if CONVERTED:
-        frames = _Frames(table + sequence * steps * width, width, 1)
+        frames = Frames(scratch + 1 + size * 4 * states + sequence * steps * width, width, 1)
         if PART == FIRST_HALF:
-            sites = size if BY_STATE else size * K
-            _convert(logs, frames, band, span, sites, BLOCK, numbers)
+            _convert(logs, frames, band, span, used if BY_STATE else used * K, BLOCK, numbers)
     else:
         frames = logs
 
@@ -122,14 +125,24 @@ def band_sweep(
         alpha = numbers.load(middle, state, is_state)
         beta = numbers.load(middle + states, state, is_state)
         mass = numbers.plus_along(numbers.times(alpha, beta))
-        total, divisor = numbers.to_log(mass), numbers.as_divisor(mass, units, sequence)
-        count = begin_sums(results, span, total, BLOCK)
+        total = numbers.to_log(mass)
+        if not uniform(is_in_range(total)):
+            if is_forward:
+                whole, first = sweep_alone(
+                    band, logs, span.length, rows, results, K, BLOCK, BY_STATE, again
+                )
+                again.store_log(last_row, state, first, state < states * has_last_row)
+                _hand_in(whole, sequence, shifts, has_shifts, steps, scratch, to_reduce, PART)
+            return
+        count, has_path = begin_sums(results, span, total, BLOCK), uniform(total > -INFINITY)
+        divisor = numbers.as_divisor(mass, units, sequence)
         word = tl.load(own_middle + state, is_state, other=numbers.ZERO_WORD)
     else:
-        ends = tl.where(is_forward, start + sequence * start_stride, final)
+        ends = tl.where(is_forward, band.start, band.final)
         word = numbers.pack(numbers.load_log(ends, state, is_state))
         total, divisor, count = 0.0, None, span.end - span.begin
 
+    arcs = _load_arcs(band, is_forward, K, SLOTS, BLOCK, BY_STATE, numbers)
     if PART == WHOLE and KEEP and BY_STATE:
         tl.store(rows + state, word, is_state)
     word = _take_steps(
@@ -142,49 +155,62 @@ def band_sweep(
 
     if PART == FIRST_HALF:
         tl.store(own_middle + state, word, is_state)
+        tl.store(scratch, 0, tl.program_id(0) == 0)
     else:
         row = numbers.unpack(word)
+        if (has_last_row != 0) & (is_forward == (PART == WHOLE)):
+            numbers.store_log(last_row, state, row, state < states)
+        if PART == SECOND_HALF:
+            IN_PLACE: tl.constexpr = (
+                sums.dtype.element_ty.primitive_bitwidth
+                == posteriors.dtype.element_ty.primitive_bitwidth
+            )
+            if (classes > BLOCK) & (BY_STATE and IN_PLACE):
+                label = band.label
+                finish_columns(results, span.begin, count, divisor, label, used, BLOCK, numbers)
+            else:
+                finish_sums(results, span.begin, count, divisor, BLOCK, numbers)
         if is_forward:
             # Taken at the end, the total has the same bits with posteriors as without.
-            ending = numbers.plus_along(
-                numbers.times(row, numbers.load_log(final, state, is_state))
-            )
-            tl.store(
-                totals + sequence, tl.where(tl.abs(total) < INFINITY, numbers.to_log(ending), total)
-            )
-        if (has_last_row != 0) & (is_forward == (PART == WHOLE)):
-            numbers.store_log(last_row + sequence * states, state, row, state < states)
-    if PART == SECOND_HALF:
-        IN_PLACE: tl.constexpr = (
-            sums.dtype.element_ty.primitive_bitwidth
-            == posteriors.dtype.element_ty.primitive_bitwidth
-        )
-        if (classes > BLOCK) & (BY_STATE and IN_PLACE):
-            finish_columns(results, span.begin, count, divisor, band.label, size, BLOCK, numbers)
-        else:
-            finish_sums(results, span.begin, count, divisor, BLOCK, numbers)
+            ending = numbers.times(row, numbers.load_log(band.final, state, is_state))
+            ending = numbers.to_log(numbers.plus_along(ending))
+            whole = ending if PART == WHOLE else tl.where(has_path, ending, -INFINITY)
+            if PART == WHOLE and again is not None:  # noqa: SIM102, as that is a constant.
+                if not uniform(is_in_range(whole)):
+                    whole = sweep_alone(
+                        band, logs, span.length, middle, None, K, BLOCK, BY_STATE, again
+                    )[0]
+            _hand_in(whole, sequence, shifts, has_shifts, steps, scratch, to_reduce, PART)
 
 
 @helper
-def _arc_ends(
-    band: _OwnBand, state: tl.tensor, k: tl.tensor, is_forward: tl.tensor, K: tl.constexpr
-) -> Any:
-    """Return the other end of each state's arc `k`, the arc's slot, and whether there is one."""
-    offset = tl.load(band.offsets + tl.minimum(k, K - 1))
-    other = state + tl.where(is_forward, -offset, offset)
-    is_arc = (state < band.size) & (other >= 0) & (other < band.size)
-    return other, tl.where(is_forward, state, other) * K + k, is_arc
-
-
-@helper
-def _load_column(band: _OwnBand, site: tl.tensor, is_site: tl.tensor) -> Any:
-    column = tl.load(band.label + site, is_site, other=-1)
-    return tl.where((column >= 0) & (column < band.classes), column, -1).to(tl.int32)
+def _hand_in(
+    total: tl.tensor,
+    sequence: tl.tensor,
+    shifts: tl.tensor,
+    has_shifts: tl.tensor,
+    steps: tl.tensor,
+    finished: tl.tensor,  # counts the sequences that have done this
+    to_reduce: tl.tuple,  # the arguments of `reduce_all`
+    PART: tl.constexpr,
+) -> None:
+    """Store a sequence's total, with its shifts. The last sequence to do so reduces them all."""
+    begin, count, sums = steps * 0, steps * has_shifts, tl.zeros((_TERMS,), tl.float64)
+    while begin < count:
+        at = begin + tl.arange(0, _TERMS)
+        sums += tl.load(shifts + sequence * steps + at, at < count, other=0)
+        begin += _TERMS
+    totals, size, kind = to_reduce[0], to_reduce[1], to_reduce[2]
+    tl.store(totals + sequence, total + tl.sum(sums, 0))
+    if PART == SECOND_HALF and kind != 0:
+        tl.debug_barrier()
+        if tl.atomic_add(finished, 1, sem="acq_rel") == size - 1:
+            reduce_all(to_reduce)
 
 
 @helper
 def _load_arcs(
-    band: _OwnBand,
+    band: OwnBand,
     is_forward: tl.tensor,
     K: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -195,22 +221,22 @@ def _load_arcs(
     state, flat = tl.arange(0, BLOCK), tl.arange(0, SLOTS * BLOCK)
     weights, sites, columns = (), (), ()  # type: Any, Any, Any
     if BY_STATE:
-        sites, columns = (state,), (_load_column(band, state, state < band.size),)
+        sites, columns = (state,), (load_column(band, state, state < band.size),)
     for k in tl.static_range(K):
-        _, slot, is_arc = _arc_ends(band, state, k, is_forward, K)
+        _, slot, is_arc = arc_ends(band, state, k, is_forward, K)
         weights += (numbers.load_log(band.weight, slot, is_arc),)
         if not BY_STATE:
             sites += (slot,)
-            columns += (_load_column(band, slot, is_arc),)
-    other, _unused, has_other = _arc_ends(band, flat % BLOCK, flat // BLOCK, is_forward, K)
+            columns += (load_column(band, slot, is_arc),)
+    other, _unused, has_other = arc_ends(band, flat % BLOCK, flat // BLOCK, is_forward, K)
     return _Arcs(tl.where(has_other, other, 0), weights, sites, columns)
 
 
 @helper
 def _convert(
-    logs: _Frames,
-    table: _Frames,
-    band: _OwnBand,
+    logs: Frames,
+    table: Frames,
+    band: OwnBand,
     span: Span,
     sites: tl.tensor,
     BLOCK: tl.constexpr,
@@ -224,7 +250,7 @@ def _convert(
         place = begin + at % _WARP
         column = tl.where(place < width, place, -1)
         if is_by_site:
-            column = _load_column(band, place, place < width).to(tl.int64)
+            column = load_column(band, place, place < width).to(tl.int64)
         first = span.begin
         while first < span.end:
             step = first + at // _WARP
@@ -279,7 +305,7 @@ def _gather(word: tl.tensor, arcs: _Arcs, numbers: tl.constexpr) -> Any:
 def _take_steps(
     word: tl.tensor,
     arcs: _Arcs,
-    frames: _Frames,
+    frames: Frames,
     span: Span,
     count: tl.tensor,
     is_state: tl.tensor,

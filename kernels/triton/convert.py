@@ -2,11 +2,10 @@
 
 import torch
 
-import triton
 import triton.language as tl
 from lattice.kernels.interface.sweeps import Sweep
 from lattice.kernels.triton.formats import Format
-from lattice.kernels.triton.jit import kernel, launch
+from lattice.kernels.triton.jit import cdiv, kernel, launch
 
 BLOCK = tl.constexpr(1024)
 THREADS = 256
@@ -20,15 +19,14 @@ def as_floats(logs: torch.Tensor) -> torch.Tensor:
 def to_words(logs: torch.Tensor, numbers: Format) -> torch.Tensor:
     """Return logs of any shape as words, with one more axis for the words of a value."""
     words = logs.new_empty(*logs.shape, numbers.WORDS, dtype=torch.int64)
-    launch(
-        logs_to_words,
-        programs=triton.cdiv(logs.numel(), BLOCK.value),
-        threads=THREADS,
-        logs=as_floats(logs.contiguous()),
-        words=words,
-        count=logs.numel(),
-        numbers=numbers,
-    )
+    given = {
+        "threads": THREADS,
+        "logs": as_floats(logs.contiguous()),
+        "words": words,
+        "count": logs.numel(),
+        "numbers": numbers,
+    }
+    launch(logs_to_words, cdiv(logs.numel(), BLOCK.value), given)
     return words
 
 
@@ -36,18 +34,17 @@ def to_logs(sweep: Sweep, words: torch.Tensor, numbers: Format) -> torch.Tensor:
     """Return [B, R, S * WORDS] words as [B, R, S] logs. Padding is not read, and gives `-inf`."""
     (size, rows, _), states = words.shape, sweep.start.shape[1]
     logs = sweep.start.new_empty(size, rows, states)
-    launch(
-        words_to_logs,
-        programs=size * triton.cdiv(rows * states, BLOCK.value),
-        threads=THREADS,
-        words=words,
-        logs=as_floats(logs),
-        lengths=sweep.lengths.contiguous(),
-        num_states=sweep.graphs.tensors.num_states.expand(size).contiguous(),
-        rows=rows,
-        states=states,
-        numbers=numbers,
-    )
+    given = {
+        "threads": THREADS,
+        "words": words,
+        "logs": as_floats(logs),
+        "lengths": sweep.lengths.contiguous(),
+        "num_states": sweep.graphs.tensors.num_states.expand(size).contiguous(),
+        "rows": rows,
+        "states": states,
+        "numbers": numbers,
+    }
+    launch(words_to_logs, size * cdiv(rows * states, BLOCK.value), given)
     return logs
 
 

@@ -68,18 +68,18 @@ def begin_sums(results: Results, span: Span, total: tl.tensor, BLOCK: tl.constex
     """
     classes, is_finite = results.classes, uniform(tl.abs(total) < INFINITY)
     if span.is_forward:
-        _fill(results.posteriors, span.length * classes, results.steps * classes, 0, BLOCK)
+        fill(results.posteriors, span.length * classes, results.steps * classes, 0, BLOCK)
     if is_finite:
-        _fill(results.sums, span.begin * classes, span.end * classes, 0, BLOCK)
+        fill(results.sums, span.begin * classes, span.end * classes, 0, BLOCK)
     else:
         otherwise = tl.where(total < 0, 0, float("nan"))
-        _fill(results.posteriors, span.begin * classes, span.end * classes, otherwise, BLOCK)
+        fill(results.posteriors, span.begin * classes, span.end * classes, otherwise, BLOCK)
     tl.debug_barrier()
     return tl.where(is_finite, span.end - span.begin, 0)
 
 
 @helper
-def _fill(
+def fill(
     array: tl.tensor, begin: tl.tensor, end: tl.tensor, value: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     at = tl.arange(0, BLOCK * _AT_ONCE)

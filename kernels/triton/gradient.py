@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 
-import triton
 import triton.language as tl
-from lattice.kernels.interface.sweeps import GradientShape
-from lattice.kernels.triton.jit import helper, kernel, launch
+from lattice.kernels.interface.sweeps import GradientShape, Upstream
+from lattice.kernels.triton.jit import cdiv, helper, kernel, launch
 from lattice.kernels.triton.logit_tiles import (
     exponential,
     load_tiles,
@@ -19,7 +18,7 @@ from lattice.kernels.triton.logit_tiles import (
 
 
 def spread(
-    values: torch.Tensor, columns: torch.Tensor | None, upstream: torch.Tensor, shape: GradientShape
+    values: torch.Tensor, columns: torch.Tensor | None, upstream: Upstream, shape: GradientShape
 ) -> torch.Tensor:
     values = values.contiguous()
     return _scaled(values, upstream, shape, logits=values, normalisers=None)
@@ -30,7 +29,7 @@ def spread_less_softmax(
     normalisers: torch.Tensor,
     values: torch.Tensor,
     columns: torch.Tensor | None,
-    upstream: torch.Tensor,
+    upstream: Upstream,
     shape: GradientShape,
     overwrite: bool,
 ) -> torch.Tensor:
@@ -39,32 +38,33 @@ def spread_less_softmax(
 
 def _scaled(
     values: torch.Tensor,
-    upstream: torch.Tensor,
+    upstream: Upstream,
     shape: GradientShape,
     logits: torch.Tensor,
     normalisers: torch.Tensor | None,
 ) -> torch.Tensor:
     gradient, (size, steps, classes) = shape.empty(values), shape.sizes
-    tiling = tiling_for(values, gradient, logits)
-    launch(
-        scale_frames,
-        programs=size * triton.cdiv(steps, tiling.ROWS),
-        values=values,
-        upstream=upstream,
-        upstream_stride=upstream.stride(0),
-        gradient=gradient,
-        batch_stride=gradient.stride(0),
-        step_stride=gradient.stride(1),
-        steps=steps,
-        classes=classes,
-        logits=logits,
-        logits_batch_stride=logits.stride(0),
-        logits_step_stride=logits.stride(1),
-        logits_class_stride=logits.stride(2),
-        normalisers=values if normalisers is None else normalisers,
-        LESS_SOFTMAX=normalisers is not None,
-        **tiling._asdict(),
-    )
+    (by_result, factors), tiling = upstream, tiling_for(values, gradient, logits)
+    given = {
+        "values": values,
+        "upstream": by_result,
+        "upstream_stride": by_result.stride(0) if by_result.dim() else 0,
+        "factors": by_result if factors is None else factors,
+        "has_factors": int(factors is not None),
+        "gradient": gradient,
+        "batch_stride": gradient.stride(0),
+        "step_stride": gradient.stride(1),
+        "steps": steps,
+        "classes": classes,
+        "logits": logits,
+        "logits_batch_stride": logits.stride(0),
+        "logits_step_stride": logits.stride(1),
+        "logits_class_stride": logits.stride(2),
+        "normalisers": values if normalisers is None else normalisers,
+        "LESS_SOFTMAX": normalisers is not None,
+        **tiling,
+    }
+    launch(scale_frames, size * cdiv(steps, tiling["ROWS"]), given)
     return gradient
 
 
@@ -73,6 +73,8 @@ def scale_frames(
     values: tl.tensor,  # [B, T, C], contiguous: the posteriors
     upstream: tl.tensor,  # [B]
     upstream_stride: tl.int64,
+    factors: tl.tensor,  # [B] float64, contiguous
+    has_factors: tl.int64,
     gradient: tl.tensor,  # [B, T, C]: the result
     batch_stride: tl.int64,
     step_stride: tl.int64,
@@ -84,7 +86,7 @@ def scale_frames(
     logits_class_stride: tl.int64,
     normalisers: tl.tensor,  # [B, T, 2] float64, likewise
     LESS_SOFTMAX: tl.constexpr,
-    PARTS: tl.constexpr,  # This and the rest are a `Tiling`.
+    PARTS: tl.constexpr,  # This and the rest are from `tiling_for`.
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -93,7 +95,8 @@ def scale_frames(
     sequence, step = own_frames(steps, ROWS)
     frame, out = sequence * steps + step, gradient + sequence * batch_stride + step * step_stride
     shares = values + frame * classes
-    scale = tl.load(upstream + sequence * upstream_stride).to(kind)
+    factor = tl.load(factors + sequence, has_factors != 0, other=1)
+    scale = (tl.load(upstream + sequence * upstream_stride) * factor).to(kind)
     to_write = tl.where(step < steps, classes, 0)
     to_read = tl.where(scale == 0, 0, to_write)
     if LESS_SOFTMAX:

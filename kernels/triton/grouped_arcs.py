@@ -34,9 +34,7 @@ def group(slots: Slices, classes: int, numbers: Format) -> Grouped:
     slices = slots.first.shape[1] - 1
     shape = 1, slots.other.shape[1] + slices * _MOST_PADDING.value
     grouped = Grouped(*(like.new_empty(shape) for like in (slots.other, slots.label, slots.first)))
-    launch(
-        group_slices,
-        programs=slices,
+    given = dict(
         threads=GROUP.value * SLICE,
         weight=slots.weight.contiguous(),
         other=slots.other.contiguous(),
@@ -46,6 +44,7 @@ def group(slots: Slices, classes: int, numbers: Format) -> Grouped:
         **{f"new_{name}": each for name, each in grouped._asdict().items()},
         numbers=numbers,
     )
+    launch(group_slices, slices, given)
     return grouped
 
 

@@ -1,11 +1,11 @@
 """How functions are handed to Triton, and launched."""
 
+import bisect
 import contextlib
-import functools
 import inspect
 import math
 from collections.abc import Callable
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,10 +22,12 @@ INFINITY = tl.constexpr(math.inf)
 Opaque: TypeAlias = tl.core.base_value
 """A tile or a tuple of tiles that only its number format looks into. Triton refuses `Any`."""
 
+Arguments = dict[str, Any]
+
 _REGISTERS = 65_536
 """The registers that the threads of one program share on an NVIDIA GPU."""
 
-_compiled: dict[Any, Any] = {}
+_get_type = attrgetter("dtype")
 
 
 def helper(function: Callable[..., Any]) -> Any:
@@ -38,9 +40,17 @@ def kernel(function: Callable[..., Any]) -> Any:
 
     For that, its parameters must be flat: Triton specialises the members of a tuple regardless.
     """
-    parameters = inspect.signature(function).parameters.values()
-    variable = [each.name for each in parameters if each.annotation is not tl.constexpr]
-    return triton.jit(function, do_not_specialize=variable, do_not_specialize_on_alignment=variable)
+    kinds = {name: each.annotation for name, each in inspect.signature(function).parameters.items()}
+    variable = [name for name in kinds if kinds[name] is not tl.constexpr]
+    jitted = triton.jit(
+        function, do_not_specialize=variable, do_not_specialize_on_alignment=variable
+    )
+    tensors = [name for name in kinds if kinds[name] is tl.tensor]
+    constants = [name for name in kinds if name not in variable]
+    # The first two have a name twice, as `itemgetter` gives no tuple for a single one.
+    orders = [*tensors, tensors[0]], ["threads", "threads", *constants], kinds
+    jitted.getters, jitted.bound = [itemgetter(*each) for each in orders], {}
+    return jitted
 
 
 @helper
@@ -59,45 +69,62 @@ def uniform(flag: tl.tensor) -> Any:
     return tl.max(tl.zeros((32,), tl.int32) + flag.to(tl.int32), 0) != 0
 
 
-def launch(
-    function: Any, *, programs: int, threads: int, together: int = 1, **arguments: Any
-) -> None:
-    """Run a kernel on the device of its first parameter, and on that device's current stream.
+def launch(function: Any, programs: int, arguments: Arguments, together: int = 1) -> None:
+    """Run a kernel on the device of its first tensor, and on that device's current stream.
 
-    It gets so few registers that `together` programs fit in a multiprocessor.
+    `arguments` has the kernel's by name, perhaps among others, and a program's `threads`. It gets
+    so few registers that `together` programs fit in a multiprocessor.
     """
-    device = arguments[function.arg_names[0]].device
     if programs == 0:
         return
+    get_tensors, get_constants, get_all = function.getters
     if INTERPRETED:
         with np.errstate(all="ignore"):  # The kernels rely on infinities.
-            function[(programs,)](**arguments)
+            function[(programs,)](*get_all(arguments))
         return
-    # The kernel is specialised on nothing but these, so its compiled form is looked up only once.
-    tensors, constants, every = _parameters(function.fn)
-    driver, types = _driver(device), [arguments[name].dtype for name in tensors]
-    key = function.fn, driver, device, threads, together, *types, *map(arguments.get, constants)
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        if (compiled := _compiled.get(key)) is not None:
-            compiled[programs, 1, 1](*every(arguments))
-            return
-        target = driver.get_current_target()
-        # Were a product fused into a sum across threads, they would not all get the same bits.
-        options = {"num_warps": max(threads // target.warp_size, 1), "enable_fp_fusion": False}
-        if target.backend == "cuda":
-            # Without a stated limit, ptxas spills registers so that more programs fit at once.
-            options["maxnreg"] = min(_REGISTERS // (threads * together), 255)
-        compiled = function[(programs,)](**arguments, **options)
-        if target.backend == "cuda":  # For AMD, Triton also specialises on a tensor's size.
-            _compiled[key] = compiled
+    tensors, values = get_tensors(arguments), get_all(arguments)
+    # The kernel is specialised on nothing but these, so it is bound only once.
+    key = (
+        tensors[0].get_device(),
+        together,
+        get_constants(arguments),
+        tuple(map(_get_type, tensors)),
+    )
+    run = function.bound.get(key)
+    if run is None or not run(programs, values):
+        device = tensors[0].device
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            if run is None or not run(programs, values):
+                size = arguments["threads"], together
+                function.bound[key] = _launch_and_bind(function, programs, values, device, *size)
 
 
-@functools.cache
-def _parameters(function: Callable[..., Any]) -> tuple[list[str], list[str], Any]:
-    """Return the names of a kernel's tensors and constants, and what puts arguments in order."""
-    kinds = {name: each.annotation for name, each in inspect.signature(function).parameters.items()}
-    tensors = [name for name, kind in kinds.items() if kind is tl.tensor]
-    return tensors, [name for name in kinds if kinds[name] is tl.constexpr], itemgetter(*kinds)
+def _launch_and_bind(
+    function: Any, programs: int, values: Any, device: torch.device, threads: int, together: int
+) -> Callable[[int, Any], bool] | None:
+    """Launch through Triton, which compiles the kernel. Return a direct way to its launcher."""
+    active, driver = triton.runtime.driver, _driver(device)
+    target = driver.get_current_target()
+    # Were a product fused into a sum across threads, they would not all get the same bits.
+    options = {"num_warps": max(threads // target.warp_size, 1), "enable_fp_fusion": False}
+    if target.backend != "cuda":  # For AMD, Triton also specialises on a tensor's size.
+        function[(programs,)](*values, **options)
+        return None
+    # Without a stated limit, ptxas spills registers so that more programs fit at once.
+    registers = min(_REGISTERS // (threads * together), 255)
+    compiled = function[(programs,)](*values, **options, maxnreg=registers)
+    index, launcher = driver.get_current_device(), compiled.run
+
+    def run(programs: int, values: Any) -> bool:
+        """Launch, if the kernel's device is the current one."""
+        if active.active is not driver or driver.get_current_device() != index:
+            return False
+        # This is the call that Inductor makes too. The three Nones are for a profiler's hooks.
+        where = driver.get_current_stream(index), compiled.function, compiled.packed_metadata
+        launcher(programs, 1, 1, *where, None, None, None, *values)
+        return True
+
+    return run
 
 
 def _driver(device: torch.device) -> Any:
@@ -115,6 +142,11 @@ def _driver(device: torch.device) -> Any:
     return driver
 
 
+def cdiv(size: int, block: int) -> int:
+    """As Triton's own, which takes microseconds as it serves kernels too."""
+    return -(-size // block)
+
+
 def size_class(size: int, classes: tuple[int, ...]) -> int:
     """Return the first of `classes` that holds `size`, or else the last."""
-    return next((each for each in classes if size <= each), classes[-1])
+    return classes[min(bisect.bisect_left(classes, size), len(classes) - 1)]

@@ -5,13 +5,14 @@ A tile is [ROWS, WIDTH]. Triton deals it out to a warp's lanes along a row first
 tiles at once, so that it has several loads under way.
 """
 
+import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 import triton.language as tl
-from lattice.kernels.triton.jit import INFINITY, INTERPRETED, helper, size_class
+from lattice.kernels.triton.jit import INFINITY, INTERPRETED, Arguments, helper, size_class
 
 _WIDEST_ACCESS = 16
 """In bytes."""
@@ -23,27 +24,35 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 _IS_INTERPRETED = tl.constexpr(INTERPRETED)
 
 
-class Tiling(NamedTuple):
-    """The constants of a kernel that walks rows of logits, and its threads."""
+def tiling_for(*tensors: torch.Tensor) -> Arguments:
+    """Return a kernel's threads and constants, for tensors whose last axis has the classes.
 
-    threads: int
-    PARTS: int
-    ROWS: int
-    WIDTH: int
-    VECTOR: int  # the classes in one load or store, or 0 if a row's classes are not side by side
-
-
-def tiling_for(*tensors: torch.Tensor) -> Tiling:
-    """Return a tiling for tensors whose last axis has the classes. The first is read most."""
-    classes, is_dense = tensors[0].shape[-1], all(each.stride(-1) == 1 for each in tensors)
-    vector = math.gcd(_WIDEST_ACCESS // tensors[0].itemsize, classes)
+    The first tensor is read most. `VECTOR` is the classes in one load or store, or 0 if a row's
+    classes are not side by side. The result is shared, and must not be changed.
+    """
+    classes, is_dense = tensors[0].shape[-1], True
+    vector = math.gcd(_WIDEST_ACCESS // tensors[0].itemsize, classes) if classes > 128 else 1
     for each in tensors:
-        vector = math.gcd(vector, each.data_ptr() // each.itemsize, *each.stride()[:-1])
-    if is_dense and vector >= 4 and classes > 128:
-        return Tiling(threads=32, PARTS=32 // vector, ROWS=4, WIDTH=8 * vector, VECTOR=vector)
+        strides = each.stride()
+        is_dense &= strides[-1] == 1
+        if vector > 1:
+            vector = math.gcd(vector, each.data_ptr() // each.itemsize, *strides[:-1])
+    return _tiling(classes, vector if is_dense else 0)
+
+
+@functools.lru_cache(256)
+def _tiling(classes: int, vector: int) -> Arguments:
+    if vector >= 4:
+        return {
+            "threads": 32,
+            "PARTS": 32 // vector,
+            "ROWS": 4,
+            "WIDTH": 8 * vector,
+            "VECTOR": vector,
+        }
     width = size_class(classes, tuple(_SCALAR_TILES))
     rows, threads = _SCALAR_TILES[width]
-    return Tiling(threads=threads, PARTS=1, ROWS=rows, WIDTH=width, VECTOR=int(is_dense))
+    return {"threads": threads, "PARTS": 1, "ROWS": rows, "WIDTH": width, "VECTOR": min(vector, 1)}
 
 
 @helper

@@ -2,10 +2,9 @@
 
 import torch
 
-import triton
 import triton.language as tl
 from lattice.kernels.interface.sweeps import LARGE_LOGIT, Normalised, Sweep
-from lattice.kernels.triton.jit import INFINITY, kernel, launch
+from lattice.kernels.triton.jit import INFINITY, cdiv, kernel, launch
 from lattice.kernels.triton.logit_tiles import (
     load_tiles,
     normaliser,
@@ -19,26 +18,33 @@ _LARGE_LOGIT = tl.constexpr(LARGE_LOGIT)
 
 def normalise(sweep: Sweep, width: int, reserve: bool) -> Normalised:
     """See `Sweeps.normalise`. The sweep keeps all columns."""
+    sweep, shifts, normalisers = normalise_by_frame(sweep)
+    return sweep, shifts.sum(1), normalisers
+
+
+def normalise_by_frame(sweep: Sweep) -> Normalised:
+    """The same, with [B, T] shifts."""
     logits, (size, steps, classes) = sweep.scores, sweep.scores.shape
-    scores = logits.new_empty(logits.shape, dtype=torch.promote_types(logits.dtype, torch.float32))
+    scores = logits.new_empty(
+        logits.shape, dtype=logits.dtype if logits.itemsize > 2 else torch.float32
+    )
     shifts = logits.new_empty(size, steps, dtype=torch.float64)
     normalisers, tiling = shifts.new_empty(size, steps, 2), tiling_for(logits, scores)
-    launch(
-        normalise_frames,
-        programs=size * triton.cdiv(steps, tiling.ROWS),
-        logits=logits,
-        batch_stride=logits.stride(0),
-        step_stride=logits.stride(1),
-        class_stride=logits.stride(2),
-        lengths=sweep.lengths.contiguous(),
-        steps=steps,
-        classes=classes,
-        scores=scores,
-        shifts=shifts,
-        normalisers=normalisers,
-        **tiling._asdict(),
-    )
-    return (sweep._replace(scores=scores), shifts.sum(1), normalisers)
+    given = {
+        "logits": logits,
+        "batch_stride": logits.stride(0),
+        "step_stride": logits.stride(1),
+        "class_stride": logits.stride(2),
+        "lengths": sweep.lengths.contiguous(),
+        "steps": steps,
+        "classes": classes,
+        "scores": scores,
+        "shifts": shifts,
+        "normalisers": normalisers,
+        **tiling,
+    }
+    launch(normalise_frames, size * cdiv(steps, tiling["ROWS"]), given)
+    return Sweep(scores, *sweep[1:]), shifts, normalisers
 
 
 @kernel
@@ -53,7 +59,7 @@ def normalise_frames(
     scores: tl.tensor,  # [B, T, C], contiguous: a result, whose padding stays unset
     shifts: tl.tensor,  # [B, T] float64: what each frame's log-softmax adds to its scores
     normalisers: tl.tensor,  # [B, T, 2] float64: each frame's maximum and sum of exponentials
-    PARTS: tl.constexpr,  # This and the rest are a `Tiling`.
+    PARTS: tl.constexpr,  # This and the rest are from `tiling_for`.
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     VECTOR: tl.constexpr,

@@ -20,16 +20,15 @@ def windows(
     common: dict[str, Any] = {"threads": _BLOCK.value, "firsts": firsts}
     common |= {"frames": frames, "positions": positions, "width": width}
     strides = dict(zip(("batch_stride", "frame_stride", "stride"), stays.stride(), strict=True))
-    launch(best_windows, programs=size * frames, stays=stays, leaves=leaves, **strides, **common)
-    launch(
-        connect_windows,
-        programs=size,
+    launch(best_windows, size * frames, dict(stays=stays, leaves=leaves, **strides, **common))
+    given = dict(
         lengths=lengths.contiguous(),
         last_positions=last_positions.contiguous(),
         rise=rise,
         windows=windows,
         **common,
     )
+    launch(connect_windows, size, given)
     return windows
 
 

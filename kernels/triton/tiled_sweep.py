@@ -7,6 +7,7 @@ the format's `WORDS`, and a row has one more word for its scale if the format `S
 import triton.language as tl
 from lattice.kernels.triton import tiled_rows
 from lattice.kernels.triton.fixed_point import Results, begin_sums, finish_sums
+from lattice.kernels.triton.formats._shared import is_in_range
 from lattice.kernels.triton.jit import INFINITY, double, kernel, uniform
 from lattice.kernels.triton.spans import FIRST_HALF, SECOND_HALF, WHOLE, own_span
 from lattice.kernels.triton.tiled_step import (
@@ -45,7 +46,8 @@ def tiled_sweep(
     spare: tl.tensor,  # for each program, two rows to work in, and two frames if `CONVERTED`
     spare_stride: tl.int64,
     middle: tl.tensor,  # the `spare` of the first half
-    are_done: tl.tensor,  # for each program, whether a format that `SHARES_A_SCALE` has succeeded
+    are_done: tl.tensor,  # for each program, whether the first of two tries has succeeded
+    is_first_try: tl.int32,
     is_second_try: tl.int32,  # whether to leave out the sequences of such programs
     is_halved: tl.int32,  # see `own_span`
     changes: tl.tensor,  # [B, T, C] with the scores' strides: the direction, if there is one
@@ -136,6 +138,8 @@ def tiled_sweep(
         total = tiled_rows.to_log(mass, total_scale, numbers)
         divisor = numbers.as_divisor(mass, units, sequence)
         tiled_rows.store_logs(totals, sequence, mass, total_scale, is_forward, numbers)
+        if not numbers.SHARES_A_SCALE:  # A try that has failed must count no arcs.
+            total = tl.where((is_first_try == 0) | is_in_range(total), total, float("nan"))
         count = begin_sums(results, span, total, BLOCK)
         own_middle = tl.where(is_forward, middle, beta)
         tiled_rows.copy_row(own_middle, row, size * WORDS, BLOCK)
@@ -206,7 +210,9 @@ def tiled_sweep(
         tiled_rows.store_scale(row, tl.where(tl.abs(scale) < INFINITY, row_scale, scale), numbers)
         tiled_rows.store_scale(ready, scale, numbers)
     else:
-        is_done = (tl.abs(total) < INFINITY) & (tl.abs(scale) < INFINITY)
+        is_done = is_in_range(total)
+        if numbers.SHARES_A_SCALE:
+            is_done = (tl.abs(total) < INFINITY) & (tl.abs(scale) < INFINITY)
         if (has_last_row != 0) & (is_forward == (PART == WHOLE)):
             tile = states * 0
             while tile < states:
@@ -224,7 +230,8 @@ def tiled_sweep(
             tiled_rows.store_logs(totals, sequence, ending, end_scale, is_forward, numbers)
             if numbers.SHARES_A_SCALE:
                 is_done &= (ending > 0) & (ending < INFINITY) & (tl.abs(end_scale) < INFINITY)
-        if numbers.SHARES_A_SCALE:
-            tl.store(are_done + tl.program_id(0), is_done)
+            elif PART == WHOLE:
+                is_done = is_in_range(numbers.to_log(ending))
+        tl.store(are_done + tl.program_id(0), is_done, is_first_try != 0)
     if PART == SECOND_HALF:
         finish_sums(results, span.begin, count, divisor, BLOCK, numbers)

@@ -4,6 +4,7 @@ A program takes one sequence. Results are contiguous, and what all graphs share 
 first program.
 """
 
+import struct
 from typing import Any
 
 import torch
@@ -27,9 +28,7 @@ def pad(given: Transcripts, width: int) -> Transcripts:
     targets, is_padded, size = given.targets, given.targets.dim() == 2, len(given.lengths)
     shapes = size, (size, width), size
     result = Transcripts(*(targets.new_empty(each, dtype=torch.int64) for each in shapes))
-    launch(
-        pad_transcripts,
-        programs=len(given.lengths),
+    own = dict(
         threads=_BLOCK.value,
         **_strided(**given._asdict()),
         row_stride=targets.stride(0) if is_padded else 0,
@@ -40,6 +39,7 @@ def pad(given: Transcripts, width: int) -> Transcripts:
         new_target_lengths=result.target_lengths,
         width=width,
     )
+    launch(pad_transcripts, size, own)
     return result
 
 
@@ -77,29 +77,36 @@ def pad_transcripts(
         begin += _BLOCK
 
 
-def expand(period: Period, units: Tensor | None, counts: Tensor, width: int, _: bool) -> Any:
-    tables, size = period.tables(counts.device), len(counts)
-    graphs = period.empty(size, width, counts.device)
+def expand(
+    period: Period, units: Tensor | None, counts: Tensor, width: int, pending_weight: float, _: bool
+) -> Any:
+    tables, size = period.tables(counts.device), counts.shape[0]
+    graphs, listed = period.empty(size, width, tables), counts if units is None else units
     num_states, start, final, band = graphs.tensors
-    launch(
-        expand_periodic,
-        programs=size,
-        threads=_BLOCK.value,
-        **_strided(counts=counts, units=counts if units is None else units),
-        row_stride=0 if units is None else units.stride(0),
-        has_units=int(units is not None),
-        **{f"table_{name}": each for name, each in tables._asdict().items()},
-        period=period.states,
-        skipped=period.skipped,
-        slots=len(period.offsets),
-        labels=band.label.shape[2],
-        states=start.shape[1],
-        num_states=num_states,
-        start=start,
-        final=final,
-        label=band.label,
-        weight=band.weight,
-    )
+    given = {
+        "threads": _BLOCK.value,
+        "counts": counts,
+        "counts_stride": counts.stride(0),
+        "units": listed,
+        "units_stride": listed.stride(-1),
+        "row_stride": listed.stride(0),
+        "has_units": int(units is not None),
+        "table_weight": tables.weight,
+        "table_final": tables.final,
+        "table_label": tables.label,
+        "pending_bits": struct.unpack("q", struct.pack("d", pending_weight))[0],
+        "period": period.states,
+        "skipped": period.skipped,
+        "slots": len(period.offsets),
+        "labels": band.label.shape[2],
+        "states": start.shape[1],
+        "num_states": num_states,
+        "start": start,
+        "final": final,
+        "label": band.label,
+        "weight": band.weight,
+    }
+    launch(expand_periodic, size, given)
     return graphs
 
 
@@ -114,6 +121,7 @@ def expand_periodic(
     table_weight: tl.tensor,  # This and the next two are `PeriodTables`.
     table_final: tl.tensor,
     table_label: tl.tensor,
+    pending_bits: tl.int64,  # of a float64, which the interpreter would round
     period: tl.int64,
     skipped: tl.int64,
     slots: tl.int64,
@@ -151,6 +159,7 @@ def expand_periodic(
         slot = sequence * 0
         while slot < slots:
             value = tl.load(table_weight + entry * slots + slot)
+            value += pending_bits.to(tl.int64).to(tl.float64, bitcast=True) * (count - place)
             tl.store(weight + own * slots + slot, value, is_state)
             slot += 1
         begin += _BLOCK
@@ -159,21 +168,23 @@ def expand_periodic(
 def node_columns(
     batch: Transcripts, blank: int, positions: int, skew: bool
 ) -> tuple[Tensor, Tensor]:
-    targets, size = batch.targets, len(batch.lengths)
+    (lengths, targets, counts), (size, width) = batch, batch.targets.shape
     columns, steps = targets.new_empty(size, positions, 2), targets.new_empty(size)
-    launch(
-        fill_columns,
-        programs=size,
-        threads=_BLOCK.value,
-        **_strided(**batch._asdict()),
-        row_stride=targets.stride(0),
-        width=targets.shape[1],
-        blank=blank,
-        skew=int(skew),
-        positions=positions,
-        columns=columns,
-        steps=steps,
-    )
+    given = {
+        "threads": _BLOCK.value,
+        "targets": targets,
+        "targets_stride": targets.stride()[1],
+        "row_stride": targets.stride()[0],
+        "width": width,
+        "lengths": lengths.contiguous(),
+        "target_lengths": counts.contiguous(),
+        "blank": blank,
+        "skew": int(skew),
+        "positions": positions,
+        "columns": columns,
+        "steps": steps,
+    }
+    launch(fill_columns, size, given)
     return columns, steps
 
 
@@ -184,9 +195,7 @@ def fill_columns(
     row_stride: tl.int64,
     width: tl.int64,
     lengths: tl.tensor,  # [B]
-    lengths_stride: tl.int64,
     target_lengths: tl.tensor,  # [B]
-    target_lengths_stride: tl.int64,
     blank: tl.int64,
     skew: tl.int64,
     positions: tl.int64,
@@ -194,8 +203,8 @@ def fill_columns(
     steps: tl.tensor,  # [B]
 ) -> None:
     sequence = tl.program_id(0).to(tl.int64)
-    count = tl.load(target_lengths + sequence * target_lengths_stride)
-    tl.store(steps + sequence, tl.load(lengths + sequence * lengths_stride) + count * skew)
+    count = tl.load(target_lengths + sequence)
+    tl.store(steps + sequence, tl.load(lengths + sequence) + count * skew)
     begin = sequence * 0
     while begin < positions:
         at = begin + tl.arange(0, _BLOCK)

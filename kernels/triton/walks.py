@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-import triton
 import triton.language as tl
 from lattice.kernels.interface.sweeps import MIXING, Trail, Walkers, Walks
 from lattice.kernels.reference import walks as plain
-from lattice.kernels.triton.jit import INFINITY, double, helper, kernel, launch, size_class
+from lattice.kernels.triton.jit import INFINITY, cdiv, double, helper, kernel, launch, size_class
 
 _DRAWN_TOGETHER = tl.constexpr(128)
 
@@ -25,14 +24,13 @@ _FIRST_MIX, _SECOND_MIX = map(tl.constexpr, MIXING)
 def draw_back(trail: Trail, walkers: Walkers, seeds: torch.Tensor) -> Walks:
     (size, count), moving = walkers.state.shape, _copy(walkers)
     arcs = walkers.state.new_full((size, count, trail.scores.shape[1]), -1)
-    launch(
-        draw,
-        programs=size * triton.cdiv(count, _DRAWN_TOGETHER.value),
+    given = dict(
         threads=_DRAWN_TOGETHER.value,
         **_arguments(trail, moving),
         arcs=arcs,
         seeds=seeds.contiguous(),
     )
+    launch(draw, size * cdiv(count, _DRAWN_TOGETHER.value), given)
     return plain.read_out(trail, moving, arcs, None)
 
 
@@ -42,9 +40,7 @@ def best_back(trail: Trail, walkers: Walkers) -> Walks:
         return plain.best_back(trail, walkers)
     moving, block = _copy(walkers), size_class(count, _RANKED_TOGETHER)
     arcs, origin = walkers.state.new_full((size, count, steps), -1), torch.zeros_like(moving.state)
-    launch(
-        keep_best,
-        programs=size,
+    given = dict(
         threads=block,
         **_arguments(trail, moving),
         arcs=arcs,
@@ -52,6 +48,7 @@ def best_back(trail: Trail, walkers: Walkers) -> Walks:
         history=arcs.new_empty(size, steps, 2, count, dtype=torch.int32),
         BLOCK=block,
     )
+    launch(keep_best, size, given)
     return plain.read_out(trail, moving, arcs, origin)
 
 

@@ -1,24 +1,24 @@
 """pytorch-crf's module. `from lattice.compat.torchcrf import CRF` replaces its import."""
 
 import math
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from lattice._checks import companion, flag, floating, instance, integers, one_of, whole
-from lattice._tensors import moved, rows_at, widened
+from lattice._tensors import moved, widened
 from lattice._torch import is_eager
 from lattice.engine.call import Query, make_query, result_for, to_working_device
-from lattice.engine.operators.operator import operator
-from lattice.engine.operators.vmap import one_by_one
 from lattice.engine.queries.best_path import viterbi
 from lattice.engine.queries.totals import totals
-from lattice.engine.validation import on_host
+from lattice.engine.validation import arrays_on_host, check_operator, on_host
 from lattice.errors import InputError
 from lattice.graphs.batch import GraphBatch
-from lattice.graphs.markov import chain_unchecked, markov_chain, places_on_chain
+from lattice.graphs.markov import chain_unchecked, markov_chain
+from lattice.kernels.interface.jobs import Reduction
 from lattice.semirings import LOG, TROPICAL, Semiring
 
 __all__ = ["CRF"]
@@ -30,8 +30,9 @@ class CRF(nn.Module):
     """A linear-chain conditional random field, with pytorch-crf's calls and `state_dict`.
 
     Emissions are [T, B, num_tags], or [B, T, num_tags] if `batch_first`. Tags and masks have their
-    first two axes. A sequence's mask is one or more ones, and then zeros. Where it is 0, emissions
-    and tags may hold anything, such as -100.
+    first two axes. A mask is 1 at the steps that count, and 0 at padding or in holes, such as the
+    later pieces of a word. There, emissions and tags may hold anything, such as -100, and a move
+    leads from each step that counts straight to the next.
 
     Attributes:
         start_transitions: [num_tags], the score of each first tag.
@@ -51,6 +52,8 @@ class CRF(nn.Module):
         self.start_transitions = nn.Parameter(torch.empty(self.num_tags))
         self.end_transitions = nn.Parameter(torch.empty(self.num_tags))
         self.transitions = nn.Parameter(torch.empty(self.num_tags, self.num_tags))
+        for name in _PARAMETERS:
+            self.register_buffer(f"forbidden_{name}", None, persistent=False)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -99,45 +102,58 @@ class CRF(nn.Module):
         return f"{type(self).__name__}(num_tags={self.num_tags})"
 
     def forward(
-        self, emissions: Tensor, tags: Tensor, mask: Tensor | None = None, reduction: str = "sum"
+        self,
+        emissions: Tensor,
+        tags: Tensor,
+        mask: Tensor | None = None,
+        reduction: str = "sum",
+        *,
+        validate: bool = True,
     ) -> Tensor:
         """Return the log-likelihood of `tags`, which is minus the loss.
 
         `reduction` is "none", "sum", "mean" over the sequences, or "token_mean" over their steps.
-        Tags that are impossible give their sequence `-inf`, and gradient 0.
+        Tags that are impossible give their sequence `-inf`, and gradient 0. `validate` says whether
+        to check the values of the tags and the mask, which synchronises a GPU.
         """
         one_of(reduction, "reduction", ("none", "sum", "mean", "token_mean"))
         scores = self._scores(emissions)
         tags = self._by_sequence(integers(tags, "tags", meta=scores.is_meta), "tags", emissions)
-        query, (_, tags, places) = self._query(scores, emissions, mask, tags, LOG)
-        # In float64, the gradients of the tags' score and of the total cancel without rounding.
-        weights = cast(Tensor, query.weights)
-        terms = torch.cat([weights.view(-1), query.scores.gather(2, tags).view(-1)])
-        own, total = rows_at(terms, places.view(-1)).view(places.shape).sum(1), totals(query)[0]
-        likelihood = own - total
-        may_read = own.is_cpu and is_eager(own)
-        if not (may_read and math.isfinite(sum(likelihood.tolist()))):
-            if may_read:
-                self._refuse_nan()
-            likelihood = torch.where((own == -math.inf) & ~total.isnan(), -math.inf, likelihood)
-
-        likelihood = likelihood if reduction == "none" else likelihood.sum()
-        if reduction == "mean":
-            likelihood = likelihood / max(tags.shape[0], 1)
-        elif reduction == "token_mean":
-            likelihood = likelihood / query.call.lengths.sum().clamp(min=1)
+        query, tags, _ = self._query(scores, emissions, mask, tags, LOG, validate)
         dtype = torch.promote_types(scores.dtype, self.transitions.dtype)
+        how = Reduction(reduction, False, None, dtype)
+        if reduction == "token_mean":
+            lengths = query.call.lengths
+            how = Reduction("sum", False, lengths.sum().expand_as(lengths), dtype)
+        likelihood = totals(query, how, tags=tags)[0]
+        may_read = likelihood.is_cpu and is_eager(likelihood)
+        if may_read and np.isnan(likelihood.numpy(force=True)).any():
+            self._refuse_nan()
         return result_for(scores, likelihood, dtype)
 
     def decode(self, emissions: Tensor, mask: Tensor | None = None) -> list[list[int]]:
-        """Return each sequence's likeliest tags: -1 if none are possible, or on NaN emissions."""
+        """Return the likeliest tags of the steps that count: -1 if none are possible, or on NaN."""
         with torch.no_grad():
-            query, _ = self._query(self._scores(emissions), emissions, mask, None, TROPICAL)
+            query, _, _ = self._query(self._scores(emissions), emissions, mask, None, TROPICAL)
             rows = zip(viterbi(query).labels.tolist(), query.call.lengths.tolist(), strict=True)
         paths = [tags[:length] for tags, length in rows]
-        if any(path[0] < 0 for path in paths):
+        if any(-1 in path[:1] for path in paths):
             self._refuse_nan()
         return paths
+
+    def marginals(self, emissions: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Return each tag's probability at each step, shaped like `emissions`, and 0 where masked.
+
+        >>> CRF(3).marginals(torch.zeros(2, 1, 3), torch.tensor([[False], [True]])).sum(2)
+        tensor([[0.],
+                [1.]], grad_fn=<SumBackward1>)
+        """
+        scores = self._scores(emissions)
+        query, _, places = self._query(scores, emissions, mask, None, LOG)
+        found = totals(query, with_posteriors=True)[1]
+        if places is not None:
+            found = pad(found, (0, 0, 1, 0)).gather(1, places[..., None].expand_as(found))
+        return result_for(scores, found if self.batch_first else found.transpose(0, 1))
 
     def _query(
         self,
@@ -146,16 +162,25 @@ class CRF(nn.Module):
         mask: Tensor | None,
         tags: Tensor | None,
         semiring: Semiring,
-    ) -> tuple[Query, "_Tagging"]:
+        validate: bool = True,
+    ) -> tuple[Query, Any, Tensor | None]:
+        """Return the query and the tags, with the steps that count moved to their `places`."""
         x = to_working_device(scores)
-        if mask is not None:
-            mask = self._by_sequence(mask, "mask", emissions)
-        tagging = _read_tagging(x.detach(), mask, tags, self.batch_first)
+        mask = None if mask is None else self._by_sequence(mask, "mask", emissions)
+        if flag(validate, "validate") and tags is not None:
+            tags = _check_tags(tags, mask, self.num_tags, self.batch_first)
+        elif validate and mask is not None and mask.dtype != torch.bool:
+            mask = _check_mask(mask, self.batch_first)
+        lengths, places = _counted_steps(x, mask)
+        tags = None if tags is None else moved(tags, x.device)
+        if places is not None:
+            x = _moved_to(places.unsqueeze(2).expand_as(x), x)
+            tags = None if tags is None else _moved_to(places, tags)
         moves, start, end = self._weights()
         if (shapes := (*moves.shape, *start.shape, *end.shape)) != (self.num_tags,) * 4:
             raise InputError(f"the CRF's parameters have sizes {shapes} for {self.num_tags} tags")
         chain = chain_unchecked(moves, start, end)
-        return make_query(x, chain, tagging.lengths, semiring, x.dtype == torch.float64), tagging
+        return make_query(x, chain, lengths, semiring, x.dtype == torch.float64), tags, places
 
     def _scores(self, emissions: Tensor) -> Tensor:
         """Return [B, T, num_tags]."""
@@ -181,41 +206,51 @@ class CRF(nn.Module):
         return given if self.batch_first else given.T
 
 
-class _Tagging(NamedTuple):
-    lengths: Tensor  # [B]
-    tags: Tensor  # [B, T, 1], with 0 for padding
-    places: Tensor  # [B, 2 T + 1]: see `places_on_chain`
+def _counted_steps(scores: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Return how many steps count, and their [B, T] places from 1 unless they come first."""
+    size, steps, _ = scores.shape
+    if mask is None:
+        return torch.full((size,), steps, device=scores.device), None
+    is_on = moved(mask, scores.device).bool()
+    if is_on.is_cpu and is_eager(is_on) and not ((on := is_on.numpy())[:, 1:] > on[:, :-1]).any():
+        return is_on.sum(1), None
+    return is_on.sum(1), is_on.cumsum(1) * is_on
 
 
-def _empty_tagging(scores: Tensor, *_: object) -> _Tagging:
-    size, steps = scores.shape[:2]
-    shapes = (size,), (size, steps, 1), (size, 2 * steps + 1)
-    return _Tagging(*[scores.new_empty(each, dtype=torch.int64) for each in shapes])
+def _moved_to(places: Tensor, steps: Tensor) -> Tensor:
+    """Steps whose place is 0 all go to a spare one, which is cut off. The rest is padding."""
+    size, count, *rest = steps.shape
+    return steps.new_empty(size, count + 1, *rest).scatter(1, places, steps).narrow(1, 1, count)
 
 
-@operator(_empty_tagging, vmap=one_by_one)
-def _read_tagging(
-    scores: Tensor, mask: Tensor | None, tags: Tensor | None, batch_first: bool
-) -> _Tagging:
-    """Check the values of [B, T] `mask` and `tags`."""
-    (size, steps, count), (mask, tags) = scores.shape, on_host(mask, tags)
-    is_on = np.ones((size, steps), bool) if mask is None else mask.bool().numpy()
-    lengths, given = is_on.sum(1), is_on * (0 if tags is None else tags.numpy())
+def _first(is_wrong: np.ndarray, batch_first: bool) -> str:
+    return ", ".join(map(str, np.argwhere(is_wrong)[0][:: 1 if batch_first else -1]))
 
-    ends = lengths.clip(1)[:, None]
 
-    def first(is_wrong: np.ndarray) -> str:
-        return ", ".join(map(str, np.argwhere(is_wrong)[0][:: 1 if batch_first else -1]))
-
-    if mask is not None and (is_hole := ~is_on & (np.arange(steps) < ends)).any():
+@check_operator
+def _check_mask(mask: Tensor, batch_first: bool) -> Tensor:
+    (values,) = arrays_on_host(mask)
+    if (is_wrong := (values != 0) & (values != 1)).any():
         raise InputError(
-            f"mask[{first(is_hole)}] is 0, but a sequence's mask must be one or more ones and "
-            "then zeros: move the steps that count to its front"
+            f"mask[{_first(is_wrong, batch_first)}] is {values[is_wrong][0]}, but must be 1 for a "
+            "step that counts, and 0 for any other"
+        )
+    return mask
+
+
+@check_operator
+def _check_tags(tags: Tensor, mask: Tensor | None, count: int, batch_first: bool) -> Tensor:
+    """Check the mask too."""
+    known, mask = on_host(tags, mask)
+    given = known.numpy()
+    if mask is not None:
+        given = (
+            given
+            * (mask if mask.dtype == torch.bool else _check_mask(mask, batch_first).bool()).numpy()
         )
     if (is_unknown := given.view(np.uint64) >= count).any():  # Or negative.
         raise InputError(
-            f"tags[{first(is_unknown)}] is {given[is_unknown][0]}, but there are {count} tags "
-            f"(0 to {count - 1}), and the mask does not leave that step out"
+            f"tags[{_first(is_unknown, batch_first)}] is {given[is_unknown][0]}, but there are "
+            f"{count} tags (0 to {count - 1}), and the mask does not leave that step out"
         )
-    found = lengths, given[..., None].copy(), places_on_chain(given, lengths, count)
-    return _Tagging(*[moved(torch.from_numpy(each), scores.device) for each in found])
+    return tags

@@ -14,7 +14,7 @@ from lattice._checks import (
     refuse_probabilities,
     scores_tensor,
 )
-from lattice._tensors import columns_at, rows_at, tensor_on, widened
+from lattice._tensors import columns_at, near_float64, rows_at, tensor_on, widened
 from lattice.decode.hypothesis import Hypothesis
 from lattice.decode.keys import has_unspaced
 from lattice.decode.wer import read_words, word_errors
@@ -73,6 +73,7 @@ def mwer_loss(
     index = [[*own, *[0] * (width - len(own))] for own in columns]
     picks = tensor_on(index, torch.int64, scores.device).view(size, width)
     used = rows_at(widened(columns_at(scores, picks)), tensor_on(owners, torch.int64, picks.device))
+    used = near_float64(used)
     targets = [
         [columns[at][token] for token in each.output_labels]
         for at, each in zip(owners, listed, strict=True)
@@ -95,7 +96,7 @@ def mwer_loss(
     expected = (totals.masked_fill(is_lost, 0.0).softmax(1) * errors.to(totals.device)).sum(1)
     missed = expected.new_tensor([len(truth) for truth in truths])
     gains = -torch.where(is_lost[:, 0], missed, expected)
-    return Reduction(reduction, False, None, used.dtype).loss(gains)
+    return Reduction(reduction, False, None, used.dtype).loss(gains).to(scores.device)
 
 
 def _refuse_unlike(best: list[list[str]], truths: list[list[str]]) -> None:

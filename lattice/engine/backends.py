@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import importlib
+import logging
 import threading
 from collections.abc import Iterator
 from typing import Any, cast
 
 from lattice._checks import one_of
+from lattice._torch import is_constant
 from lattice.kernels.interface.search import Searcher
 from lattice.kernels.interface.sweeps import Backend, FirstTry, Sweeps
 from lattice.kernels.loading import collection_paused
@@ -28,8 +30,9 @@ choice = _Choice()
 def use_backend(name: str) -> Iterator[None]:
     """Run this thread's calls on `"cpu"`, `"triton"` or `"reference"`, whatever their device.
 
-    By default, GPU tensors go to `triton` and all others to `cpu`. A backward pass uses what its
-    forward pass used. `triton` takes CPU tensors only with `TRITON_INTERPRET=1` in the environment.
+    By default, CUDA tensors go to `triton` if Triton works, and all others to `cpu`. A backward
+    pass uses what its forward pass used. `triton` takes CPU tensors only with `TRITON_INTERPRET=1`
+    in the environment.
 
     >>> graph = lattice.Graph.from_arcs([(0, 0, 0)], final=0)
     >>> with lattice.use_backend("reference"):
@@ -59,6 +62,27 @@ def searcher() -> Searcher:
     return cast(Searcher, kernels("cpu.search"))
 
 
+@is_constant
+def gpu_backend() -> str:
+    """Return the back end for CUDA tensors."""
+    return _gpu_backend()
+
+
+@functools.cache
+def _gpu_backend() -> str:
+    try:
+        kernels("triton")
+        _ = importlib.import_module("triton.runtime").driver.active  # This builds its launcher.
+    except Exception as error:  # Whatever the cause, the CPU's results are the same.
+        logging.getLogger("lattice").warning(
+            "lattice computes on the CPU, as Triton does not work here (%s). To use the GPU, "
+            "install the Triton that matches torch, a C compiler, and Python's headers",
+            " ".join(repr(error.__cause__ or error).split())[:300],
+        )
+        return "cpu"
+    return "triton"
+
+
 @functools.cache
 def kernels(name: str) -> Backend:
     """Import a back end, on first use."""
@@ -69,6 +93,5 @@ def kernels(name: str) -> Backend:
         if str(error.name).partition(".")[0] != "triton":
             raise
         raise RuntimeError(
-            "the triton back end needs Triton, which comes with torch's GPU builds for Linux. "
-            'Install it, or compute on the CPU inside `with lattice.use_backend("cpu"):`'
+            "the triton back end needs Triton, which comes with torch's GPU builds for Linux"
         ) from error

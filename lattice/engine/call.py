@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lattice._tensors import moved
 from lattice._torch import has_saved_tensor_hooks, is_transformed, requires_grad
-from lattice.engine.backends import NARROWING, choice, use_backend
+from lattice.engine.backends import NARROWING, choice, gpu_backend, use_backend
 from lattice.engine.checkpoints import CPU_BUDGET, GPU_BUDGET, chosen_budget
 from lattice.engine.operators.packing import AnyBatch
 from lattice.graphs.structure.base import Batch
@@ -62,7 +62,7 @@ def make_query(
 
 def backend_for(scores: Tensor) -> str:
     """Return the name of the back end that computes on `scores`."""
-    return choice.name or ("triton" if scores.is_cuda else "cpu")
+    return choice.name or (gpu_backend() if scores.is_cuda else "cpu")
 
 
 def pinned_kernels(scores: Tensor) -> Callable[[], Any]:

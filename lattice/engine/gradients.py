@@ -14,7 +14,7 @@ from lattice.engine.operators.packing import PackedBatch
 from lattice.engine.picks import unpick
 from lattice.engine.prepared import Totals
 from lattice.graphs.core.handles import owners_if_known
-from lattice.kernels.interface.sweeps import GradientShape
+from lattice.kernels.interface.sweeps import GradientShape, Upstream
 from lattice.kernels.reference.logits import likeliest
 
 _WORTH_OVERWRITING = 2**17
@@ -51,7 +51,7 @@ def save_sweep(
     else:
         ctx.save_for_backward(scores, weights, *result[1:])
         ctx.versions = versions_of(call.lengths, graphs.labels, graphs.sizes)
-        if hidden and scores.numel() >= _WORTH_OVERWRITING:
+        if hidden and scores.is_cpu and scores.numel() >= _WORTH_OVERWRITING:
             ctx.owns_values = not has_saved_tensor_hooks()  # A hook may keep what it is given.
 
 
@@ -69,26 +69,31 @@ def saved_sweep(ctx: Any, *, to_sweep_again: bool) -> SavedSweep:
     return SavedSweep(*tensors[:7], call)  # type: ignore[call-arg]
 
 
-def gradients(ctx: Any, sweep: SavedSweep, upstream: Tensor) -> Gradients:
-    """Return those by the scores and by the weights, given [B] `upstream`."""
+def gradients(ctx: Any, sweep: SavedSweep, given: Upstream | Tensor) -> Gradients:
+    """Return those by the scores and by the weights, given that by each total."""
     by_scores = by_weights = None
-    needs = ctx.needs_input_grad
+    needs, upstream = (
+        ctx.needs_input_grad,
+        given if isinstance(given, Upstream) else Upstream(given),
+    )
     if needs[0]:
-        may_overwrite = ctx.owns_values and _is_free(sweep.values, upstream)
-        by_what = _by_logits if sweep.call.normalise else _by_scores
-        by_scores = by_what(sweep, upstream, may_overwrite)
+        is_plain = not torch.is_grad_enabled() and is_eager(sweep.values, upstream[0])
+        is_plain = is_plain and sweep.values.shape[0] > 0
+        by_scores = (_at_once if is_plain else _recorded)(ctx, sweep, upstream)
     if needs[1] and sweep.weights is not None and sweep.counts is not None:
-        by_weights = weighted_counts(sweep.counts, upstream, sweep.weights.shape[0] == 1)
+        by_weights = weighted_counts(sweep.counts, upstream.whole(), sweep.weights.shape[0] == 1)
     return by_scores, by_weights
 
 
 def weighted_counts(counts: Tensor, upstream: Tensor, is_shared: bool) -> Tensor:
     """Return the [B, L] counts times `upstream`, added up if the weights are shared."""
-    if upstream.is_cpu and is_eager(upstream) and all(upstream.tolist()):  # Nothing needs a mask.
-        return upstream[None] @ counts if is_shared else upstream[:, None] * counts
-    is_unused_nan = (upstream == 0)[:, None] & counts.isnan()
-    by_weights = upstream[:, None] * torch.where(is_unused_nan, 0.0, counts)
-    return by_weights.sum(0, keepdim=True) if is_shared else by_weights
+    if not (upstream.is_cpu and is_eager(upstream) and all(upstream.tolist())):
+        is_unused = upstream.logical_not().unsqueeze(
+            1
+        )  # Its counts may be NaN, or else have a derivative.
+        is_void = is_unused & counts.isnan() if torch.is_grad_enabled() else is_unused
+        counts = counts.masked_fill(is_void, 0.0)
+    return upstream.unsqueeze(0).mm(counts) if is_shared else upstream[:, None] * counts
 
 
 def _shape_of(scores: Tensor, dtype: torch.dtype) -> GradientShape:
@@ -96,20 +101,29 @@ def _shape_of(scores: Tensor, dtype: torch.dtype) -> GradientShape:
     return GradientShape(list(scores.shape), dtype, bool(strides[0] < strides[1]))
 
 
-def _by_scores(sweep: SavedSweep, upstream: Tensor, may_overwrite: bool) -> Tensor:
-    values, shape = sweep.values, _shape_of(sweep.scores, sweep.values.dtype)
-    if not (may_overwrite and sweep.columns is None and shape == _shape_of(values, values.dtype)):
-        return _spread(values, upstream, sweep.columns, shape, sweep.call.backend)
-    scaled: Tensor = values.detach()
-    if (upstream != 1).any():
-        scaled.mul_(upstream.to(scaled.dtype)[:, None, None])
-        scaled.index_fill_(0, (upstream == 0).nonzero().flatten(), 0)
-    return scaled
+def _at_once(ctx: Any, sweep: SavedSweep, upstream: Upstream) -> Tensor:
+    """Return the gradient by the scores, where nothing records or traces how it is made."""
+    scores, _, values, _, columns, normalisers, _, call = sweep
+    # The gradient may take the place of `values`, which saves touching fresh memory.
+    backend, is_free = kernels(call.backend), ctx.owns_values and not retains_graph()
+    shape = _shape_of(scores, scores.dtype if call.normalise else values.dtype)
+    if call.normalise:
+        given = values, columns, upstream, shape, is_free
+        return backend.spread_less_softmax(scores, normalisers, *given)
+    if not (is_free and columns is None and shape == _shape_of(values, values.dtype)):
+        return backend.spread(values, columns, upstream, shape)
+    scaled, factors = values.detach(), upstream.whole()
+    if (factors != 1).any():
+        scaled.mul_(factors.to(scaled.dtype)[:, None, None])
+        scaled.index_fill_(0, (factors == 0).nonzero().flatten(), 0)
+    return scaled  # type: ignore[no-any-return]
 
 
-def _by_logits(sweep: SavedSweep, upstream: Tensor, may_overwrite: bool) -> Tensor:
-    """Return the posteriors less the softmax: in one pass, unless autograd records it."""
-    logits, _, values, _, columns, normalisers, _, call = sweep
+def _recorded(_: object, sweep: SavedSweep, given: Upstream) -> Tensor:
+    """Return the same from operators. From logits, that is the posteriors less the softmax."""
+    (logits, _, values, _, columns, normalisers, _, call), upstream = sweep, given.whole()
+    if not call.normalise:
+        return spread(sweep, values, upstream)
     if torch.is_grad_enabled():
         factors = torch.where(values.detach().sum(2) == 0, 0.0, upstream[:, None])
         # The gradient of picking each frame's largest logit, as a constant, is minus the softmax.
@@ -117,9 +131,7 @@ def _by_logits(sweep: SavedSweep, upstream: Tensor, may_overwrite: bool) -> Tens
         softmax = unpick(grid, factors[:, None], None, normalisers[:, None], pick, call.backend)
         return (spread(sweep, values, upstream) + softmax.squeeze(1)).to(logits.dtype)
     shape = _shape_of(logits, logits.dtype)
-    return _spread_less_softmax(
-        logits, normalisers, values, columns, upstream, shape, may_overwrite, call.backend
-    )
+    return _spread_less_softmax(logits, normalisers, values, columns, upstream, shape, call.backend)
 
 
 @operator(lambda logits, *given: given[4].empty(logits))
@@ -130,18 +142,11 @@ def _spread_less_softmax(
     columns: Tensor | None,
     upstream: Tensor,
     shape: GradientShape,
-    overwrite: bool,
     backend: str,
 ) -> Tensor:
     return kernels(backend).spread_less_softmax(
-        logits, normalisers, values, columns, upstream, shape, overwrite
+        logits, normalisers, values, columns, Upstream(upstream), shape, False
     )
-
-
-def _is_free(values: Tensor, upstream: Tensor) -> bool:
-    """Whether the gradient can take the place of `values`, which saves touching fresh memory."""
-    is_last_use = not (torch.is_grad_enabled() or retains_graph())
-    return is_last_use and values.is_cpu and is_eager(values, upstream)
 
 
 def spread(sweep: SavedSweep, values: Tensor, upstream: Tensor) -> Tensor:
@@ -168,4 +173,4 @@ def _spread_backward(ctx: Any, by_result: Tensor) -> Gradients:
 def _spread(
     values: Tensor, upstream: Tensor, columns: Tensor | None, shape: GradientShape, backend: str
 ) -> Tensor:
-    return kernels(backend).spread(values, columns, upstream, shape)
+    return kernels(backend).spread(values, columns, Upstream(upstream), shape)

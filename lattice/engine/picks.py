@@ -35,14 +35,18 @@ def _empty(logits: Tensor, pick: Pick, clamp: float, _: str) -> _Picked:
 
 
 def _save(ctx: Any, result: _Picked, logits: Tensor, pick: Pick, *options: Any) -> None:
-    ctx.save_for_backward(logits, result.normalisers, *pick[:3])
-    ctx.options = pick[3:], *options
+    ctx.save_for_backward(logits, result.normalisers, *pick[:3], pick.firsts)
+    ctx.options = pick[3:-1], *options
+
+
+def _restored(tensors: list[Any], flags: tuple[Any, ...]) -> Pick:
+    return Pick._make([*tensors[:3], *flags, tensors[3]])
 
 
 def _backward(ctx: Any, by_log_probs: Tensor, by_gate: Any) -> Gradients:
     (logits, normalisers, *tensors), (flags, clamp, backend) = ctx.saved_tensors, ctx.options
     limit = by_gate.abs() * clamp if clamp > 0 else None
-    return (unpick(logits, by_log_probs, limit, normalisers, Pick(*tensors, *flags), backend),)
+    return (unpick(logits, by_log_probs, limit, normalisers, _restored(tensors, flags), backend),)
 
 
 @operator(_empty, _backward, _save, outputs=2)
@@ -54,14 +58,14 @@ def _pick(logits: Tensor, pick: Pick, clamp: float, backend: str) -> _Picked:
 
 def _save_unpick(ctx: Any, _: Tensor, *arguments: Any) -> None:
     *tensors, pick, _backend = arguments
-    ctx.save_for_backward(*tensors, *pick[:3])
-    ctx.flags = pick[3:]
+    ctx.save_for_backward(*tensors, *pick[:3], pick.firsts)
+    ctx.flags = pick[3:-1]
 
 
 def _unpick_backward(ctx: Any, by_result: Tensor) -> Gradients:
     """A second derivative is rare enough to be left to autograd, on the reference's plain torch."""
     logits, gradient, limit, normalisers, *tensors = ctx.saved_tensors
-    pick = Pick(*tensors, *ctx.flags)
+    pick = _restored(tensors, ctx.flags)
 
     def plainly(logits: Tensor, gradient: Tensor, limit: Tensor | None = None) -> Tensor:
         return kernels("reference").unpick(logits, pick, normalisers, gradient, limit)

@@ -14,7 +14,7 @@ from lattice.engine.checkpoints import best_path_within_budget, posteriors_withi
 from lattice.engine.operators.packing import unpack
 from lattice.graphs.layouts.layout import Incoming, Layout
 from lattice.graphs.structure.base import Batch, Target
-from lattice.kernels.interface.jobs import Reduction
+from lattice.kernels.interface.jobs import ChainPaths, Reduction
 from lattice.kernels.interface.sweeps import Backtrace, Posteriors, Sweep, Swept
 from lattice.kernels.reference.sweeps import end_counts
 from lattice.semirings import Folding
@@ -90,22 +90,28 @@ class Prepared:
         offsets: Tensor | None = None,
         reduction: Reduction | None = None,
         whole_table: bool = False,
+        tags: Tensor | None = None,
     ) -> Totals:
         """Sweep forward, and unless `width` is 0 also backward, for that many columns' posteriors.
 
         Posteriors that are `hidden` from the caller may lie in the memory of their gradient. With
-        `whole_table`, the counts are those of every place, and not only of the weights.
+        `whole_table`, the counts are those of every place, and not only of the weights. `tags`
+        are for `Jobs.subtract_paths`.
         """
-        sweep, call, found, factors = self.sweep, self.call, None, None
+        sweep, call, found = self.sweep, self.call, None
         if self.first_try is not None:
-            exactly = partial(self._exactly, width, False)
-            found = self.first_try(sweep, width, call.normalise, hidden, call.budget, exactly)
-        total, values, counts, columns, normalisers, shifts = found or self._exactly(
-            width, hidden, sweep
-        )
+            rest = call.budget, partial(self._exactly, width, False), offsets, reduction
+            found = self.first_try(sweep, width, call.normalise, hidden, *rest)
+        found = found or self._exactly(width, hidden, sweep)
+        total, values, counts, columns, normalisers, shifts, factors = found
+        if factors is not None:
+            return Totals(total, values, counts, columns, normalisers, factors)
         if counts is not None:
             counts = self.arc_map.scatter(counts)
             counts = counts if whole_table else self.arc_map.weights_of(counts)
+        if tags is not None and self.weights is not None:
+            paths = ChainPaths(sweep.scores, sweep.lengths, self.weights, tags)
+            self.backend.subtract_paths(paths, total, values, counts)
         if shifts is not None:
             offsets = shifts if offsets is None else shifts.add_(offsets)
         if reduction is not None and reduction.kind:

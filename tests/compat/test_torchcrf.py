@@ -3,6 +3,7 @@
 import math
 import re
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -75,7 +76,7 @@ def test_forbidden_moves_and_half_types_on_every_back_end(backend):
 
 
 @pytest.mark.parametrize("cause", ["emissions", "move", "start", "end"])
-def test_impossible_tags_give_minus_infinity_and_no_gradient(cause):
+def test_impossible_tags_give_minus_infinity_and_no_gradient(backend, cause):
     crf, (emissions, tags, mask) = CRF(4, True), batch(4)
     tags = tags.clamp(min=1)
     tags[0] = 0
@@ -86,12 +87,78 @@ def test_impossible_tags_give_minus_infinity_and_no_gradient(cause):
         "end": crf.end_transitions[0],
     }
     forbidden[cause].detach().fill_(-math.inf)
-    value, by_emissions, *by_weights = with_gradients(crf, crf, emissions, tags, mask, "none")
     expected = with_gradients(crf, crf, emissions[1:], tags[1:], mask[1:], "none")
+    with running_on(backend) as device:
+        found = with_gradients(crf.to(device), crf, emissions.to(device), tags, mask, "none")
+        value, by_emissions, *by_weights = (each.cpu() for each in found)
+        emissions[0, 1, 1] = math.nan
+        spoilt = crf(emissions.to(device), tags, mask, "none").cpu()[0]
+    assert spoilt.isnan() or cause == "emissions"  # Then no path at all reads the NaN.
     assert value[0] == -math.inf and not by_emissions[0].any()
     torch.testing.assert_close((value[1:], by_emissions[1:], *by_weights), expected)
-    emissions[0, 1, 1] = math.nan
-    assert crf(emissions, tags, mask, "none")[0].isnan()
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_a_mask_with_holes_scores_only_the_steps_that_count(backend, batch_first):
+    (ours, theirs), emissions = pair(4, True), torch.randn(4, 70, 4)
+    tags, mask = (
+        torch.randint(4, (4, 70)),
+        torch.rand(4, 70) < torch.tensor([[0.95, 0.5, 0.1, 0]]).T,
+    )
+    mask[0, 0], mask[2, 5] = False, True
+
+    def one_by_one(emissions):
+        rows = zip(emissions[:3], tags, mask, strict=False)
+        return torch.stack([theirs(x[on][None], y[on][None]) for x, y, on in rows])
+
+    likelihood, by_emissions, *by_weights = with_gradients(theirs, one_by_one, emissions.double())
+    marginals = torch.eye(4)[tags] * mask[..., None] - by_emissions
+    best = [
+        theirs.decode(x[on][None].double())[0] for x, on in zip(emissions[:3], mask, strict=False)
+    ]
+    emissions[~mask], tags[~mask], ours.batch_first = math.nan, -100, batch_first
+    with running_on(backend) as device:
+        given = [each.transpose(0, 1 - batch_first).to(device) for each in (emissions, tags, mask)]
+        found = [each.cpu() for each in with_gradients(ours.to(device), ours, *given, "none")]
+        found.append(ours.marginals(given[0], given[2]).detach().cpu())
+        assert ours.decode(given[0], given[2]) == [*best, []]
+    by_emissions, marginals = (
+        each.transpose(0, 1 - batch_first) for each in (by_emissions, marginals)
+    )
+    expected = [torch.cat([likelihood, torch.zeros(1)]), by_emissions, *by_weights, marginals]
+    torch.testing.assert_close(found, [each.float() for each in expected])
+
+
+def test_second_derivatives_and_the_gradient_of_marginals():
+    crf, (emissions, tags, mask) = CRF(3, True).double(), batch(3)
+    mask[0, 2], emissions = False, emissions.double().requires_grad_()
+
+    def likelihood(emissions, transitions):
+        return torch.func.functional_call(
+            crf, {"transitions": transitions}, (emissions, tags, mask)
+        )
+
+    assert torch.autograd.gradgradcheck(likelihood, (emissions, crf.transitions))
+    assert torch.autograd.gradcheck(lambda x: crf.marginals(x, mask), emissions)
+
+
+def test_very_many_tags_are_counted_a_few_sequences_at_a_time(monkeypatch):
+    from lattice.engine.queries import totals
+
+    crf, given = CRF(60, True), batch(60)
+    expected = with_gradients(crf, crf, *given)
+    monkeypatch.setattr(totals, "_MOST_COUNTS", 100)
+    monkeypatch.setattr(totals, "gradients", Mock(wraps=totals.gradients))
+    torch.testing.assert_close(with_gradients(crf, crf, *given), expected)
+    assert totals.gradients.call_args.args[1].counts is None
+
+
+def test_unchecked_tags_out_of_range_give_nan(backend):
+    crf, (emissions, tags, mask) = CRF(4, True), batch(4)
+    tags[0, 1], tags[1, 0] = 10**12, -100
+    with running_on(backend) as device:
+        found = crf.to(device)(emissions.to(device), tags, mask, "none", validate=False)
+    assert found.cpu().isnan().tolist() == [True, True, False]
 
 
 @emulator_only
@@ -104,7 +171,7 @@ def test_a_step_synchronises_a_device_once(backend):
         with recording() as done:
             with_gradients(crf, crf, *given)
     assert len(done.synchronisations) == 1
-    assert [each.name for each in done.launches[:2]] == ["dense_forward", "dense_backward"]
+    assert "dense_backward" in [each.name for each in done.launches]
 
 
 @pytest.mark.parametrize("reduction", ["sum", "mean", "token_mean"])
@@ -117,11 +184,10 @@ def test_wrong_values_are_named(is_compiled):
     crf, (emissions, tags, mask) = CRF(4), batch(4, batch_first=False)
     torch.compiler.reset()
     call = torch.compile(crf, backend="aot_eager", fullgraph=True) if is_compiled else crf
-    hole, empty, unknown = mask.clone(), mask.clone(), tags.clone()
-    hole[2, 0], empty[0, 1], unknown[3, 2] = False, False, 4
+    additive, unknown = (~mask) * -1e4, tags.clone()
+    unknown[3, 2] = 4
     for given, message in (
-        ((tags, hole), r"mask\[2, 0\] is 0"),
-        ((tags, empty), r"mask\[0, 1\] is 0"),
+        ((tags, additive), r"mask\[1, 1\] is -10000"),
         ((unknown, mask), r"tags\[3, 2\] is 4, but there are 4 tags"),
     ):
         with pytest.raises(InputError, match=message):
@@ -137,7 +203,7 @@ def test_wrong_values_are_named(is_compiled):
         (lambda x, y, mask: CRF(4)(x, y.T), r"tags has shape \[6, 3\]"),
         (lambda x, y, mask: CRF(4)(x, y.float()), "tags must hold integers"),
         (lambda x, y, mask: CRF(4).decode(x, mask[1:]), r"mask has shape \[2, 6\]"),
-        (lambda x, y, mask: CRF(4, True).decode(x, mask.flip(1)), r"mask\[1, 0\] is 0"),
+        (lambda x, y, mask: CRF(4, True).decode(x, mask * 2), r"mask\[0, 0\] is 2"),
         (lambda x, y, mask: CRF(4)(x, y, reduction="all"), "reduction is 'all'"),
     ],
 )

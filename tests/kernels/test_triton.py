@@ -1,7 +1,5 @@
 """The Triton kernels at every change of block and path."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
@@ -50,7 +48,7 @@ def test_one_triton_format_serves_each_semiring(precise):
     for semiring in Log(), Leaky(0.1), Tropical(), Expectation(0.0):
         assert sum(numbers.serves(semiring, precise) for numbers in FORMATS.values()) == 1
     with pytest.raises(InputError, match="no number format"):
-        format_for(SimpleNamespace(semiring=Semiring(), precise=precise))
+        format_for(Semiring(), precise)
 
 
 @pytest.mark.skipif(HAS_GPU, reason="a GPU's fresh memory holds anything")

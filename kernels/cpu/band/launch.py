@@ -40,7 +40,13 @@ _NOTHING, _NO_COLUMNS = np.zeros((1, 0)), np.zeros((0, 0), np.int64)
 
 
 def first_try(
-    sweep: Sweep, width: int, are_logits: bool, reserve: bool, budget: int, exactly: Exactly
+    sweep: Sweep,
+    width: int,
+    are_logits: bool,
+    reserve: bool,
+    budget: int,
+    exactly: Exactly,
+    *loss: object,
 ) -> Swept | None:
     """See `FirstTry`."""
     scores, lengths, graphs, _, _, _, precise, wants_counts, classes = sweep[:9]

@@ -25,6 +25,7 @@ class PickArrays(NamedTuple):
     each: tuple[int, ...]  # K zeros: a tuple's length is known when compiling, so loops unroll
     lengths: Array  # [B]
     last_positions: Array  # [B]
+    firsts: Array  # [B, T], or empty
     skew: int
     normalise: bool
     apart: tuple[int, int]
@@ -40,7 +41,9 @@ def _frame(
     """Locate frame `b * T + t`. Returns b, the frame's nodes and their picks."""
     sequence, step = divmod(frame, given.normalisers.shape[1])
     width = given.columns.shape[1]
-    count = max(min(read(given.last_positions, sequence), width - 1) + 1, 0)
+    first = min(read(given.firsts, frame), width) if len(given.firsts) else 0
+    last = min(read(given.last_positions, sequence), width - 1) if first >= 0 else first - 1
+    count = max(min(last - first + 1, given.normalisers.shape[2]), 0)
     batch_stride, step_stride, position_stride = tile.strides
     nodes = softmax.Nodes(
         logits=tile.logits,
@@ -59,9 +62,9 @@ def _frame(
     picks = short.Picks(
         each=given.each,
         columns=given.columns,
-        first_column=sequence * width * len(given.each),
+        first_column=(sequence * width + first) * len(given.each),
         values=given.picked,
-        first=(sequence * steps + step) * size,
+        first=(sequence * steps + step) * size + first * (given.skew * size + 1),
         position_stride=given.skew * size + 1,
         pick_stride=width,
     )
@@ -129,7 +132,7 @@ def unpick_tile(
     mode = simd.set_float_mode(simd.NO_DENORMALS)
     for frame in range(tile.begin, tile.end):
         sequence, nodes, picks = _frame(tile, given, frame)
-        own = out[(frame - tile.begin) * picks.pick_stride * nodes.classes :]
+        own = out[(frame - tile.begin) * given.normalisers.shape[2] * nodes.classes :]
         if short.are_short(nodes):
             short.unpick(nodes, picks, given.normalise, tiny, scratch, own)
         else:

@@ -11,6 +11,8 @@ from lattice.kernels.interface.sweeps import Pick
 
 _TINY = torch.finfo(torch.float32).tiny, torch.finfo(torch.float64).tiny
 
+_NO_WINDOWS = np.zeros((0, 0), np.int64)
+
 
 def pick(logits: torch.Tensor, pick: Pick) -> tuple[torch.Tensor, torch.Tensor]:
     (size, frames, positions, classes), picked = logits.shape, np.empty(pick.picked_shape(logits))
@@ -45,5 +47,6 @@ def unpick(
 
 def _as_arrays(pick: Pick, classes: int, picked: Array, normalisers: Array) -> PickArrays:
     columns, ends = packed(pick.columns), (packed(pick.lengths), packed(pick.last_positions))
-    each, how = (0,) * columns.shape[2], (int(pick.skew), pick.normalise, pick[5:])
-    return PickArrays._make([columns, each, *ends, *how, classes, picked, normalisers])
+    firsts = _NO_WINDOWS if pick.firsts is None else packed(pick.firsts)
+    each, how = (0,) * columns.shape[2], (int(pick.skew), pick.normalise, pick[5:7])
+    return PickArrays._make([columns, each, *ends, firsts, *how, classes, picked, normalisers])

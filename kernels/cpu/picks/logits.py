@@ -17,7 +17,14 @@ from torch import Tensor
 from lattice.kernels.cpu.arrays import STORED_AS, Array, as_array, as_tensor, flat
 from lattice.kernels.cpu.picks.frames import Frames, add_up_shifts, gradient_tile, normalise_tile
 from lattice.kernels.cpu.picks.tiles import TILE, LogitTile, for_each_tile
-from lattice.kernels.interface.sweeps import LARGE_LOGIT, GradientShape, Narrowed, Normalised, Sweep
+from lattice.kernels.interface.sweeps import (
+    LARGE_LOGIT,
+    GradientShape,
+    Narrowed,
+    Normalised,
+    Sweep,
+    Upstream,
+)
 
 _WORTH_RESERVING = 2**18
 """The bytes of the smallest gradient whose memory is reserved."""
@@ -87,13 +94,13 @@ def spread_less_softmax(
     normalisers: Tensor,
     values: Tensor,
     columns: Tensor | None,
-    upstream: Tensor,
+    upstream: Upstream,
     shape: GradientShape,
     overwrite: bool,
 ) -> Tensor:
     (size, steps, classes), dtype, time_major = shape
     ordered = (steps, size, classes) if time_major else shape.sizes
-    scales = contiguous(upstream.numpy())
+    scales = contiguous(upstream.whole().numpy())
     in_place = overwrite and _is_reserved(values, shape)
     if in_place:
         storage = torch.empty(0, dtype=torch.uint8, device="cpu").set_(values.untyped_storage())

@@ -1,171 +1,95 @@
-"""The back end's sweeps for the dense layout in `Log`. See `Backend` for what each returns.
-
-The kernels do only what goes step by step. The two ends, and the counts, are torch operations.
-"""
+"""The back end's sweeps for the dense layout in `Log`. See `Backend` for what each returns."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lattice.graphs.layouts.dense import Dense
 from lattice.kernels.interface.sweeps import Posteriors, Sweep
-from lattice.kernels.triton.dense.sweeps import dense_backward, dense_forward
-from lattice.kernels.triton.jit import launch, size_class
+from lattice.kernels.triton import arguments
+from lattice.kernels.triton.buffers import with_sums
+from lattice.kernels.triton.dense.sweeps import dense_backward, dense_forward, exponentiate_matrix
+from lattice.kernels.triton.formats import format_for
+from lattice.kernels.triton.jit import Arguments, cdiv, launch, size_class
 from lattice.kernels.triton.logits import normalise as normalise
 
 _BLOCKS = (32, 128)
 _THREADS_A_COLUMN = 2
-_ONE = 2.0**62
-"""Posteriors are added up by label as integers, in these units, so that the order cannot matter."""
-
-
-class _Rows(NamedTuple):
-    """What `dense_forward` leaves for `dense_backward`."""
-
-    logs: Tensor
-    alpha: Tensor
-    inverse: Tensor
-    arrived: Tensor
-    has_untrusted: Tensor
-
-
-class _Forward(NamedTuple):
-    """A finished forward sweep."""
-
-    lengths: Tensor  # [B] from 0 to T
-    matrix: Tensor
-    offsets: Tensor
-    rows: _Rows
-    arguments: dict[str, Any]  # those that both kernels take
-
-    def last_row(self) -> tuple[Tensor, Tensor]:
-        """Return [B, 1] offsets, and [B, S] logs that are relative to them."""
-        row = (self.lengths % self.offsets.shape[1])[:, None]
-        place = row[:, :, None].expand(-1, 1, self.rows.logs.shape[2])
-        return self.offsets.gather(1, row), self.rows.logs.gather(1, place)[:, 0]
-
-    def end(self, final: Tensor) -> tuple[Tensor, Tensor]:
-        """Return [B] totals, and [B, S] the posteriors of the last states, if that is finite."""
-        offset, logs = self.last_row()
-        logs = (logs + final).masked_fill_(logs.isneginf() | final.isneginf(), -math.inf)
-        totals = _with_nan(offset + logs.logsumexp(1, keepdim=True))
-        return totals[:, 0], torch.where(totals.isfinite(), logs.softmax(1), 0.0)
 
 
 def total(sweep: Sweep) -> Tensor:
-    return _forward(sweep, kept=2).end(sweep.final)[0]
+    totals: Tensor = _forward(sweep, kept=2)["totals"]
+    return totals
 
 
 def alphas(sweep: Sweep) -> Tensor:
     found = _forward(sweep, kept=sweep.scores.shape[1] + 1)
-    is_padding = (
-        torch.arange(found.offsets.shape[1], device=found.lengths.device) > found.lengths[:, None]
-    )
-    alpha = _with_nan(found.rows.logs + found.offsets[:, :, None])
+    step = torch.arange(found["kept"], device=sweep.scores.device)
+    is_padding = step > sweep.lengths.clamp(min=0)[:, None]
+    alpha = _with_nan(found["logs"] + found["offsets"][:, :, None])
     return alpha.masked_fill_(is_padding[:, :, None], -math.inf)
 
 
 def advance(sweep: Sweep, later_steps: int) -> Tensor:
-    return _with_nan(torch.add(*_forward(sweep, kept=2).last_row()))
+    found, is_odd = _forward(sweep, kept=2), sweep.lengths.clamp(0, sweep.scores.shape[1]) % 2 > 0
+    even, odd = (found["logs"] + found["offsets"][:, :, None]).unbind(1)
+    return _with_nan(torch.where(is_odd[:, None], odd, even))
 
 
 def row_bytes(sweep: Sweep) -> int:
-    """Four arrays of `_Rows`, the posteriors by state, and two more while those are added up."""
-    return 7 * torch.float64.itemsize * len(sweep.scores) * sweep.start.shape[1]
+    return 5 * torch.float64.itemsize * len(sweep.scores) * sweep.start.shape[1]
 
 
 def posteriors(sweep: Sweep, width: int, budget: float, with_beta: bool) -> Posteriors:
     size, steps, _ = sweep.scores.shape
-    found = _forward(sweep, kept=steps + 1)
-    (totals, ending) = found.end(sweep.final)
-    rows = found.rows
-    (_, states, entered) = found.matrix.shape
-    shares = torch.zeros_like(rows.alpha)
-    shares.scatter_(1, found.lengths[:, None, None].expand(-1, 1, states), ending[:, None])
-    counts = totals.new_zeros(size, states, entered) if sweep.counts else totals
-    launch(
-        dense_backward,
-        shares=shares,
-        lengths=found.lengths * totals.isfinite(),
-        transposed=found.matrix.mT.contiguous(),
-        counts=counts,
-        has_counts=int(sweep.counts),
-        **found.arguments,
-    )
-    beta = all_counts = None
-    if with_beta:
-        beta = shares[:, 0].log() + (totals[:, None] - sweep.start)
-        beta.masked_fill_(shares[:, 0] == 0, -math.inf)
-        beta = torch.where(found.lengths[:, None] > 0, beta, sweep.final)
-    if sweep.counts:
-        ratios = rows.inverse.mul_(shares)[:, 1:, :entered]
-        counts.addcmul_(found.matrix, rows.alpha[:, :-1].mT @ ratios)
-        all_counts = torch.cat([shares[:, 0], ending, counts.flatten(1)], 1)
-        all_counts.masked_fill_(totals.isnan()[:, None], math.nan)
-    return Posteriors(
-        total=totals,
-        values=_by_label(sweep, shares[:, 1:, :entered], found.lengths * totals.isnan()),
-        columns=None,
-        beta=beta,
-        counts=None if all_counts is None else all_counts[:, 2 * states :],
-        all_counts=all_counts,
-    )
+    given, numbers = _forward(sweep, kept=steps + 1), format_for(sweep.semiring, sweep.precise)
+    totals, states, entered = given["totals"], given["states"], given["entered"]
+    values, sums = with_sums(sweep, numbers)
+    beta = totals.new_empty(size, states)
+    all_counts = totals.new_empty(size, states * (2 + entered * sweep.counts))
+    given |= {"posteriors": values, "sums": sums, "numbers": numbers, "beta": beta}
+    given |= {"all_counts": all_counts, "has_counts": int(sweep.counts)}
+    launch(dense_backward, size, given)
+    if not sweep.counts:
+        return Posteriors(totals, values, None, beta, None)
+    counts = all_counts.narrow(1, 2 * states, states * entered)
+    pairs = torch.bmm(given["alpha"].mT, given["ratios"].narrow(2, 0, entered))
+    counts.view(pairs.shape).addcmul_(given["matrix"], pairs)
+    return Posteriors(totals, values, None, beta, counts, all_counts)
 
 
-def _arcs(sweep: Sweep) -> Dense:
-    arcs = sweep.graphs.tensors.arcs
-    assert isinstance(arcs, Dense)
-    return arcs
-
-
-def _forward(sweep: Sweep, kept: int) -> _Forward:
-    scores, arcs = sweep.scores, _arcs(sweep)
-    (size, steps, classes), (graphs, states, entered) = scores.shape, arcs.weight.shape
-    weight, lengths = arcs.weight.contiguous(), sweep.lengths.clamp(0, steps).contiguous()
-    shift = weight.amax(1, keepdim=True)
-    matrix = torch.where(shift.isfinite(), (weight - shift).exp(), 0.0)
-    logs, alpha, inverse, arrived = weight.new_zeros(4, size, kept, states)
-    rows = _Rows(logs, alpha, inverse, arrived, lengths.new_empty(size, kept, dtype=torch.int32))
-    offsets, block = weight.new_empty(size, kept), size_class(states, _BLOCKS)
-    arguments = dict(
-        programs=size,
-        threads=block * _THREADS_A_COLUMN,
-        states=states,
-        entered=entered,
-        has_own_arcs=int(graphs > 1),
-        weight=weight,
-        kept=kept,
-        **rows._asdict(),
-        BLOCK=block,
-    )
-    launch(
-        dense_forward,
-        scores=scores,
-        batch_stride=scores.stride(0),
-        step_stride=scores.stride(1),
-        class_stride=scores.stride(2),
-        classes=classes,
-        lengths=lengths,
-        label=arcs.label.expand(graphs, -1).contiguous(),
-        shift=shift,
-        matrix=matrix,
-        start=sweep.start.expand(size, -1).contiguous(),
-        offsets=offsets,
-        **arguments,
-    )
-    return _Forward(lengths, matrix, offsets, rows, arguments)
-
-
-def _by_label(sweep: Sweep, shares: Tensor, nan_steps: Tensor) -> Tensor:
-    """Return [B, T, C], given [B, T, E] by state, with NaN in each sequence's first `nan_steps`."""
-    _, steps, classes = sweep.scores.shape
-    label = _arcs(sweep).label.clamp(0, classes - 1)[:, None].expand(shares.shape)
-    sums = label.new_zeros(sweep.scores.shape).scatter_add_(2, label, (shares * _ONE).long())
-    values = sums.to(sweep.scores.dtype).div_(_ONE).clamp_(0, 1)
-    is_nan = torch.arange(steps, device=label.device) < nan_steps[:, None]
-    return values.masked_fill_(is_nan[:, :, None], math.nan)
+def _forward(sweep: Sweep, kept: int) -> Arguments:
+    """Return the arguments of all the kernels, among which are their results."""
+    arcs: Any = sweep.graphs.tensors.arcs
+    size, (graphs, states, entered) = sweep.scores.shape[0], arcs.weight.shape
+    given, block = arguments.batch(sweep), size_class(states, _BLOCKS)
+    weight = arcs.weight.contiguous()
+    logs, alpha, inverse, arrived, ratios = weight.new_zeros(5, size, kept, states).unbind()
+    given |= arguments.with_strides(start=sweep.start, final=sweep.final, label=arcs.label)
+    given |= {
+        "threads": block * _THREADS_A_COLUMN,
+        "entered": entered,
+        "has_own_arcs": int(graphs > 1),
+        "weight": weight,
+        "shift": weight.new_empty(graphs, entered),
+        "matrix": weight.new_empty(graphs, states, entered),
+        "transposed": weight.new_empty(graphs, entered, states),
+        "kept": kept,
+        "offsets": weight.new_empty(size, kept),
+        "logs": logs,
+        "alpha": alpha,
+        "inverse": inverse,
+        "arrived": arrived,
+        "ratios": ratios,
+        "has_untrusted": weight.new_empty(size, kept, dtype=torch.int32),
+        "totals": weight.new_empty(size),
+        "shares": weight.new_empty(size, 2, states),
+        "BLOCK": block,
+    }
+    launch(exponentiate_matrix, graphs * cdiv(entered, block), given)
+    launch(dense_forward, size, given)
+    return given
 
 
 def _with_nan(logs: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ it takes one load or one gather. A *log* is what the caller gives and gets: a fl
 
 Every format defines these. Those with `@` are Triton helpers, which work on whole tiles.
 
-    serves(semiring, precise)             whether it is the exact format for such a sweep
+    serves(semiring, precise)             whether it is the usual format for such a sweep
     WORDS                                 the words that a value takes in memory
-    ARCS_AT_ONCE                          if exact, how many arcs a thread has registers for
+    ARCS_AT_ONCE                          how many arcs a thread has registers for
     @ zeros(SIZE)                         a tile of the semiring's zero
     @ times(a, b), plus(a, b)             the semiring's product and sum
     @ plus_along(value)                   the sum over the first axis
@@ -37,14 +37,16 @@ A format for any other semiring has posteriors, which are added up in `fixed_poi
     @ load(words, index, mask), store(words, index, value, mask)
     @ load_log(logs, index, mask), store_log(logs, index, value, mask)
     CONVERTS_SLOWLY                       whether a score's word is worth keeping for other arcs
-    tries(sweep)                          whether to sweep in it first, before the exact format
-    SHARES_A_SCALE                        whether a row has one scale, as such a format must
+    SHARES_A_SCALE                        whether a row has one scale
     @ with_change(value, changes, place, mask)
                                           a score's value, with its part of the sweep's direction
     units(sweep, total)                   [B] factors that bring posteriors within ±1, or None
     @ collect(sums, share, mask)          adds a share, in those units, to a fixed-point sum
     @ from_sum(whole, kind, divisor), to_counts(sweep, sums, units)
                                           the finished sums as floats
+
+`split`, `logs` and `scaled` are first tries: `tries_for` says what redoes the sequences that they
+cannot hold.
 
 A format that `SHARES_A_SCALE` stores no logs itself. It gives NaN for what it cannot hold, and has:
 
@@ -53,7 +55,7 @@ A format that `SHARES_A_SCALE` stores no logs itself. It gives NaN for what it c
     @ rescaled(value, factor)
     @ divisor_at(divisor, scale)          the divisor for products of this scale, and if it is safe
 
-In an exact format, a score or weight of NaN or `+inf` becomes a huge finite value, the poison. It
+In any other format, a score or weight of NaN or `+inf` becomes a huge finite value, the poison. It
 outweighs every path without it and vanishes with every impossible one, so no maximum ever sees a
 NaN. On the way back to a log, a poisoned value becomes NaN.
 """
@@ -70,6 +72,7 @@ from lattice.kernels.interface import formats_in
 from lattice.kernels.interface.sweeps import Sweep
 from lattice.kernels.triton.formats import _defaults
 from lattice.kernels.triton.jit import helper
+from lattice.semirings import Leaky, Log, Semiring
 
 
 class Format:
@@ -87,6 +90,7 @@ class Format:
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("_members", ()):
             raise AttributeError(name)
+        vars(self)[name] = self._members[name]  # The next look-up need not come here.
         return self._members[name]
 
     def __repr__(self) -> str:
@@ -110,17 +114,23 @@ class Format:
 FORMATS = {name: Format(name, module) for name, module in formats_in(__name__).items()}
 
 
-def format_for(sweep: Sweep) -> Format:
-    """Return the format that serves the sweep's semiring at its precision."""
+@functools.lru_cache(16)
+def format_for(semiring: Semiring, precise: bool) -> Format:
+    """Return the format that serves the semiring at that precision."""
     for numbers in FORMATS.values():
-        if numbers.serves(sweep.semiring, sweep.precise):
+        if numbers.serves(semiring, precise):
             return numbers
     raise InputError(
-        f"the triton back end has no number format for {sweep.semiring!r}; "
+        f"the triton back end has no number format for {semiring!r}; "
         f"its formats are {', '.join(FORMATS)}"
     )
 
 
 def tries_for(sweep: Sweep) -> list[Format]:
-    """Return the formats to sweep in, in order. Each redoes what those before it could not do."""
-    return [*(numbers for numbers in FORMATS.values() if numbers.tries(sweep)), format_for(sweep)]
+    """Return the formats to sweep in, in order. The second redoes what the first could not do."""
+    usual = format_for(sweep.semiring, sweep.precise)
+    if not isinstance(sweep.semiring, Log | Leaky):
+        return [usual]
+    # A large graph's rows would take too much memory in two words.
+    is_large = FORMATS["scaled"].tries(sweep)
+    return [FORMATS["scaled"], FORMATS["logs"]] if is_large else [usual, FORMATS["wide"]]

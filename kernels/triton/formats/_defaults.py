@@ -18,10 +18,6 @@ collect = fixed_point.collect
 ZERO_WORD = times = plus = from_log = to_log = cast(Any, None)  # Each format has its own.
 
 
-def tries(sweep: Sweep) -> bool:
-    return False
-
-
 def units(sweep: Sweep, total: Callable[[Sweep], torch.Tensor]) -> None:
     """Probabilities fit a fixed-point sum as they are."""
 

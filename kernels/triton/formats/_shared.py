@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import triton.language as tl
-from lattice.kernels.triton.jit import double, helper
+from lattice.kernels.triton.jit import INFINITY, double, helper
 
 POISON = tl.constexpr(1e250)
 """The float64 log that stands for NaN and `+inf`."""
@@ -23,6 +23,12 @@ def nan_to_poison(log: tl.tensor) -> Any:
 def is_poisoned(log: tl.tensor) -> Any:
     """Half the poison is enough, since other logs have been added to it."""
     return log > double(POISON / 2)
+
+
+@helper
+def is_in_range(total: tl.tensor) -> Any:
+    """Whether a first try in `split` or `logs` is right. A float32 counts exactly up to 2^24."""
+    return (tl.abs(total) < 5e6) | (total == -INFINITY)
 
 
 class Scaled(NamedTuple):

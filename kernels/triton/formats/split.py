@@ -1,7 +1,9 @@
 """`Log` and `Leaky` at float32's precision, with no `exp` or `log` in a step.
 
 A value is `mantissa * 2 ** exponent`, and its exponent is a whole float32. Its word holds the
-exponent in the upper half, and 32 bits of the mantissa in the lower.
+exponent in the upper half, and 32 bits of the mantissa in the lower. A path whose exponent leaves
+the range in which a float32 counts exactly either is negligible, or makes the total fail
+`is_in_range`: no score may be large enough to bring it back, and no finite one becomes zero.
 
 Most GPUs are slow at float64, so that serves only to multiply and add mantissas. Shifting them is
 integer arithmetic on their bits, and a posterior, whose error does not add up, is float32.
@@ -25,7 +27,8 @@ CONVERTS_SLOWLY = True
 ZERO_WORD = tl.constexpr(-1 << 55)  # The upper half is the float32 `-inf`.
 
 _LN2 = tl.constexpr(math.log(2))
-_POISON = tl.constexpr(2.0**110)  # The exponent that stands for NaN and `+inf`.
+_POISON = tl.constexpr(2.0**110)  # The exponent that stands for NaN, and for a log that is large.
+_LARGE, _LEAST = tl.constexpr(2.0**11), tl.constexpr(-(2.0**60))  # Of a log's exponent.
 _LEAST_FINITE = tl.constexpr(-3.4e38)
 _NEGLIGIBLE = tl.constexpr(-64)  # A term with this factor changes no bit of a sum.
 _ROUNDER = tl.constexpr(
@@ -55,7 +58,8 @@ def from_log(log: tl.tensor) -> Any:
     mantissa = tl.fma(tl.fma(tail, r, double(1 / 6)), r, double(0.5))
     mantissa = tl.fma(tl.fma(mantissa, r, double(1)), r, double(1))
     mantissa = tl.where(tl.abs(s) < 1, mantissa, 1)
-    return Scaled(mantissa, tl.where(exponent < _POISON, exponent, _POISON))
+    bounded = tl.where(log == -INFINITY, exponent, tl.maximum(exponent, _LEAST))
+    return Scaled(mantissa, tl.where(exponent < _LARGE, bounded, _POISON))
 
 
 @helper

@@ -22,6 +22,10 @@ Gradients = tuple[torch.Tensor | None, ...]
 
 _TENSORS = torch.Tensor, torch.Tensor | None
 
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+"""`torch.compile` leaves the operators out of its CUDA graphs. They keep tensors from call to call,
+which its memory pools forbid, and some read values on the host."""
+
 
 def operator(
     fake: Callable[..., Any],
@@ -53,7 +57,7 @@ def operator(
             return fake(*args) if vmap is into_batch and not args[0].shape[0] else function(*args)
 
         signature, name = _Signature(function), function.__name__.lstrip("_")
-        torch.library.define(f"lattice::{name}", signature.schema())
+        torch.library.define(f"lattice::{name}", signature.schema(), tags=_TAGS)
         torch.library.impl(f"lattice::{name}", "default", signature.taking_flat(body))
         torch.library.register_fake(f"lattice::{name}", signature.taking_flat(fake))
         dispatched = getattr(torch.ops.lattice, name).default

@@ -13,6 +13,7 @@ from lattice.engine.operators.refusal import refuse, save_shapes
 from lattice.engine.prepared import Prepared, Totals, empty_totals
 from lattice.engine.queries.expectations import second_derivatives
 from lattice.kernels.interface.jobs import Reduction
+from lattice.kernels.interface.sweeps import Upstream
 
 _AS_THEY_ARE = Reduction("", False, None, torch.float64)
 
@@ -25,16 +26,17 @@ def totals(
     reduction: Reduction = _AS_THEY_ARE,
     offsets: Tensor | None = None,
     with_posteriors: bool = False,
+    tags: Tensor | None = None,
 ) -> tuple[Tensor, Any]:
     """Return the [B] float64 totals or their loss, and the [B, T, C] posteriors if they are wanted.
 
     Both are differentiable. Where a gradient may be wanted, both sweeps run at once. `offsets` [B]
-    are added to the totals.
+    are added to the totals. On a `markov_chain`, the score of the path `tags` [B, T] is subtracted.
     """
     scores, weights, call = query
     if reduction.kind and (is_transformed() or scores.shape[0] == 0):
         # `vmap` joins its batches into one, so their sums must be taken outside the operator.
-        total, posteriors = totals(query, _AS_THEY_ARE, offsets, with_posteriors)
+        total, posteriors = totals(query, _AS_THEY_ARE, offsets, with_posteriors, tags)
         return reduction.loss(total), posteriors
     counts = weights is not None and needs_gradient(weights)
     if with_posteriors:
@@ -44,8 +46,9 @@ def totals(
     if counts and _are_counts_too_many(scores, weights, call.graphs):
         # The backward pass reads the lengths again, and by then the caller may have changed them.
         counts, call = False, call._replace(lengths=call.lengths.clone())
-    found = _totals(scores, weights, offsets, call, reduction, width, counts, not with_posteriors)
-    return found[:2]
+        tags = None if tags is None else tags.clone()
+    options = reduction, width, counts, not with_posteriors
+    return _totals(scores, weights, offsets, tags, call, *options)[:2]
 
 
 def _are_counts_too_many(scores: Tensor, weights: Any, batch: Any) -> bool:
@@ -62,20 +65,20 @@ def _are_counts_too_many(scores: Tensor, weights: Any, batch: Any) -> bool:
     return max(rows) == 1 and 8 * cells < len(weights[0])
 
 
-def _by_shared_weights(saved: SavedSweep, upstream: Tensor) -> Tensor:
+def _by_shared_weights(saved: SavedSweep, upstream: Tensor, tags: Tensor | None) -> Tensor:
     weights: Any = saved.weights
     by_weights, span = torch.zeros_like(weights), max(_MOST_COUNTS // weights.numel(), 1)
-    parts = (each.split(span) for each in (saved.scores, saved.call.lengths, upstream))
-    for scores, lengths, factors in zip(*parts, strict=True):
-        call, width = saved.call._replace(lengths=lengths), saved.values.shape[2]
-        counts: Any = _totals(scores, weights, None, call, _AS_THEY_ARE, width, True, False)[2]
-        by_weights = by_weights + weighted_counts(counts, factors, is_shared=True)
+    for first in range(0, len(upstream), span):
+        part, options = slice(first, first + span), (saved.values.shape[2], True, False)
+        call = saved.call._replace(lengths=saved.call.lengths[part])
+        given = saved.scores[part], weights, None, None if tags is None else tags[part]
+        counts: Any = _totals(*given, call, _AS_THEY_ARE, *options)[2]
+        by_weights = by_weights + weighted_counts(counts, upstream[part], is_shared=True)
     return by_weights
 
 
-def _empty(
-    scores: Tensor, weights: Tensor | None, _: object, call: Call, reduction: Reduction, *sizes: Any
-) -> Totals:
+def _empty(scores: Tensor, weights: Tensor | None, *given: Any) -> Totals:
+    _, _, call, reduction, *sizes = given
     found = empty_totals(scores, weights, call, *sizes[:2])
     if not reduction.kind:
         return found
@@ -86,7 +89,8 @@ def _empty(
 def _save(ctx: Any, result: Totals, scores: Tensor, weights: Tensor | None, *given: Any) -> None:
     ctx.has_posteriors = result.values is not None
     if ctx.has_posteriors:
-        save_sweep(ctx, result, scores, weights, given[1], given[-1])
+        save_sweep(ctx, result, scores, weights, given[2], given[-1])
+        ctx.tags = given[1] if result.counts is None else None
     else:
         save_shapes(ctx, None, scores, weights, given[0])
 
@@ -100,11 +104,11 @@ def _backward(ctx: Any, by_total: Any, by_values: Any, by_counts: Any) -> Gradie
     saved = saved_sweep(ctx, to_sweep_again=is_read_again)
     first: Any = (None, None, None)
     if by_total is not None:
-        upstream = by_total if saved.factors is None else saved.factors * by_total
+        upstream = Upstream(by_total, saved.factors)
         by_scores, by_weights = gradients(ctx, saved, upstream)
         if by_weights is None and ctx.needs_input_grad[1]:
-            by_weights = _by_shared_weights(saved, upstream)
-        first = by_scores, by_weights, upstream if ctx.needs_input_grad[2] else None
+            by_weights = _by_shared_weights(saved, upstream.whole(), ctx.tags)
+        first = by_scores, by_weights, upstream.whole() if ctx.needs_input_grad[2] else None
     if is_first_order:
         return tuple(first)
     counts = saved.counts is not None or ctx.needs_input_grad[1]
@@ -117,6 +121,7 @@ def _totals(
     scores: Tensor,
     weights: Tensor | None,
     offsets: Tensor | None,
+    tags: Tensor | None,
     call: Call,
     reduction: Reduction,
     width: int,
@@ -126,4 +131,5 @@ def _totals(
     """If the posteriors are `hidden` from the caller, the backward pass may overwrite them."""
     prepared = Prepared(scores, weights, call, counts)
     # A tracer takes each result for a new tensor of exactly the shape that `_empty` gives.
-    return prepared.totals(width, hidden and prepared.batch is call.graphs, offsets, reduction)
+    hidden = hidden and prepared.batch is call.graphs
+    return prepared.totals(width, hidden, offsets, reduction, tags=tags)

@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 from lattice._checks import flag, number, read_reduction
 from lattice.engine.call import Query, make_query, result_type
 from lattice.engine.jobs import NodePlaces
+from lattice.engine.operators.operator import Gradients, operator
 from lattice.engine.picks import pick_log_probs
 from lattice.engine.queries.totals import totals
 from lattice.engine.transcripts import Transcripts
@@ -47,6 +48,10 @@ class Grid(NamedTuple):
         return self.variant == "regular"
 
     @property
+    def skews_picks(self) -> bool:
+        return self.variant == "regular" and not self.by_frame
+
+    @property
     def states(self) -> int:
         return self.frames + 1 if self.by_frame else self.positions
 
@@ -75,21 +80,27 @@ class Grid(NamedTuple):
         normalise: bool,
         clamp: float = -1.0,
         hat_blank: int | None = None,
+        firsts: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Return `pick_log_probs` of each node's blank and label, laid out as scores."""
-        skew = self.variant == "regular" and not self.by_frame
-        pick = Pick(columns, batch.lengths, batch.target_lengths, skew, normalise)
+        pick = Pick(
+            columns, batch.lengths, batch.target_lengths, self.skews_picks, normalise, firsts=firsts
+        )
         if hat_blank is None:
             picks, gate = pick_log_probs(logits, pick, clamp)
         else:
             picks, gate = pick_hat(logits, pick, hat_blank, clamp)
+        return self.laid_out(picks), gate
+
+    def laid_out(self, picks: Tensor) -> Tensor:
+        """Return the scores, given picks whose skew is `skews_picks`."""
         if not self.by_frame:
-            return picks, gate
-        t, u = (torch.arange(each, device=logits.device) for each in (self.frames, self.positions))
+            return picks
+        t, u = (torch.arange(each, device=picks.device) for each in (self.frames, self.positions))
         places = torch.cat(self.places_of(t[:, None], u), dim=1).flatten()
-        size, shape = logits.shape[0], (self.steps, 2 * self.states)
+        size, shape = picks.shape[0], (self.steps, 2 * self.states)
         scores = picks.new_full((size, math.prod(shape)), -math.inf)
-        return scores.scatter(1, places.expand(size, -1), picks.flatten(1)).view(size, *shape), gate
+        return scores.scatter(1, places.expand(size, -1), picks.flatten(1)).view(size, *shape)
 
     def query(
         self,
@@ -113,19 +124,38 @@ class Grid(NamedTuple):
         return totals(self.query(scores, batch, steps, how.dtype == torch.float64), how, gate)[0]
 
     def _with_options(self, scores: Tensor, lengths: Tensor) -> Tensor:
-        stays, leaves = scores[:, :, : self.states], scores[:, :, self.states :]
-        blanks, labels = (leaves, stays) if self.by_frame else (stays, leaves)
+        states, first_label = self.states, 0 if self.by_frame else self.states
         if self.fastemit != 0:
-            finite = torch.where(labels.isfinite(), labels, 0.0)
-            labels = labels + self.fastemit * (finite - finite.detach())
+            scores = _with_gradient_scaled(
+                scores, first_label, first_label + states, 1 + self.fastemit
+            )
         if self.delay_penalty != 0:
-            step, state = (torch.arange(each, device=scores.device) for each in labels.shape[1:])
-            frame = state if self.by_frame else step[:, None] - state * self.skew
-            middle = (lengths[:, None, None] - 1).double() / 2
-            labels = labels + self.delay_penalty * (middle - frame)
+            like: dict[str, Any] = {"dtype": torch.float64, "device": scores.device}
+            step, state = torch.arange(scores.shape[1], **like), torch.arange(states, **like)
+            frame = state if self.by_frame else step[:, None].sub(state, alpha=int(self.skew))
+            delay = frame.sub(lengths[:, None, None] - 1, alpha=0.5)
+            delay = pad(delay, (first_label, states - first_label))
+            scores = scores.sub(delay, alpha=self.delay_penalty)
         if self.variant == "constrained":
-            labels = labels + pad(blanks[:, :, 1:], (0, 1), value=-math.inf)
-        return torch.cat([labels, blanks] if self.by_frame else [blanks, labels], dim=2)
+            next_blanks = pad(scores[:, :, 1:states], (0, 1), value=-math.inf)
+            scores = scores + pad(next_blanks, (states, 0))
+        return scores
+
+
+def _scale_gradient(ctx: Any, by_scores: Tensor) -> Gradients:
+    (begin, end, factor), scaled = ctx.options, by_scores.clone()
+    scaled[:, :, begin:end].mul_(factor)
+    return (scaled,)
+
+
+@operator(
+    fake=lambda scores, *_: torch.empty_like(scores),
+    backward=_scale_gradient,
+    save=lambda ctx, _, scores, *options: setattr(ctx, "options", options),
+)
+def _with_gradient_scaled(scores: Tensor, begin: int, end: int, factor: float) -> Tensor:
+    """Return `scores`, whose columns from `begin` to `end` get `factor` times their gradient."""
+    return scores.clone()
 
 
 def make_grid(

@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import logsigmoid, pad
 
 from lattice.engine.picks import pick_log_probs
 from lattice.kernels.interface.sweeps import Pick
@@ -19,9 +19,8 @@ def pick_hat(
     apart = pick._replace(apart_begin=blank_class, apart_end=blank_class + 1)
     picks, gate = pick_log_probs(logits, apart, clamp)
     logit, among_labels = picks.chunk(2, 2)
-    # What is not finite counts in the value, but stays out of the sigmoid's gradient.
-    is_finite, is_masked = logit.isfinite(), logit == -math.inf
-    finite = torch.where(is_finite, logit, 0.0)
-    blank = torch.where(is_finite, logsigmoid(finite), torch.where(is_masked, -math.inf, math.nan))
-    no_blank = torch.where(is_finite, logsigmoid(-finite), torch.where(is_masked, 0.0, math.nan))
-    return torch.cat([blank, no_blank + among_labels], 2), gate
+    # NaN and `+inf` count in the value, but stay out of the sigmoid's gradient.
+    is_bad = ~(logit < math.inf)
+    sound = logit.masked_fill(is_bad, 0.0)
+    both = logsigmoid(torch.stack([sound, -sound], 2)).masked_fill(is_bad[:, :, None], math.nan)
+    return both.flatten(2) + pad(among_labels, (logit.shape[2], 0)), gate

@@ -1,22 +1,16 @@
 """The transducer on a few positions of each frame (Kuang et al., Interspeech 2022)."""
 
-import math
-
-import torch
 from torch import Tensor
 
 from lattice._checks import Integers, class_index, flag, integers, scores_tensor
 from lattice._tensors import moved
 from lattice.engine.call import result_for, to_working_device
 from lattice.engine.jobs import node_columns
-from lattice.engine.picks import pick_log_probs
 from lattice.engine.transcripts import Names, Room, read_transcripts
 from lattice.errors import InputError
-from lattice.kernels.interface.sweeps import NO_COLUMN, Pick
 from lattice.losses.base import LossModule
 from lattice.losses.transducer.checks import read_variant
 from lattice.losses.transducer.grid import make_grid, reduction_for
-from lattice.losses.transducer.hat import pick_hat
 from lattice.losses.transducer.ranges import read_ranges
 
 _NAMES = Names("logits", "logit_lengths", positions="targets")
@@ -61,7 +55,7 @@ def pruned_rnnt_loss(
             f"ranges has {u.shape[2]} rows for each frame and logits has {width}, "
             "but they need the same number, 1 or more"
         )
-    targets = integers(targets, "targets", floats=True)
+    targets = integers(targets, "targets", floats=True, int32=True)
     positions = (targets.shape[-1] if targets.dim() else 0) + 1
     room = Room(frames, positions, classes, classes, [blank], _NAMES)
     batch, _ = read_transcripts(
@@ -69,25 +63,10 @@ def pruned_rnnt_loss(
     )
 
     grid = make_grid(frames, positions, variant, delay_penalty, fastemit)
-    u = moved(u, scores.device)
-    t, inside = torch.arange(frames, device=u.device)[:, None], u.clamp(0, positions - 1)
-    is_padding = (u != inside) | (u > batch.target_lengths[:, None, None])
-    is_padding = (is_padding | (t >= batch.lengths[:, None, None])).view(size, frames * width, 1)
     columns, steps = node_columns(batch, blank, positions, grid.skew)
-    columns = columns.gather(1, inside.view(size, frames * width, 1).expand(-1, -1, 2))
-    # A pick's columns depend only on the position, and here they change with the frame too. So all
-    # of a sequence's nodes pass as the positions of one frame.
-    nodes = scores.reshape(size, 1, frames * width, classes)
-    columns, last = columns.masked_fill(is_padding, NO_COLUMN), batch.lengths * width - 1
-    pick = Pick(columns, batch.lengths, last, skew=False, normalise=True)
-    picks, _ = pick_hat(nodes, pick, blank) if flag(hat, "hat") else pick_log_probs(nodes, pick)
-
-    # Padding is `-inf`, and is scattered to a spare step past the end.
-    places = torch.stack(grid.places_of(t, inside), 1).view(size, 2, frames * width)
-    places = places.masked_fill(is_padding.mT, grid.steps * 2 * grid.states).view(picks.shape)
-    nothing = picks.new_full((size, 1, (grid.steps + 1) * 2 * grid.states), -math.inf)
-    spread = nothing.scatter(2, places, picks).view(size, grid.steps + 1, 2 * grid.states)
-    return result_for(logits, grid.loss(spread, batch, steps, how))
+    firsts, hat_blank = moved(u, scores.device).select(2, 0), blank if flag(hat, "hat") else None
+    arcs, _ = grid.pick(scores, columns, batch, True, hat_blank=hat_blank, firsts=firsts)
+    return result_for(logits, grid.loss(arcs, batch, steps, how))
 
 
 class PrunedRNNTLoss(LossModule, function=pruned_rnnt_loss, variant=read_variant):

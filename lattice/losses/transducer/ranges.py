@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lattice._checks import Integers, flag, integers
-from lattice._tensors import moved, rows_at, widened
+from lattice._tensors import moved, rows_of_each, widened
 from lattice._torch import assume, is_eager, is_readable
 from lattice.engine.validation import on_host
 from lattice.errors import InputError
@@ -13,14 +13,21 @@ from lattice.losses.transducer.checks import check_positions, read_joiner_inputs
 from lattice.losses.transducer.grid import Grid
 
 
-def range_width(window: int, grid: Grid, lengths: Tensor, counts: Tensor) -> int:
-    """Return R: the `window`, widened until each sequence has a path, but at most U + 1."""
+def range_width(
+    window: int, grid: Grid, lengths: Tensor, counts: Tensor, may_wait: bool = True
+) -> int:
+    """Return R: the `window`, widened until each sequence has a path, but at most U + 1.
+
+    R is a shape, so lengths on a GPU synchronise it. Unless it `may_wait`, they are not read.
+    """
     positions = grid.positions
     if window >= positions:
         return positions
     if not grid.skew:  # A constrained label also needs the blank of the next position.
         return max(window, 2 if grid.variant == "constrained" else 1)
-    # A frame emits at most R - 1 labels. R is a shape, so lengths on a GPU synchronise it.
+    # A frame emits at most R - 1 labels.
+    if (lengths.is_cuda or counts.is_cuda) and not may_wait:
+        return max(window, 2)
     if (lengths.is_cuda or counts.is_cuda) and is_eager(lengths, counts):
         lengths, counts = on_host(lengths, counts)
     if is_readable(lengths) and is_readable(counts):
@@ -65,12 +72,10 @@ def gather_ranges(
     size, frames, positions = read_joiner_inputs(encoded, predicted)
     u = read_ranges(ranges, size, frames)
     u = moved(check_positions(u, positions) if flag(validate, "validate") else u, encoded.device)
-    place = (
-        u.clamp(0, positions - 1) + positions * torch.arange(size, device=u.device)[:, None, None]
-    )
+    place = u.clamp(0, positions - 1)
     # A position's gradient is a sum over many frames, too many for a half type.
-    gathered = rows_at(widened(predicted).flatten(0, 1), place.flatten())
+    gathered = rows_of_each(widened(predicted), place)
     return (
         encoded[:, :, None].expand(*u.shape, *encoded.shape[2:]),
-        gathered.to(predicted.dtype).view(*u.shape, *predicted.shape[2:]),
+        gathered.to(predicted.dtype),
     )

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from lattice._checks import Integers, class_index, companion, scores_tensor, whole
-from lattice._tensors import constant
 from lattice.engine.call import result_for, to_working_device
 from lattice.engine.jobs import node_columns, windows
 from lattice.engine.queries.totals import totals
@@ -64,7 +63,9 @@ def simple_rnnt_loss(  # type: ignore[misc]
             without their padding, so each sequence's loss depends on the others' `lm`.
         window: if given, the result is `(loss, ranges)`. The [B, T, R] ranges are the consecutive
             positions of each frame that `pruned_rnnt_loss` should keep. R is the window, widened if
-            a sequence would otherwise have no path, and at most U + 1.
+            a sequence would otherwise have no path, and at most U + 1. With `validate=False`,
+            lengths on a GPU are not read for that, so a sequence with more than R - 1 targets for
+            each frame then has a pruned loss of `inf`.
 
     >>> am, lm = torch.zeros(1, 2, 3), torch.zeros(1, 3, 3)
     >>> loss, ranges = simple_rnnt_loss(am, lm, [[0, 1]], [2], [2], window=2)
@@ -79,7 +80,7 @@ def simple_rnnt_loss(  # type: ignore[misc]
     if window is None:
         return result_for(like, grid.loss(scores, batch, steps, how))
 
-    width = range_width(window, grid, known.lengths, known.target_lengths)
+    width = range_width(window, grid, known.lengths, known.target_lengths, validate)
     # The best window is a matter of small differences, so the posteriors have float64's precision.
     loss, posteriors = totals(grid.query(scores, batch, steps, True), how, with_posteriors=True)
     ranges = windows(posteriors.detach(), grid.places, batch, width, width - 1 if grid.skew else 1)
@@ -132,9 +133,7 @@ def additive_arcs(
     batch, known = read_transcripts(am, logit_lengths, targets, target_lengths, room, validate)
 
     (columns, steps) = node_columns(batch, blank, positions, grid.skew)
-    pairs = additive_log_probs(am, lm, columns, batch, shares)
-    both = constant((0, 1), torch.int64, am.device).expand_as(columns).contiguous()
-    scores, _ = grid.pick(pairs, both, batch, normalise=False)
+    scores = grid.laid_out(additive_log_probs(am, lm, columns, batch, shares, grid.skews_picks))
     return AdditiveArcs(grid, scores, batch, known, steps, like)
 
 

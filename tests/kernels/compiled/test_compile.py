@@ -26,7 +26,7 @@ SWEEPS = {
     "by_state": (True, False),
     "leak": (0.0, 0.1),
 }
-FLOAT64 = ("logs", "dual")
+FLOAT64 = ("logs", "wide", "dual")
 
 
 def check(target, launch, *args, **options):
@@ -75,11 +75,10 @@ def test_walks(target, count):
 @pytest.mark.parametrize("layout", ["ctc", "grid"])
 def test_a_band_of_1024_states_is_swept_in_registers_with_two_barriers_a_step(layout):
     from lattice.kernels.triton.band_sweep import band_sweep
-    from lattice.kernels.triton.jit import _compiled
 
     with compiling_for("sm_90"):  # Unloading a kernel needs a driver.
         band_sweep.device_caches.clear()
-        _compiled.clear()
+        band_sweep.bound.clear()
     driver = check("sm_90", launches.sweep, layout, None, 0.0, torch.float32, 1024, "gradient")
     assert driver.launches[-3:] == ["band_sweep", "band_sweep", "scale_frames"]
     halves = [variant for variant in driver.variants if variant.name == "band_sweep"]
@@ -106,7 +105,7 @@ def test_every_pick(target, classes, dtype, fused, dense):
 )
 def test_the_dense_kernels_never_spill(target, states, dtype):
     driver = check(target, launches.chain, states, dtype)
-    assert driver.launches[:2] == ["dense_forward", "dense_backward"]
+    assert driver.launches[1:3] == ["dense_forward", "dense_backward"]
     for variant in driver.variants if target in WITHOUT_SPILLS else []:
         assert usage(variant)["spilled"] == 0, variant[:3]
 
@@ -130,13 +129,13 @@ def test_a_sample_for_other_targets(target):
 
 
 def test_a_stream_of_batches_compiles_few_variants():
-    from lattice.kernels.triton import band_sweep, convert, gradient, jit, picks, tiled_sweep
+    from lattice.kernels.triton import band_sweep, convert, gradient, picks, tiled_sweep
 
     kernels = [band_sweep.band_sweep, tiled_sweep.tiled_sweep, convert.logs_to_words]
     kernels += [gradient.scale_frames, picks.pick_nodes, picks.unpick_nodes]
     for kernel in kernels:
         kernel.device_caches.clear()
-    jit._compiled.clear()
+        kernel.bound.clear()
     rng = random.Random(0)
 
     def stream():

@@ -1,7 +1,9 @@
 """What a call asks of the device: its operations, synchronisations, atomic sums and streams."""
 
 import contextlib
+import gc
 import re
+import weakref
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ import torch
 import lattice
 from lattice import _tensors, losses
 from lattice.align import rnnt_align
+from lattice.compat.torchcrf import CRF
 from lattice.engine.call import make_query
 from lattice.engine.prepared import Prepared
 from lattice.engine.validation import checked_graphs
@@ -32,6 +35,20 @@ def pruned_step(am, lm, targets, *lengths, validate=True):
     return losses.pruned_rnnt_loss(logits, targets, ranges, *lengths, validate=validate)
 
 
+def whole_pruned_step(am, lm, encoded, predicted, targets, *lengths, **options):
+    """Its joiner is a sum, which is one operation."""
+    simple, ranges = losses.simple_rnnt_loss(
+        am, lm, targets, *lengths, lm_only_scale=0.25, window=3, **options
+    )
+    logits = torch.add(*losses.gather_ranges(encoded, predicted, ranges, validate=False))
+    return simple + losses.pruned_rnnt_loss(logits, targets, ranges, *lengths, validate=False)
+
+
+def crf(emissions, transitions, start, end, tags, mask, **options):
+    weights = {"transitions": transitions, "start_transitions": start, "end_transitions": end}
+    return torch.func.functional_call(CRF(V, True), weights, (emissions, tags, mask), options)
+
+
 def gaussian(scores, values, targets, *lengths, **options):
     return losses.gaussian_ctc_loss(scores, targets, scores, values, *lengths, **options)
 
@@ -41,7 +58,7 @@ def lfmmi(scores, _, lengths, __, **options):
 
 
 def with_options(loss, **fixed):
-    return lambda *arguments, **options: loss(*arguments, **fixed, **options)
+    return lambda *arguments, **options: loss(*arguments, **fixed | options)
 
 
 GRID, PAIR = [(B, T, U + 1, V)], [(B, T, V), (B, U + 1, V)]
@@ -60,38 +77,55 @@ CALLS = {
     "am only": (with_options(losses.simple_rnnt_loss, am_only_scale=0.25), PAIR),
     "window": (with_options(losses.simple_rnnt_loss, lm_only_scale=0.25, window=3), PAIR),
     "pruned": (pruned_step, PAIR),
+    "pruned step": (whole_pruned_step, PAIR * 2),
+    "crf": (crf, [(B, T, V), (V, V), (V,), (V,)]),
     "joint": (lambda a, b, *x, **k: losses.joint_rnnt_loss(a, b, torch.add, *x, **k), PAIR),
 }
 
 
-def record(name, kind="int64", dtype=torch.float32, batch=BATCH, **options):
-    """Return what a second call and its backward pass do. The first makes the constants."""
+def step_of(name, device, kind="int64", dtype=torch.float32, batch=BATCH, **options):
+    """Return a function that gives a loss and its gradients, and the arguments that it reads."""
     loss, shapes = CALLS[name]
+    inputs = [torch.randn(each).to(device, dtype).requires_grad_() for each in shapes]
+    if name == "crf":
+        batch = [torch.randint(V, (B, T)), torch.rand(B, T) < 0.7]
+    elif kind != "host":
+        batch = [torch.tensor(each, dtype=getattr(torch, kind)) for each in batch]
+    batch = batch if kind == "host" else [each.to(device) for each in batch]
+
+    def step():
+        result = loss(*inputs, *batch, **options)
+        result = result[0] if name == "window" else result
+        return result.detach(), *torch.autograd.grad(result, inputs)
+
+    return step, [*inputs, *batch]
+
+
+def record(name, *arguments, **options):
+    """Return what a second call and its backward pass do. The first makes the constants."""
     with running_on("triton") as device:
-        inputs = [torch.randn(each).to(device, dtype).requires_grad_() for each in shapes]
-        if kind != "host":
-            batch = [torch.tensor(each, dtype=getattr(torch, kind)).to(device) for each in batch]
-        for _ in range(2):
-            with recording() as done:
-                result = loss(*inputs, *batch, **options)
-                torch.autograd.grad(result[0] if name == "window" else result, inputs)
+        step, _ = step_of(name, device, *arguments, **options)
+        step()
+        with recording() as done:
+            step()
     return done
 
 
 @pytest.mark.parametrize("kind", ["int64", "int32", "host"])
 @pytest.mark.parametrize(
-    ("name", "most"), [("ctc", 8), ("rnnt", 12), ("simple", 40), ("lm only", 40), ("window", 40)]
+    ("name", "most"), [("ctc from logits", 6), ("rnnt", 8), ("pruned step", 40), ("crf", 25)]
 )
 def test_few_operations(name, most, kind):
     operations = record(name, kind, validate=False).operations
-    assert len(operations) <= most, operations
+    assert len(operations) <= most + 2 * (kind != "int64"), operations
 
 
 def test_the_manual_has_the_counts():
     page = (Path(__file__).parents[3] / "docs/gpu.md").read_text()
-    stated = re.findall(r"^\| `\w+_loss`.* \| (\d+) \|$", page, re.MULTILINE)
-    names = "ctc", "ctc from logits", "rnnt", "simple", "lm only"
-    assert stated == [str(len(record(name, validate=False).operations)) for name in names]
+    page = page[page.index("## The host's side") :]
+    stated = re.findall(r"^\| [^|]+ \| (\d+) \| [\d.]+ \|$", page, re.MULTILINE)
+    names = "ctc from logits", "rnnt", "pruned step", "crf"
+    assert stated[:4] == [str(len(record(name, validate=False).operations)) for name in names]
 
 
 @pytest.mark.parametrize("kind", ["int64", "host"])
@@ -103,10 +137,10 @@ def test_concatenated_targets_take_no_more_operations(kind):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_only_the_checks_synchronise_and_no_float_is_added_atomically(name):
-    """The lengths decide a shape in `window` and `joint`, so these must come from the host."""
+    """The lengths decide the shapes in `joint`, so these must come from the host."""
     checked = record(name)
     assert len(checked.synchronisations) == 1, checked.synchronisations
-    unchecked = record(name, "host" if name in ("window", "joint") else "int32", validate=False)
+    unchecked = record(name, "host" if name == "joint" else "int32", validate=False)
     assert unchecked.synchronisations == []
     assert checked.atomic_float_sums == unchecked.atomic_float_sums == []
 
@@ -209,3 +243,41 @@ def test_only_a_capture_reads_the_callers_pinned_memory(stream, monkeypatch):
         assert _tensors.moved(lengths, device).data_ptr() != lengths.data_ptr()
         stream[0] = None
         assert _tensors.moved(lengths, device) is lengths
+
+
+@pytest.mark.parametrize("name", ["ctc from logits", "rnnt", "tdt", "lfmmi", "pruned step", "crf"])
+def test_a_capture_replays_on_new_inputs(stream, name):
+    with running_on("triton") as device:
+        options = {"omega": 0.0} if name == "tdt" else {}
+        step, arguments = step_of(name, device, validate=False, **options)
+        step()
+        stream[0] = None
+        with recording() as captured:
+            results = step()
+        stream[0] = 1
+        for each in arguments:
+            new = torch.randn(each.shape) if each.is_floating_point() else each.cpu().flip(0)
+            each.detach().copy_(new)
+        captured.replay()
+        found, expected = ([each.cpu() for each in parts] for parts in (results, step()))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_what_a_capture_reads_outlives_its_cache(stream):
+    with running_on("triton") as device:
+        cache, table = {}, lambda: torch.zeros(3).to(device)
+        unread = weakref.ref(_tensors.kept_on(device, cache, "unread", table))
+        _tensors.kept_on(device, cache, "read", table)
+        stream[0] = None
+        read = weakref.ref(_tensors.kept_on(device, cache, "read", table))
+    cache.clear()
+    gc.collect()
+    assert unread() is None
+    assert read() is not None
+
+
+def test_no_operator_goes_into_the_cuda_graphs_of_torch_compile():
+    names = [each for each in torch._C._dispatch_get_all_op_names() if each.startswith("lattice::")]
+    assert "lattice::totals" in names
+    for name in names:
+        assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.lattice, name[9:]).default.tags

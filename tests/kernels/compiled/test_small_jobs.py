@@ -32,7 +32,7 @@ def assert_same(function, *tensors, **tolerances):
 
 def expanded(period, units, counts, width):
     num_states, start, final, band = (
-        kernels(backend_for(counts)).expand(period, units, counts, width, True).tensors
+        kernels(backend_for(counts)).expand(period, units, counts, width, -0.25, True).tensors
     )
     parts = start, final, band.label, band.weight
     return num_states, *(each.expand(len(counts), *each.shape[1:]) for each in parts)

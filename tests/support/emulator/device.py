@@ -2,9 +2,11 @@
 
 It refuses to mix with CPU tensors where CUDA does, fills fresh memory with NaN, and tells
 `recording` of each operation that would be a launch or a copy, and of each synchronisation.
+Inside `without_float64` it has the rules of Apple's MPS instead.
 """
 
 import contextlib
+import functools
 import sys
 import traceback
 from dataclasses import dataclass, field
@@ -35,6 +37,7 @@ _LARGEST_FILLED = 2**28
 """More bytes than this are left untouched, so that they take no real memory."""
 
 _recordings, _libraries = [], []
+_form = SimpleNamespace(is_cuda=True)
 
 
 class MixedDevices(RuntimeError):
@@ -49,6 +52,21 @@ class Recording:
     synchronisations: list = field(default_factory=list)
     atomic_float_sums: list = field(default_factory=list)  # whose order CUDA does not fix
     launches: list = field(default_factory=list)  # a `Launched` for each Triton kernel
+    work: list = field(default_factory=list)  # a function that does each operation again
+
+    def replay(self):
+        """Do the same to the same memory with none of lattice's Python, as a CUDA graph does."""
+        for each in self.work:
+            each()
+
+
+@contextlib.contextmanager
+def without_float64():
+    _form.is_cuda = False
+    try:
+        yield
+    finally:
+        _form.is_cuda = True
 
 
 @contextlib.contextmanager
@@ -61,10 +79,11 @@ def recording():
         _recordings.pop()
 
 
-def note_launch(launched):
+def note_launch(launched, again):
     _note("operations", launched.name)
     for each in _recordings:
         each.launches.append(launched)
+        each.work.append(again)
 
 
 def _note(kind, name):
@@ -128,9 +147,10 @@ def _dispatch(operator, *args, **kwargs):
     if operator.has_kernel_for_dispatch_key(composite):  # Inference mode leaves these whole.
         return operator._op_dk(composite, *args, **kwargs)
     name = operator.overloadpacket.__name__
-    tensors = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
+    tensors = _tensors((args, kwargs))
     stays = kwargs.get("device") is None or kwargs["device"].type == _NAME
-    if not operator.is_view and "empty" not in name and name != "_unsafe_view":
+    is_work = not operator.is_view and "empty" not in name and name != "_unsafe_view"
+    if is_work:
         _note("operations", name)
     _check_devices(name, tensors, args)
     if _synchronises(name, stays, args, kwargs):
@@ -150,7 +170,19 @@ def _dispatch(operator, *args, **kwargs):
             result.untyped_storage().fill_(255)
         return DeviceTensor(result) if stays else result
 
-    return tree_map(wrap, operator(*tree_map(_host, args), **tree_map(_host, kwargs)))
+    run = functools.partial(operator, *tree_map(_host, args), **tree_map(_host, kwargs))
+    results = run()
+    # torch 2.14 gives unwritten memory even for a copy from MPS into a CPU's float64.
+    is_wide = any(getattr(each, "dtype", 0) == torch.float64 for each in tree_leaves(results))
+    if is_wide and not _form.is_cuda:
+        raise TypeError(f"{name} gives float64, which this device lacks")
+    for each in _recordings if is_work else ():
+        each.work.append(lambda: torch._foreach_copy_(_tensors(results), _tensors(run())))
+    return tree_map(wrap, results)
+
+
+def _tensors(tree):
+    return [each for each in tree_leaves(tree) if torch.is_tensor(each)]
 
 
 def _with_shape_of(tensor, host):
@@ -192,9 +224,9 @@ def _synchronises(name, stays, args, kwargs):
 
 
 def _moved():
-    from lattice import _tensors
+    from lattice._tensors import moved
 
-    return _tensors.moved.__code__
+    return moved.__code__
 
 
 def register():
@@ -209,7 +241,7 @@ def register():
     module.set_rng_state = lambda state, *_: torch.set_rng_state(state)
     module.device = lambda *_: contextlib.nullcontext()
     module.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
-    torch.Tensor.is_cuda = property(lambda tensor: tensor.device.type == _NAME)
+    torch.Tensor.is_cuda = property(lambda tensor: _form.is_cuda and tensor.device.type == _NAME)
     stream = SimpleNamespace(synchronize=lambda: _note("synchronisations", "synchronize"))
     torch.cuda.current_stream = lambda device=None: stream
     _register_factories()

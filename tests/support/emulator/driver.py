@@ -101,7 +101,8 @@ class Emulator(StandIn):
             raise KernelFault(f"{launch.fault.decode()}{where} ({path}:{launch.fault_line})")
         programs = grid[0] * grid[1] * grid[2]
         device.note_launch(
-            Launched(metadata.name, programs, launch.issued, launch.issued_float64, ptx)
+            Launched(metadata.name, programs, launch.issued, launch.issued_float64, ptx),
+            functools.partial(self._launch, signature, metadata, path, ptx, *arguments),
         )
 
 

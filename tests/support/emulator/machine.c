@@ -26,6 +26,7 @@ typedef struct {
   int32_t guard, is_negated;           // The predicate's register, or -1.
   int32_t target;                      // Where a branch leads.
   int32_t size, alignment, is_shared;  // Of an access, in bytes.
+  int32_t acquires;                    // Whether an atomic sum orders earlier programs before it.
   int32_t is_issued, is_float64;       // How the step counts.
   int32_t line;                        // Its line in the PTX.
 } Step;
@@ -70,7 +71,7 @@ typedef struct {
   Buffer shared;
   char *shared_memory;
   Warp warps[32];
-  uint32_t time, program_began, last_barrier;
+  uint32_t time, program_began, last_barrier, acquired;
   jmp_buf on_fault;
 } Machine;
 
@@ -87,7 +88,9 @@ static inline int warp_of(int who) { return who >= 0 ? who / LANES : -2 - who; }
 
 // Whether `earlier` is certain to be over before `thread` makes an access now.
 static inline int is_ordered(const Machine *machine, Access earlier, int thread) {
-  if (earlier.time < machine->program_began) return earlier.time == 0;
+  if (earlier.time < machine->program_began)
+    return earlier.time == 0 ||
+           (machine->acquired >= machine->program_began && machine->acquired < machine->last_barrier);
   if (earlier.time < machine->last_barrier || earlier.who == thread) return 1;
   int warp = thread / LANES;
   return warp_of(earlier.who) == warp && earlier.time < machine->warps[warp].synchronised;
@@ -154,6 +157,7 @@ static void access_memory(Machine *machine, const Step *step, int warp, uint32_t
     int repeats = step->kind == STORE && old == read_bytes(&value, size);
     check_races(machine, step, buffer, address, warp * LANES + lane, repeats);
     if (step->kind == ATOMIC_ADD) value += old;
+    if (step->acquires) machine->acquired = machine->time;
     if (step->kind != LOAD) memcpy(place, &value, size);
     registers[step->result][lane] = old;
   }

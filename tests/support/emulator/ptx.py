@@ -30,7 +30,7 @@ class Step(ctypes.Structure):
         ("compute", ctypes.c_void_p),
         ("operands", ctypes.c_int32 * 4),
         *((name, ctypes.c_int32) for name in ("kind", "result", "guard", "is_negated", "target")),
-        *((name, ctypes.c_int32) for name in ("size", "alignment", "is_shared")),
+        *((name, ctypes.c_int32) for name in ("size", "alignment", "is_shared", "acquires")),
         *((name, ctypes.c_int32) for name in ("is_issued", "is_float64", "line")),
     )
 
@@ -161,6 +161,7 @@ class Program:
                 size=size,
                 alignment=size if at else size * len(values),
                 is_shared=is_shared,
+                acquires="acq_rel" in modifiers,
             )
 
     def _decode_ld(self, modifiers, result, place):
