@@ -30,9 +30,10 @@ class Workload(NamedTuple):
     loss: Loss
     peers: dict[str, Work]
     arc_steps: int = 0  # arcs times steps, over the whole batch
+    parameters: tuple[torch.Tensor, ...] = ()  # which get gradients too
 
     def run(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return differentiate(lambda x: self.loss(x, ALL), self.scores)
+        return differentiate(lambda x: self.loss(x, ALL), self.scores, *self.parameters)
 
     def check(self) -> None:
         """Hold the last sequence of the timed result to the contract, beside the reference."""
@@ -46,11 +47,11 @@ class Workload(NamedTuple):
 
 
 def differentiate(
-    loss: Callable[[torch.Tensor], torch.Tensor], scores: torch.Tensor
+    loss: Callable[[torch.Tensor], torch.Tensor], scores: torch.Tensor, *parameters: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     leaf = scores.detach().requires_grad_()
     value = loss(leaf)
-    return value.detach(), torch.autograd.grad(value.sum(), leaf)[0]
+    return value.detach(), torch.autograd.grad(value.sum(), (leaf, *parameters))[0]
 
 
 def ctc(

@@ -141,10 +141,11 @@ needs_compiler = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not instal
 @needs_compiler
 @pytest.mark.slow
 def test_the_gpu_check_rehearses_on_a_cpu(tmp_path):
-    python("-m", "benchmarks.gpu_check", "--rehearse", "--out", tmp_path / "table.md")
+    for parts in ["ctc", "transducers", "graphs"], ["check", "cuda", "tests-1"]:
+        python("-m", "benchmarks.gpu_check", "--rehearse", "--out", tmp_path / "table.md", *parts)
     table = (tmp_path / "table.md").read_text()
-    assert table.count("| lattice |") == 3
-    assert table.rindex("| lattice |") < table.index("| right |") < table.index(" passed")
+    assert table.count("| lattice |") == 7
+    assert table.rindex("| lattice |") < table.index("| right |") < table.index("1 passed")
     assert table.endswith("Everything passed.\n")
 
 
@@ -156,6 +157,13 @@ def test_the_gpu_check_keeps_what_a_part_printed_before_it_failed(ending, second
     lines, program = [], f"import os, time; print('a row'); {ending}"
     assert not gpu_check.run_part("part", ["-S", "-c", program], seconds, lines.append)
     assert lines == ["a row", f"FAILED: part ({verdict})"]
+
+
+@needs_compiler
+@pytest.mark.slow
+def test_the_hosts_time_is_measured_through_tritons_launcher():
+    printed = python("-m", "benchmarks.host", "1", TRITON_INTERPRET="0")
+    assert printed.count(" µs |") == 5
 
 
 @needs_compiler
