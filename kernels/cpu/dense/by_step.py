@@ -43,7 +43,7 @@ def first_try(sweep: Sweep, width: int, are_logits: bool, *rest: Any) -> Swept |
 
     threads.run(work, size, scores.numel())
     found = Swept(torch.from_numpy(totals), values if width else None, None, None, None)
-    return mended(found, sweep, rest[-1]) if np.isnan(totals).any() else found
+    return mended(found, sweep, exactly=rest[2]) if np.isnan(totals).any() else found
 
 
 def _ends_if_complete(graph: Any) -> Array | None:
