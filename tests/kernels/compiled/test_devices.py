@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import lattice
-from lattice import Graph, GraphBatch, align, decode, graphs, losses
+from lattice import Graph, GraphBatch, align, decode, distributions, graphs, losses
 from lattice.compat import k2, pychain, torchcrf, warp_rnnt
 from lattice.engine import backends
 from tests.support.backends import emulator_only, running_on
@@ -105,6 +105,29 @@ def pychain_loss(x):
     return pychain.ChainLoss(pychain.ChainGraph(LFMMI.den))(x(B, T, V), x.lengths, numerators)
 
 
+def distribution(kind, scores, transitions):
+    def call(x):
+        chain = kind(x(*scores), x(*transitions), x(V), lengths=x.lengths)
+        found = [
+            chain.log_partition,
+            chain.marginals,
+            chain.mode,
+            chain.entropy(),
+            chain.sample((2,)),
+        ]
+        return [*found, chain.log_prob(chain.mode), getattr(chain, "filtered", None)]
+
+    return call
+
+
+def transducer_search(x):
+    table, encoded = x(V, V), x(B, T, V)
+    decoder = decode.TransducerDecoder(lambda y, _: (table[y], None), torch.add, TOKENS, blank=0)
+    return [
+        each[0].text for search in (decoder, decoder.greedy) for each in search(encoded, x.lengths)
+    ]
+
+
 def mwer(x):
     scores, decoder = x(B, T, V), decode.ctc_decoder(TOKENS)
     return decode.mwer_loss(scores, decoder(scores, x.lengths, nbest=3), ["ab", "c"], x.lengths)
@@ -129,6 +152,15 @@ CALLS = {
     "linear_ctc_loss": lambda x: losses.linear_ctc_loss(x(B, T, 3), x(V, 3), x(V), *x.batch),
     "CTCPrefixScorer": lambda x: decode.CTCPrefixScorer(x(B, T, V), x.lengths, eos=5)(
         x.targets[:, None, :1]
+    ),
+    "MarkovChain": distribution(distributions.MarkovChain, (B, T, V), (V, V)),
+    "MarkovChain by step": distribution(distributions.MarkovChain, (B, T, V), (B, T - 1, V, V)),
+    "SemiMarkovChain": distribution(distributions.SemiMarkovChain, (B, T, 2, V), (V, V)),
+    "soft_dtw": lambda x: losses.soft_dtw(x(B, T, V), x.lengths, x.counts),
+    "dtw": lambda x: align.dtw(x(B, T, V), x.lengths, band=3),
+    "TransducerDecoder": transducer_search,
+    "joint TDT": lambda x: losses.joint_rnnt_loss(
+        x(B, T, V + 2), x(B, U + 1, V + 2), torch.add, *x.batch, durations=[0, 1]
     ),
     "k2": k2_step,
     "arc_counts": query(lattice.arc_counts),
