@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from lattice.decode.decoding import Decoding
 from lattice.decode.hotword_lists import GivenHotwords
 from lattice.decode.hypothesis import Hypothesis
+from lattice.decode.keys import is_mark
 from lattice.decode.search_graph import collapsing, in_a_row
 from lattice.decode.text import Text
 from lattice.engine.backends import searcher
@@ -87,7 +88,10 @@ class TokenScorer:
         found = decoding.hypotheses(1) if is_final else []
         made = found[0] if found else decoding.so_far()
         made.confidences = [math.fsum(probabilities[a:b]) / (b - a) for a, b in made.spans]
-        made.spans = [(int(starts[first]), int(ends[end - 1])) for first, end in made.spans]
+        # A full stop is not spoken, and a model may write it only after the pause that follows.
+        is_spoken = [not all(map(is_mark, text.tokens.texts[at].strip())) for at in labels]
+        spoken = [[at for at in range(a, b) if is_spoken[at]] or [a] for a, b in made.spans]
+        made.spans = [(int(starts[each[0]]), int(ends[each[-1]])) for each in spoken]
         made.score += float(acoustic_score + extra)
         made.acoustic_score, made._blank = float(acoustic_score), None
         return made

@@ -41,7 +41,13 @@ def test_steps_add_up_to_the_decoders_score(kind, hotwords):
         assert (total, made.score + 3) == pytest.approx((found[0].score,) * 2)
         assert (made.acoustic_score, made.lm_score) == pytest.approx((-3, found[0].lm_score))
         assert (made.text, made.output_labels) == (found[0].text, found[0].output_labels)
-        assert made.spans == found[0].spans or made.words != found[0].words
+        if made.words == found[0].words:  # Here a span leaves out the punctuation at its ends.
+            for word, (a, b), (c, d) in zip(made.words, made.spans, found[0].spans, strict=True):
+                assert (
+                    (a, b) == (c, d)
+                    if word[0].isalpha() and word[-1].isalpha()
+                    else c <= a < b <= d
+                )
         assert made.confidences == [0.5] * len(made.words)
         unfinished = scorer.hypothesis(row, range(5), range(1, 6), [1] * 5, 0.0, is_final=False)
         assert (unfinished.text, unfinished.is_final) == (made.text, False)

@@ -179,6 +179,15 @@ def test_times_and_confidences_of_a_sure_model_are_those_of_its_best_path(kind):
     assert best.confidences == pytest.approx(shares.tolist())
 
 
+def test_a_late_full_stop_does_not_stretch_its_word():
+    def predictor(tokens, state):
+        return torch.zeros(len(tokens), 4), None
+
+    decoder = TransducerDecoder(predictor, torch.add, ["▁a", "b", ".", "<b>"], variant="modified")
+    (best,) = decoder(20 * torch.eye(4)[None, [0, 1, 3, 3, 2, 0]])[0]
+    assert (best.text, best.spans) == ("ab. a", [(0, 2), (5, 6)])
+
+
 @pytest.mark.parametrize("unit", ["word", "token"])
 def test_the_score_adds_the_language_models_and_hotwords(unit):
     model, frames = Model("modified", 3), frames_of(4)

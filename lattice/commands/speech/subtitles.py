@@ -37,7 +37,7 @@ def make_cues(words: Sequence[Word], seconds: float) -> list[Cue]:
 def _must_cut(word: Word, following: Word) -> bool:
     is_new_line = following.shown.startswith("\n")
     is_pause = following.start - word.end > _PAUSE
-    return is_new_line or is_pause or ends_sentence(word.word, following.word)
+    return is_new_line or is_pause or ends_sentence(word.shown.lstrip(), following.word)
 
 
 def _fitted(words: Sequence[Word]) -> Iterator[Cue]:

@@ -14,6 +14,8 @@ from lattice.decode import Hypothesis, LanguageModel, TransducerDecoder, ctc_dec
 Search = Callable[[Tensor], list[Word]]
 """The words' times count the frames."""
 
+_STOPS = ".,;:!?…»\u3001\u3002\uff01\uff0c\uff1f"
+
 
 def make_search(
     model: Model, lm: LanguageModel | None, hotwords: Sequence[Any], tuning: dict[str, Any]
@@ -60,9 +62,13 @@ def _transducer_decoder(model: Model, lm: LanguageModel | None, tuning: dict[str
 
 def _words(found: Hypothesis) -> list[Word]:
     """A word is shown after a space if the text has one there."""
-    words, at = [], 0
+    words, at = list[Word](), 0
     for word, (start, end), score in zip(found.words, found.spans, found.confidences, strict=True):
         begin, at = at, found.text.index(word, at) + len(word)
         is_apart = found.text[begin].isspace() if begin else not is_unspaced(word[0])
-        words.append(Word(word, start, end, round(score, 3), " " * is_apart + word))
+        shown = " " * is_apart + word
+        if words and not word.strip(_STOPS):  # As in French, where a space comes before some.
+            words[-1] = words[-1]._replace(shown=words[-1].shown + shown)
+        else:
+            words.append(Word(word, start, end, round(score, 3), shown))
     return words
