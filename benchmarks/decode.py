@@ -149,7 +149,9 @@ def confidences(clips: list[Clip], decoder: Decoder) -> None:
 def long_audio(clips: list[Clip], decoder: Decoder, rounds: int) -> None:
     once = torch.cat([clip.log_probs for clip in clips], 1)
     tenfold = once.repeat(1, 10, 1)
-    short, long = best_times([partial(decoder, once), partial(decoder, tenfold)], rounds)
+    short, long = best_times(
+        [partial(decoder, once), partial(decoder, tenfold)], rounds, timer=time.process_time
+    )
     print(row("Ten times the audio, as one sequence", f"{long / short:.1f}x the time"))
     require(long <= MOST_FOR_TEN_TIMES * short, "ten times the audio")
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -213,12 +214,12 @@ class Decoder:
         results: dict[int, Result] = {}
 
         def work(is_stopped: Callable[[], bool]) -> None:
-            with size_limits(candidates=room):  # Each thread has limits of its own.
+            # Each thread has limits of its own.
+            with nullcontext() if limit_on("candidates") == room else size_limits(candidates=room):
                 for at in todo:
                     decoding = Decoding(*setups[at % len(setups)], nbest, counts[at])
-                    blocks = functools.partial(
-                        in_blocks, scores[at, : counts[at]], f"scores[{at}, "
-                    )
+                    row = scores[at] if counts[at] == steps else scores[at, : counts[at]]
+                    blocks = functools.partial(in_blocks, row, f"scores[{at}, ")
                     for block in blocks():
                         decoding.advance(block, is_stopped)
                     decoding.finish(blocks, is_stopped)

@@ -46,15 +46,16 @@ def read_scores(
         )
     if scores.is_meta:
         raise InputError(f"{name} is on the meta device, but its values are needed")
-    return scores.detach().cpu()
+    return (scores.detach() if scores.requires_grad else scores).cpu()
 
 
 def in_blocks(scores: torch.Tensor, place: str) -> Iterator[FloatArray]:
     """Yield [T, C] scores as the search takes them. `place` names them, as in "scores[3, "."""
     rows = max(_SCORES_AT_ONCE // scores.shape[1], 1)
     for begin in range(0, len(scores), rows):
-        block = scores[begin : begin + rows].double().contiguous().numpy(force=True)
-        if begin == 0 and block[0, 0] >= 0:
+        part = (scores if len(scores) <= rows else scores[begin : begin + rows]).double()
+        block = np.ascontiguousarray(part.numpy(force=True))
+        if begin == 0 and block[0, 0] >= 0 and block[0].min() >= 0:
             refuse_probabilities(scores, place.partition("[")[0])
         if not block.max() < math.inf:
             step, column = np.argwhere(~(block < math.inf))[0]

@@ -76,7 +76,9 @@ class HotwordCompiler:
 
     def __call__(self, given: GivenHotwords) -> Setup:
         """Leave out those that the search could never find, with a warning."""
-        if not (bonuses := bonuses_of(given, self.weight)):
+        if (isinstance(given, tuple) and not given) or not (
+            bonuses := bonuses_of(given, self.weight)
+        ):
             return self.plain
         latest, setup = self._latest
         if bonuses != latest:
@@ -103,7 +105,7 @@ class HotwordCompiler:
         # Most hotwords are plain, and are made patterns all at once.
         lines = key("\n".join(map(str.strip, bonuses)), folds)
         spaced = f" {lines} ".replace("'", " ' ").replace("\n", " \n ")
-        patterns = re.sub("  +", " ", spaced).split("\n")
+        patterns = (re.sub("  +", " ", spaced) if "  " in spaced else spaced).split("\n")
         if vocabulary.is_unspaced or not speller.are_plain(lines):
             patterns = [
                 pattern
