@@ -193,7 +193,8 @@ class BeamSearch:
         if node is None:
             node = self.nodes[frame, prefix] = Node(frame, prefix, score, trace, symbols)
             return node
-        node.score, node.symbols = _log_add(node.score, score), min(node.symbols, symbols)
+        node.score = _log_add(node.score, score)
+        node.symbols = symbols and min(node.symbols, symbols)
         if score > node.best:
             node.best, node.trace = score, trace
         return node
