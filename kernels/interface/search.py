@@ -267,7 +267,7 @@ class Search(Protocol):
 
 
 class BestClasses(NamedTuple):
-    """Some float64 log-probabilities of N rows. They are NaN where a softmax cannot be taken."""
+    """Some float64 log-probabilities of N rows. `others[:, 0]` is NaN where a softmax fails."""
 
     first: Array  # [N + 1] where each row's classes begin
     columns: Array  # each row's, best first. Of equal ones, the lowest comes first.

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import pad
 
 import lattice
 from lattice import InputError
@@ -315,6 +316,10 @@ def test_bad_input_is_named():
         (
             {"joiner": lambda *x: model(*x).log()},
             r"joiner\(...\) has NaN .* at frame 0 of sequence 0",
+        ),
+        (
+            {"joiner": lambda *x: pad(model(*x), (0, 1), value=math.nan), "durations": [1]},
+            "has NaN",
         ),
         ({"joiner": None}, "joiner must be a module or a function"),
         (

@@ -40,6 +40,8 @@ def _best_classes(
         found.first[row + 1] = end
         found.others[row, 0] = np.float64(logits[begin + apart]) - top - log_mass
         top, log_mass = _normaliser(logits, begin + classes, extra)
+        if extra and math.isnan(log_mass):
+            found.others[row, 0] = math.nan
         for at in range(extra):
             found.others[row, 1 + at] = np.float64(logits[begin + classes + at]) - top - log_mass
 
@@ -48,7 +50,7 @@ def _best_classes(
 def _normaliser(logits: Array, begin: int, count: int) -> tuple[float, float]:
     """Return the largest logit, and the log of the sum of exponentials relative to it, or NaN."""
     top = largest(logits, begin, count)
-    mass = mass_below(logits, begin, count, top, 0)
+    mass = mass_below(logits, begin, count, top, count)
     return np.float64(top), math.log(mass) if math.isfinite(top) else math.nan
 
 

@@ -74,14 +74,15 @@ def _with_later_frames(rows: list[_Row], count: int, ends: list[int]) -> list[_R
 def _join(model: Model, searches: list[BeamSearch], rows: list[_Row], frames: Tensor) -> None:
     logits = model.join(frames, [prefix.prediction for _, _, prefix in rows])
     # Searches with hotwords and without them want other classes.
-    wanted = {searches[at].classes for at, _, _ in rows}
-    found = {each: model.choices(logits, *each) for each in wanted}
-    for row, (at, frame, prefix) in enumerate(rows):
-        _, blank, skips = prefix.choices[frame] = found[searches[at].classes][row]
-        if math.isnan(sum(skips, blank)):
-            cause = "joiner(...) has NaN or +inf, or is -inf throughout,"
-            if not prefix.prediction[0].isfinite().all():
-                cause = "predictor's output has NaN or an infinity"
-            raise InputError(
-                f"{cause} at frame {frame} of sequence {at}, after {prefix.length} tokens"
-            )
+    wanted = [searches[at].classes for at, _, _ in rows]
+    for classes in set(wanted):
+        found = model.choices(logits, *classes)
+        for (at, frame, prefix), choices, own in zip(rows, found, wanted, strict=True):
+            if math.isnan(choices[1]):
+                cause = "joiner(...) has NaN or +inf, or is -inf throughout,"
+                if not prefix.prediction[0].isfinite().all():
+                    cause = "predictor's output has NaN or an infinity"
+                where = f"at frame {frame} of sequence {at}, after {prefix.length} tokens"
+                raise InputError(f"{cause} {where}")
+            if own == classes:
+                prefix.choices[frame] = choices

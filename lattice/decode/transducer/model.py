@@ -47,16 +47,17 @@ class Model(NamedTuple):
         if before[0] is None:
             blanks = torch.full((_FIRST_ROWS,), self.tokens.blank, device=device)
             return _rows(self.predictor(blanks, None), _FIRST_ROWS)[:1] * len(before)
+        nests = [each[-1] for each in before]
+        if nests.count(nests[0]) == len(nests):
+            _, *parts, _ = zip(*before, strict=True)
+            state = _mapped(nests[0], lambda _: torch.stack(parts.pop(0)))
+            return _rows(self.predictor(indices(tokens, device), state), len(tokens))
         found: dict[int, Prediction] = {}
-        waiting = list(range(len(before)))
-        while waiting:
-            nest = before[waiting[0]][-1]
-            alike = [at for at in waiting if before[at][-1] == nest]
-            _, *parts, _ = zip(*[before[at] for at in alike], strict=True)
-            state = _mapped(nest, lambda _: torch.stack(parts.pop(0)))  # noqa: B023
-            result = self.predictor(indices([tokens[at] for at in alike], device), state)
-            found |= dict(zip(alike, _rows(result, len(alike)), strict=True))
-            waiting = [at for at in waiting if at not in found]
+        kinds = [nests.index(each) for each in nests]
+        for kind in dict.fromkeys(kinds):
+            alike = [at for at, each in enumerate(kinds) if each == kind]
+            some = self.predict([before[at] for at in alike], [tokens[at] for at in alike], device)
+            found.update(zip(alike, some, strict=True))
         return [found[at] for at in range(len(before))]
 
     def join(self, frames: Tensor, predictions: list[Prediction]) -> Array:
@@ -69,10 +70,13 @@ class Model(NamedTuple):
             )
         name = f"joiner(...)[:, :-{self.durations}]" if self.durations else "joiner(...)"
         self.tokens.require_width(width - self.durations, name)
-        return widened(on_host(logits)[0]).numpy(force=True)
+        return widened(on_host(logits)[0]).numpy()
 
     def choices(self, logits: Array, most: int, reach: float) -> list[Choices]:
-        """Return each row's `most` best tokens, if within `reach` of its best class."""
+        """Return each row's `most` best tokens, if within `reach` of its best class.
+
+        The blank is NaN in a row that cannot be normalised.
+        """
         classes, blank = logits.shape[1] - self.durations, self.tokens.blank
         first, columns, scores, others = searcher().best_classes(
             logits, classes, blank, most, reach

@@ -138,7 +138,7 @@ class BeamSearch:
                 blank, blank_skips, best = 0.0, _ONE_FRAME, 0.0
         elif tokens:
             options = self._options(prefix, tokens, rules.max_active)
-            best = max(best, options[0][0] + max(skips)[0])
+            best = max(best, options[0][0] + max(scores or (0.0,)))
         # The further a node is behind, the less may its moves fall short of its best.
         behind = max(self.likely[0].score - node.score - prefix.hope, 0.0)
         floor = max(min(best - rules.beam + behind, best), _LOWEST)
