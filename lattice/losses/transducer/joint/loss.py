@@ -17,6 +17,7 @@ from lattice.errors import InputError
 from lattice.losses.base import LossModule
 from lattice.losses.transducer.checks import read_joiner_inputs, read_variant
 from lattice.losses.transducer.grid import Grid, make_grid, reduction_for
+from lattice.losses.transducer.joint.heap import Heap
 from lattice.losses.transducer.joint.joiner import OUTPUT, Joiner, TileJoiner
 from lattice.losses.transducer.joint.tiles import Tile, cut
 from lattice.losses.transducer.skipping import (
@@ -172,14 +173,17 @@ def _join_nothing(
 
 def _assemble(picks: list[Tensor], places: list[Tensor], size: int, grid: Grid | TDTGrid) -> Tensor:
     """Return the scores of the whole batch."""
-    values, place = torch.cat(picks), torch.cat(places)
-    states, width = grid.states, values.shape[1] * grid.states
-    kinds = torch.arange(0, width, states, device=place.device)
+    values, place = torch.cat(picks), torch.cat(places)[:, None]
+    count, states = values.shape[1], grid.states
+    kinds = torch.arange(count, device=place.device)
     # Where a state is a frame, the label stays in it, and so comes first.
-    kinds = kinds.flip(0) if grid.by_frame else kinds
-    index = place.add(place // states, alpha=width - states)[:, None] + kinds
-    scores = values.new_full((size * grid.steps * width,), -math.inf)
-    return scores.index_put_((index,), values).view(size, grid.steps, width)
+    index = place // states, kinds.flip(0) if grid.by_frame else kinds, place % states
+    scores = values.new_full((size * grid.steps, count, states), -math.inf)
+    scores = scores.index_put_(index, values).view(size, grid.steps, count * states)
+    del values
+    if scores.is_cpu:  # The sweep comes next, and takes several times as much memory.
+        Heap().note(4 * scores.numel() * scores.element_size())
+    return scores
 
 
 def _detach_negligible(
