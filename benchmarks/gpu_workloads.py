@@ -89,7 +89,7 @@ def pruned_step(size: int, steps: int, width: int, classes: int, *, device: str)
         )
         options: dict[str, Any] = {"reduction": "none", "validate": False}
         simple, ranges = losses.simple_rnnt_loss(
-            am, lm, targets, frames, counts, lm_only_scale=0.25, window=5, **options
+            am, lm, targets, frames, counts, lm_only_scale=0.25, window=5, widen=False, **options
         )
         logits = torch.add(*losses.gather_ranges(am, lm, ranges, validate=False))
         return simple + losses.pruned_rnnt_loss(logits, targets, ranges, frames, counts, **options)

@@ -53,7 +53,7 @@ def works() -> Iterator[tuple[str, Work, float | None]]:
 
     def pruned_step(am: torch.Tensor, lm: torch.Tensor, *rest: torch.Tensor) -> torch.Tensor:
         simple, ranges = losses.simple_rnnt_loss(
-            am, lm, *batch, window=window, lm_only_scale=0.25, validate=False
+            am, lm, *batch, window=window, widen=False, lm_only_scale=0.25, validate=False
         )
         logits = torch.add(*losses.gather_ranges(rest[0], rest[1], ranges, validate=False))
         pruned = losses.pruned_rnnt_loss(logits, batch[0], ranges, *batch[1:], validate=False)

@@ -184,7 +184,7 @@ def _reduce(
         total = read(factors, at) + (read(offsets, at) if len(offsets) else 0.0)
         divisor = count * (max(read(per, at), 1) if len(per) else 1)
         is_zeroed = zero_infinity and total == -math.inf
-        write(factors, at, 0.0 if is_zeroed else -1 / divisor)
+        write(factors, at, 0.0 if is_zeroed or total == math.inf else -1 / divisor)
         loss = (loss if len(losses) == 1 else 0.0) - (0.0 if is_zeroed else total / divisor)
         write(losses, at % len(losses), loss)
 

@@ -104,7 +104,10 @@ class Jobs(Protocol):
     def reduce(
         self, totals: Tensor, offsets: Tensor | None, reduction: Reduction
     ) -> tuple[Tensor, Tensor]:
-        """Return the loss of float64 `totals` plus `offsets`, and its [B] derivatives by them."""
+        """Return the loss of float64 `totals` plus `offsets`, and its [B] derivatives by them.
+
+        That by a total of `+inf`, which only `subtract_paths` gives, is 0.
+        """
 
     def subtract_paths(
         self, paths: ChainPaths, totals: Tensor, values: Tensor | None, counts: Tensor | None

@@ -49,7 +49,8 @@ def reduce(totals: Tensor, offsets: Tensor | None, reduction: Reduction) -> tupl
     totals = totals if offsets is None else totals + offsets
     factors = torch.full_like(totals, -1 / len(totals) if reduction.kind == "mean" else -1)
     factors = factors if reduction.per is None else factors / reduction.per.clamp(min=1)
-    return reduction.loss(totals), factors * ~((totals == -math.inf) & reduction.zero_infinity)
+    is_fixed = ((totals == -math.inf) & reduction.zero_infinity) | (totals == math.inf)
+    return reduction.loss(totals), factors * ~is_fixed
 
 
 def subtract_paths(

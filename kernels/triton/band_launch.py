@@ -11,7 +11,7 @@ from lattice.kernels.interface.jobs import Reduction
 from lattice.kernels.interface.sweeps import Sweep, Swept
 from lattice.kernels.triton import arguments, reduction
 from lattice.kernels.triton.band_sweep import band_sweep
-from lattice.kernels.triton.buffers import Wanted, for_posteriors, row_words, sites
+from lattice.kernels.triton.buffers import Wanted, for_posteriors, sites, step_words
 from lattice.kernels.triton.formats import Format, tries_for
 from lattice.kernels.triton.jit import Arguments, launch, size_class
 from lattice.kernels.triton.logits import normalise_by_frame
@@ -49,10 +49,10 @@ def whole_loss(
     how: Reduction | None,
 ) -> Swept | None:
     """A `FirstTry` that never fails: the sweep's own launches take the totals on to the loss."""
-    tries, (size, steps, _) = tries_for(sweep), sweep.scores.shape
+    tries, steps = tries_for(sweep), sweep.scores.shape[1]
     if not (width and how and how.kind and fits_registers(sweep, tries[0])):
         return None
-    if size * (steps + 1) * row_words(sweep, tries) * 8 > budget:
+    if (steps + 1) * step_words(sweep, tries) * 8 > budget:
         return None
     shifts = normalisers = None
     if are_logits:

@@ -54,12 +54,22 @@ def sites(sweep: Sweep) -> int:
     return sweep.start.shape[1] if arcs.by_state else arcs.num_slots
 
 
-def row_words(sweep: Sweep, formats: list[Format]) -> int:
-    """Return the words that hold a row in any of `formats`."""
-    states = sweep.start.shape[1]
-    return int(max([states * each.WORDS + each.SHARES_A_SCALE for each in formats]))
+def row_words(sweep: Sweep, numbers: Format) -> int:
+    return int(sweep.start.shape[1] * numbers.WORDS + numbers.SHARES_A_SCALE)
 
 
-def empty_rows(sweep: Sweep, formats: list[Format]) -> torch.Tensor:
-    size, steps, _ = sweep.scores.shape
-    return sweep.lengths.new_empty(size, steps + 1, row_words(sweep, formats))
+def sequences_at_once(sweep: Sweep, tries: list[Format], numbers: Format) -> int:
+    """A large graph's rows are precious, so its rare try in two words takes half the batch."""
+    size = sweep.scores.shape[0]
+    return -(-size // numbers.WORDS) if tries[0].SHARES_A_SCALE else size
+
+
+def step_words(sweep: Sweep, tries: list[Format]) -> int:
+    """Return the words that hold the batch's rows of one step, in any of `tries`."""
+    if not tries[0].SHARES_A_SCALE:
+        return sweep.scores.shape[0] * row_words(sweep, tries[-1])
+    return max([sequences_at_once(sweep, tries, each) * row_words(sweep, each) for each in tries])
+
+
+def empty_rows(sweep: Sweep, tries: list[Format]) -> torch.Tensor:
+    return sweep.lengths.new_empty((sweep.scores.shape[1] + 1) * step_words(sweep, tries))

@@ -31,8 +31,8 @@ def to_words(logs: torch.Tensor, numbers: Format) -> torch.Tensor:
 
 
 def to_logs(sweep: Sweep, words: torch.Tensor, numbers: Format) -> torch.Tensor:
-    """Return [B, R, S * WORDS] words as [B, R, S] logs. Padding is not read, and gives `-inf`."""
-    (size, rows, _), states = words.shape, sweep.start.shape[1]
+    """Return alpha's words as [B, T + 1, S] logs. Padding is not read, and gives `-inf`."""
+    size, rows, states = sweep.scores.shape[0], sweep.scores.shape[1] + 1, sweep.start.shape[1]
     logs = sweep.start.new_empty(size, rows, states)
     given = {
         "threads": THREADS,

@@ -8,7 +8,15 @@ from lattice.kernels.interface.sweeps import Backtrace, Posteriors, Sweep
 from lattice.kernels.reference.sweeps import read_path
 from lattice.kernels.triton import arguments, band_launch, convert, grouped_arcs, spans, trace
 from lattice.kernels.triton.arguments import or_unused, with_strides
-from lattice.kernels.triton.buffers import Wanted, empty_rows, for_posteriors, row_words, sites
+from lattice.kernels.triton.buffers import (
+    Wanted,
+    empty_rows,
+    for_posteriors,
+    row_words,
+    sequences_at_once,
+    sites,
+    step_words,
+)
 from lattice.kernels.triton.formats import Format, format_for, tries_for
 from lattice.kernels.triton.jit import Arguments, launch, size_class
 from lattice.kernels.triton.logits import normalise as normalise
@@ -29,7 +37,7 @@ def advance(sweep: Sweep, later_steps: int) -> torch.Tensor:
 
 
 def row_bytes(sweep: Sweep) -> int:
-    return len(sweep.scores) * row_words(sweep, tries_for(sweep)) * torch.int64.itemsize
+    return step_words(sweep, tries_for(sweep)) * torch.int64.itemsize
 
 
 def alphas(sweep: Sweep) -> torch.Tensor:
@@ -82,10 +90,14 @@ def _run(sweep: Sweep, tries: list[Format], wanted: Wanted) -> torch.Tensor:
         return totals
     totals = sweep.start.new_empty(len(sweep.scores))
     common = arguments.for_sweep(sweep, wanted, totals)
-    common["are_done"] = totals.new_empty(len(totals), len(wanted.parts()), dtype=torch.bool)
+    size, parts = len(totals), len(wanted.parts())
+    are_done = totals.new_empty(len(tries), size * parts, dtype=torch.bool).unbind()
     for at, numbers in enumerate(tries):
-        retry = {"is_first_try": int(at + 1 < len(tries)), "is_second_try": at}
-        _launch_tiled(sweep, numbers, wanted, common | retry)
+        common |= {"were_done": are_done[at - 1], "has_earlier_try": int(at > 0)}
+        common |= {"are_done": are_done[at], "has_later_try": int(at + 1 < len(tries))}
+        room = size if wanted.rows is None else sequences_at_once(sweep, tries, numbers)
+        for first in range(0, size, room):
+            _launch_tiled(sweep, numbers, wanted, common, range(first, min(first + room, size)))
     return totals
 
 
@@ -94,15 +106,18 @@ def _exact_rows(sweep: Sweep) -> Format:
     return format_for(sweep.semiring, precise=True)
 
 
-def _launch_tiled(sweep: Sweep, numbers: Format, wanted: Wanted, common: Arguments) -> None:
-    arcs, (size, _, classes) = sweep.graphs.tensors.arcs, sweep.scores.shape
+def _launch_tiled(
+    sweep: Sweep, numbers: Format, wanted: Wanted, common: Arguments, sequences: range
+) -> None:
+    arcs, size, classes = sweep.graphs.tensors.arcs, len(sequences), sweep.scores.shape[2]
     (block, together), programs = _tiles(sweep, numbers), size * len(wanted.parts())
     is_converted = numbers.CONVERTS_SLOWLY and 2 * classes <= sites(sweep)
-    spare_words = 2 * (row_words(sweep, [numbers]) + is_converted * classes * numbers.WORDS)
+    spare_words = 2 * (row_words(sweep, numbers) + is_converted * classes * numbers.WORDS)
     spares = [sweep.lengths.new_empty(programs, spare_words) for _ in wanted.parts()]
     own = dict(
         **arguments.tiled_leak(sweep, numbers),
         **arguments.tiled_arcs(sweep, numbers, both_ways=wanted.posteriors is not None),
+        first_sequence=sequences.start,
         middle=spares[0],
         spare_stride=spare_words,
         # Counts go by outgoing slot, which only beta's program knows unless the layout is a band.

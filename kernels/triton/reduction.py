@@ -79,7 +79,9 @@ def reduce_all(given: tl.tuple) -> None:
         divisor = tl.maximum(own, 1).to(tl.float64) * tl.where(kind == _MEAN, size, 1)
         is_zeroed = (total == -INFINITY) & (at < size * zero_infinity)
         value = 0 - tl.where(is_zeroed, 0, total) / divisor
-        tl.store(factors + at, tl.where(is_zeroed, 0, -1 / divisor), at < size)
+        tl.store(
+            factors + at, tl.where(is_zeroed | (total == INFINITY), 0, -1 / divisor), at < size
+        )
         tl.store(loss + at, value, at < tl.where(kind == _NONE, size, 0))
         sums += value
         begin += _BLOCK

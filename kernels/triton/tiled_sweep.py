@@ -46,9 +46,11 @@ def tiled_sweep(
     spare: tl.tensor,  # for each program, two rows to work in, and two frames if `CONVERTED`
     spare_stride: tl.int64,
     middle: tl.tensor,  # the `spare` of the first half
-    are_done: tl.tensor,  # for each program, whether the first of two tries has succeeded
-    is_first_try: tl.int32,
-    is_second_try: tl.int32,  # whether to leave out the sequences of such programs
+    were_done: tl.tensor,  # for each program of the whole batch, whether an earlier try succeeded
+    has_earlier_try: tl.int32,  # whether to leave out the sequences of such programs
+    are_done: tl.tensor,  # gets the same, with this try
+    has_later_try: tl.int32,
+    first_sequence: tl.int64,  # of this launch, to which `rows` and `spare` belong
     is_halved: tl.int32,  # see `own_span`
     changes: tl.tensor,  # [B, T, C] with the scores' strides: the direction, if there is one
     counts: tl.tensor,  # [B, N] fixed-point zeros for each count divided by T, if `COUNT`
@@ -90,18 +92,21 @@ def tiled_sweep(
     COUNT: tl.constexpr,
     numbers: tl.constexpr,
 ) -> None:
-    span = own_span(lengths, steps, is_halved != 0, PART)
-    sequence, is_forward = span.sequence, span.is_forward
-    first_program = sequence if PART == WHOLE else 2 * sequence
-    if is_second_try != 0:  # noqa: SIM102, as `are_done` is unset before.
-        if tl.load(are_done + first_program) & tl.load(are_done + first_program + (PART != WHOLE)):
+    span = own_span(lengths + first_sequence, steps, is_halved != 0, PART)
+    sequence, is_forward = first_sequence + span.sequence, span.is_forward
+    PROGRAMS: tl.constexpr = 1 if PART == WHOLE else 2
+    are_done += PROGRAMS * first_sequence + tl.program_id(0)
+    were_done += PROGRAMS * sequence
+    if has_earlier_try != 0:  # noqa: SIM102, as `were_done` is unset before.
+        if tl.load(were_done) & tl.load(were_done + (PROGRAMS - 1)):
+            tl.store(are_done, True, has_later_try != 0)
             return
     size = tl.minimum(tl.maximum(tl.load(num_states + sequence * num_states_stride), 0), states)
     size, columns = size.to(tl.int32), tl.minimum(tl.maximum(classes, 0), 2**31 - 1).to(tl.int32)
     WORDS: tl.constexpr = numbers.WORDS
     SCALE_WORDS: tl.constexpr = 1 if numbers.SHARES_A_SCALE else 0
     row_words = states * WORDS + SCALE_WORDS
-    rows += sequence * (steps + 1) * row_words + SCALE_WORDS
+    rows += span.sequence * (steps + 1) * row_words + SCALE_WORDS
     row = spare + tl.program_id(0) * spare_stride + SCALE_WORDS
     ready, frames = row + row_words, row + 2 * row_words - SCALE_WORDS
     final += sequence * final_stride
@@ -131,7 +136,7 @@ def tiled_sweep(
 
     if PART == SECOND_HALF:
         # Alpha is taken after the leak and beta before it, so that the leak counts once.
-        middle += first_program * spare_stride + SCALE_WORDS
+        middle += 2 * span.sequence * spare_stride + SCALE_WORDS
         alpha, beta = middle + row_words, middle + spare_stride
         mass = tiled_rows.inner_product(alpha, beta, size, BLOCK, numbers)
         total_scale = tiled_rows.load_scale(alpha, numbers) + tiled_rows.load_scale(beta, numbers)
@@ -139,7 +144,7 @@ def tiled_sweep(
         divisor = numbers.as_divisor(mass, units, sequence)
         tiled_rows.store_logs(totals, sequence, mass, total_scale, is_forward, numbers)
         if not numbers.SHARES_A_SCALE:  # A try that has failed must count no arcs.
-            total = tl.where((is_first_try == 0) | is_in_range(total), total, float("nan"))
+            total = tl.where((has_later_try == 0) | is_in_range(total), total, float("nan"))
         count = begin_sums(results, span, total, BLOCK)
         own_middle = tl.where(is_forward, middle, beta)
         tiled_rows.copy_row(own_middle, row, size * WORDS, BLOCK)
@@ -232,6 +237,6 @@ def tiled_sweep(
                 is_done &= (ending > 0) & (ending < INFINITY) & (tl.abs(end_scale) < INFINITY)
             elif PART == WHOLE:
                 is_done = is_in_range(numbers.to_log(ending))
-        tl.store(are_done + tl.program_id(0), is_done, is_first_try != 0)
+        tl.store(are_done, is_done, has_later_try != 0)
     if PART == SECOND_HALF:
         finish_sums(results, span.begin, count, divisor, BLOCK, numbers)

@@ -22,6 +22,8 @@ from lattice.semirings import Folding
 _MOST_BYTES = 256
 """No back end needs more for one state at one step. A sweep that fits at that rate is not asked."""
 
+_LEAST_TOTAL, _MILD_MASK = -(2.0**42), -(2.0**30)
+
 
 class Totals(NamedTuple):
     """Each sequence's total, its derivatives, and what their gradients need."""
@@ -121,6 +123,23 @@ class Prepared:
         return Totals(total, values, counts, columns, normalisers, factors)
 
     def _exactly(self, width: int, hidden: bool, sweep: Sweep) -> Swept:
+        """A mask such as -1e30 that no path avoids swamps the other terms of a float64.
+
+        On the host, where that shows for free, the posteriors are then taken from milder masks.
+        They keep their ratios, and still outweigh all else, so no posterior changes.
+        """
+        found = self._swept(width, hidden, sweep)
+        if not (width and found.total.is_cpu and sweep.direction is None):
+            return found
+        if not any(-math.inf < each < _LEAST_TOTAL for each in found.total.tolist()):
+            return found
+        scores, is_swamped = sweep.scores, (found.total < _LEAST_TOTAL) & found.total.isfinite()
+        scale = torch.where(is_swamped, _LEAST_TOTAL / found.total, 1)[:, None, None]
+        milder = scores.maximum((scores * scale).clamp(max=_MILD_MASK).to(scores.dtype))
+        again = self._swept(width, False, sweep._replace(scores=milder))
+        return found._replace(values=again.values, all_counts=again.all_counts)
+
+    def _swept(self, width: int, hidden: bool, sweep: Sweep) -> Swept:
         sweeps, budget, shifts, normalisers = self.sweeps, self.call.budget, None, None
         if self.call.normalise:
             kept = width or min(sweep.classes, sweep.graphs.most_labels)

@@ -142,6 +142,19 @@ def test_second_derivatives_and_the_gradient_of_marginals():
     assert torch.autograd.gradcheck(lambda x: crf.marginals(x, mask), emissions)
 
 
+def test_impossible_tags_have_no_second_derivative_either(backend):
+    def slope(x):
+        return torch.func.grad(lambda y: crf(y, tags))(x)[0, 1, 0]
+
+    with running_on(backend) as device:
+        crf, tags = CRF(3, True).to(device), torch.tensor([[0, 1, 2]])
+        crf.forbid(torch.arange(9).view(3, 3) == 1)
+        emissions = torch.randn(1, 3, 3).to(device).requires_grad_()
+        (first,) = torch.autograd.grad(crf(emissions, tags), emissions, create_graph=True)
+        assert not torch.autograd.grad(first[0, 1, 0], emissions)[0].cpu().any()
+        assert backend == "triton" or not torch.func.grad(slope)(emissions).any()
+
+
 def test_very_many_tags_are_counted_a_few_sequences_at_a_time(monkeypatch):
     from lattice.engine.queries import totals
 

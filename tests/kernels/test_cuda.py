@@ -25,7 +25,9 @@ def problem(name, device="cuda", wrap=lambda loss: loss):
 
     def pruned(x):
         am, lm = x.split([200, 51], 1)
-        simple, ranges = losses.simple_rnnt_loss(am, lm, *batch, 0, window=5, **options)
+        simple, ranges = losses.simple_rnnt_loss(
+            am, lm, *batch, 0, window=5, widen=False, **options
+        )
         logits = torch.add(*losses.gather_ranges(am, lm, ranges, validate=False))
         return simple + losses.pruned_rnnt_loss(logits, batch[0], ranges, *batch[1:], 0, **options)
 

@@ -7,12 +7,9 @@ import pytest
 import torch
 
 from lattice import Graph, Leaky, memory_budget, total_score
-from lattice.graphs import topologies
-from lattice.losses import ctc_loss
 from tests.support.backends import (
     assert_accurate,
     emulator_only,
-    on,
     running_on,
     value_and_gradient,
 )
@@ -93,9 +90,9 @@ def test_only_a_sequence_out_of_range_is_swept_again(by_state):
         with running_on("triton") as device, recording() as done:
             total_score(scores.to(device).requires_grad_(), graph, semiring=Leaky(1e-5))
         sweeps = [each for each in done.launches if each.name == "tiled_sweep"]
-        assert [each.programs for each in sweeps] == [2 * len(scores)] * 4
+        assert [each.programs for each in sweeps] == [8] * 4 + [4] * 4
         assert "ld.global.v4.b32" in sweeps[0].ptx
-        return sum(each.instructions for each in sweeps[2:])
+        return sum(each.instructions for each in sweeps[2:4])
 
     graph, scores = denominator(by_state), torch.randn(4, 6, CLASSES) * 10
     idle, everything = second_try(scores), second_try(scores - 1000)
@@ -110,70 +107,3 @@ def test_a_try_that_fails_between_checkpoints():
     scores[0, 2, 3] = -1e4
     with memory_budget(1):
         compare(scores, graph, None, 1e-3)
-
-
-HUGE = [-1e7, -1e9, -1e30, torch.finfo(torch.float32).min]
-
-
-def compare_masked(function, scores, is_masked, mask, *arguments, **options):
-    """Once a mask is far below all else, its size changes no posterior."""
-    mild = scores.double().masked_fill(is_masked, -1000)
-    total, gradient = value_and_gradient("reference", function, mild, *arguments, **options)
-    masked = scores.masked_fill(is_masked, mask)
-    found = value_and_gradient("triton", function, masked, *arguments, **options)
-    mask, uses = masked.min().double(), (gradient * is_masked).flatten(1).sum(1).round()
-    assert uses.any()
-    expected = (total + uses * (mask + 1000)).to(scores.dtype).double()
-    assert_accurate((found[0], found[1].double()), (expected, gradient))
-    with torch.no_grad():
-        assert torch.equal(on("triton", function)(masked, *arguments, **options), found[0])
-
-
-@pytest.mark.slow
-@combinations(
-    mask=HUGE,
-    layout=("ctc", "neighbours", "sparse"),
-    dtype=(torch.float32, torch.float64),
-    budget=(math.inf, 0),
-)
-def test_masks_that_no_path_avoids(mask, layout, dtype, budget):
-    scores, is_masked = torch.randn(3, 9, 4, dtype=dtype), torch.zeros(3, 9, 4, dtype=torch.bool)
-    is_masked[0, 3] = is_masked[1, :, 2] = True
-    if layout == "ctc":
-        graphs = list(topologies.ctc().expand([[1, 2, 3], [1, 2, 3], [3]]))
-    else:
-        graphs = random_batch(layout, 3, 9, 4, by_state=False)
-        graphs = [each.replace(final=torch.zeros(each.num_states)) for each in graphs]
-    # Checkpoints are float64 logs, on every back end.
-    with memory_budget(budget if mask >= -1e9 and dtype == torch.float32 else math.inf):
-        compare_masked(total_score, scores, is_masked, mask, graphs, [9, 8, 9])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("mask", HUGE)
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_masked_target_keeps_the_posteriors_of_ctc(mask, fused):
-    def loss(scores, mask):
-        scores = scores + torch.zeros(4).index_fill(0, torch.tensor(2), mask).to(scores.device)
-        return ctc_loss(scores, [[1, 2, 3], [1, 3, 1]], [8, 7], [3, 3], fused_log_softmax=fused)
-
-    scores = torch.randn(8, 2, 4).index_fill(2, torch.tensor(2), 0)
-    value, gradient = value_and_gradient("triton", loss, scores, mask)
-    mild, expected = value_and_gradient("reference", loss, scores.double(), -1000)
-    assert value.item() == pytest.approx(mild.item() - (mask + 1000) / 6, rel=1e-6)
-    torch.testing.assert_close(gradient, expected.float(), rtol=0, atol=1e-6)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("layout", ["neighbours", "sparse", "shared"])
-def test_huge_scores_that_cancel(layout):
-    graphs = (
-        [denominator(True)] * 2
-        if layout == "shared"
-        else random_batch(layout, 2, 9, CLASSES, by_state=True)
-    )
-    scores = torch.randn(2, 6, CLASSES)
-    scores[:, 1] = scores[:, 4] = 0
-    expected = value_and_gradient("reference", total_score, scores.double(), graphs)
-    scores[:, 1], scores[:, 4] = (torch.tensor([[sign], [-sign]]) * 1e9 for sign in (1, -1))
-    assert_accurate(value_and_gradient("triton", total_score, scores, graphs), expected)

@@ -127,10 +127,8 @@ def format_for(semiring: Semiring, precise: bool) -> Format:
 
 
 def tries_for(sweep: Sweep) -> list[Format]:
-    """Return the formats to sweep in, in order. The second redoes what the first could not do."""
+    """Return the formats to sweep in, in order. Each redoes what those before it could not do."""
     usual = format_for(sweep.semiring, sweep.precise)
     if not isinstance(sweep.semiring, Log | Leaky):
         return [usual]
-    # A large graph's rows would take too much memory in two words.
-    is_large = FORMATS["scaled"].tries(sweep)
-    return [FORMATS["scaled"], FORMATS["logs"]] if is_large else [usual, FORMATS["wide"]]
+    return [*[FORMATS["scaled"]] * FORMATS["scaled"].tries(sweep), usual, FORMATS["wide"]]

@@ -1,5 +1,6 @@
 """Totals and posteriors, and the losses that are made of totals."""
 
+import math
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ def totals(
     if reduction.kind and (is_transformed() or scores.shape[0] == 0):
         # `vmap` joins its batches into one, so their sums must be taken outside the operator.
         total, posteriors = totals(query, _AS_THEY_ARE, offsets, with_posteriors, tags)
+        total = total if tags is None else total.masked_fill(total == math.inf, math.inf)
         return reduction.loss(total), posteriors
     counts = weights is not None and needs_gradient(weights)
     if with_posteriors:

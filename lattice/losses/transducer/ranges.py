@@ -14,11 +14,11 @@ from lattice.losses.transducer.grid import Grid
 
 
 def range_width(
-    window: int, grid: Grid, lengths: Tensor, counts: Tensor, may_wait: bool = True
+    window: int, grid: Grid, lengths: Tensor, counts: Tensor, widen: bool = True
 ) -> int:
     """Return R: the `window`, widened until each sequence has a path, but at most U + 1.
 
-    R is a shape, so lengths on a GPU synchronise it. Unless it `may_wait`, they are not read.
+    R is a shape, so lengths on a GPU synchronise it. Without `widen`, they are not read.
     """
     positions = grid.positions
     if window >= positions:
@@ -26,7 +26,7 @@ def range_width(
     if not grid.skew:  # A constrained label also needs the blank of the next position.
         return max(window, 2 if grid.variant == "constrained" else 1)
     # A frame emits at most R - 1 labels.
-    if (lengths.is_cuda or counts.is_cuda) and not may_wait:
+    if not widen:
         return max(window, 2)
     if (lengths.is_cuda or counts.is_cuda) and is_eager(lengths, counts):
         lengths, counts = on_host(lengths, counts)

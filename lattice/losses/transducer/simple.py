@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from lattice._checks import Integers, class_index, companion, scores_tensor, whole
+from lattice._checks import Integers, class_index, companion, flag, scores_tensor, whole
 from lattice.engine.call import result_for, to_working_device
 from lattice.engine.jobs import node_columns, windows
 from lattice.engine.queries.totals import totals
@@ -44,6 +44,7 @@ def simple_rnnt_loss(  # type: ignore[misc]
     lm_only_scale: float = 0.0,
     am_only_scale: float = 0.0,
     window: int | None = None,
+    widen: bool = True,
     variant: str = "regular",
     delay_penalty: float = 0.0,
     zero_infinity: bool = False,
@@ -63,9 +64,9 @@ def simple_rnnt_loss(  # type: ignore[misc]
             without their padding, so each sequence's loss depends on the others' `lm`.
         window: if given, the result is `(loss, ranges)`. The [B, T, R] ranges are the consecutive
             positions of each frame that `pruned_rnnt_loss` should keep. R is the window, widened if
-            a sequence would otherwise have no path, and at most U + 1. With `validate=False`,
-            lengths on a GPU are not read for that, so a sequence with more than R - 1 targets for
-            each frame then has a pruned loss of `inf`.
+            a sequence would otherwise have no path, and at most U + 1.
+        widen: False keeps R whatever the lengths, so that lengths on a GPU need not be read. A
+            sequence with more than R - 1 targets for each frame then has a pruned loss of `inf`.
 
     >>> am, lm = torch.zeros(1, 2, 3), torch.zeros(1, 3, 3)
     >>> loss, ranges = simple_rnnt_loss(am, lm, [[0, 1]], [2], [2], window=2)
@@ -80,7 +81,7 @@ def simple_rnnt_loss(  # type: ignore[misc]
     if window is None:
         return result_for(like, grid.loss(scores, batch, steps, how))
 
-    width = range_width(window, grid, known.lengths, known.target_lengths, validate)
+    width = range_width(window, grid, known.lengths, known.target_lengths, flag(widen, "widen"))
     # The best window is a matter of small differences, so the posteriors have float64's precision.
     loss, posteriors = totals(grid.query(scores, batch, steps, True), how, with_posteriors=True)
     ranges = windows(posteriors.detach(), grid.places, batch, width, width - 1 if grid.skew else 1)

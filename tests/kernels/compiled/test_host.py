@@ -38,7 +38,7 @@ def pruned_step(am, lm, targets, *lengths, validate=True):
 def whole_pruned_step(am, lm, encoded, predicted, targets, *lengths, **options):
     """Its joiner is a sum, which is one operation."""
     simple, ranges = losses.simple_rnnt_loss(
-        am, lm, targets, *lengths, lm_only_scale=0.25, window=3, **options
+        am, lm, targets, *lengths, lm_only_scale=0.25, window=3, widen=False, **options
     )
     logits = torch.add(*losses.gather_ranges(encoded, predicted, ranges, validate=False))
     return simple + losses.pruned_rnnt_loss(logits, targets, ranges, *lengths, validate=False)
@@ -137,12 +137,21 @@ def test_concatenated_targets_take_no_more_operations(kind):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_only_the_checks_synchronise_and_no_float_is_added_atomically(name):
-    """The lengths decide the shapes in `joint`, so these must come from the host."""
+    """The lengths decide a shape in `window` and `joint`, so these must come from the host."""
     checked = record(name)
     assert len(checked.synchronisations) == 1, checked.synchronisations
-    unchecked = record(name, "host" if name == "joint" else "int32", validate=False)
+    unchecked = record(name, "host" if name in ("window", "joint") else "int32", validate=False)
     assert unchecked.synchronisations == []
     assert checked.atomic_float_sums == unchecked.atomic_float_sums == []
+
+
+@pytest.mark.parametrize(("widen", "width"), [(True, 4), (False, 3)])
+def test_only_widen_decides_whether_a_window_is_widened(widen, width):
+    with running_on("triton") as device:
+        am, lm = (torch.zeros(1, each, 2).to(device) for each in (3, 8))
+        batch = (torch.tensor(each).to(device) for each in ([[0] * 7], [3], [7]))
+        _, ranges = losses.simple_rnnt_loss(am, lm, *batch, window=3, widen=widen, validate=False)
+    assert ranges.shape == (1, 3, width)
 
 
 def test_deterministic_mode_changes_no_bit():
