@@ -7,7 +7,7 @@ last. Summing that over t is one matrix product for all c, and only a chosen c n
 
 import functools
 import math
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -53,6 +53,8 @@ def _one_more_token() -> Graph:
 
 class CTCPrefixScorer:
     """CTC's opinion of every next token, for joint decoding with an attention decoder.
+
+    It serves one batch, belongs to one thread at a time, and does not pickle.
 
     Args:
         log_probs: [B, T, C] log-probabilities or logits, with any padding.
@@ -127,6 +129,9 @@ class CTCPrefixScorer:
             result[:, :, self._eos].masked_fill_(self._on_device(has_ended), 0.0)
         result = result.log_softmax(2).nan_to_num_(-math.inf, neginf=-math.inf)
         return result.to(self._result[1]).to(self._result[0])
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a scorer cannot be pickled or copied: make another from its log_probs")
 
     def _read(self, prefixes: object) -> tuple[Array, Array]:
         """Return the tokens, with only `eos` after an `eos`, and [B, K] whether each has ended."""

@@ -20,6 +20,7 @@ import torch
 import lattice
 from lattice import Graph, GraphBatch, decode, distributions, graphs, losses
 from lattice.compat import pychain, torchcrf
+from tests.releases.predictor import predictor
 
 ROOT = Path(__file__).parents[2]
 TRANSCRIPTS = [[1, 2], [2, 0]], [5, 4], [2, 1]  # targets, lengths, target lengths
@@ -73,6 +74,8 @@ def make_samples():
         Path(folder, "lm.arpa").write_text(ARPA)
         lm = decode.LanguageModel(Path(folder, "lm.arpa"))
     letters = decode.ctc_decoder("|-nosy", lm, blank=1, lm_weight=0.25, unknown_score=-0.5)
+    transducer = functools.partial(decode.TransducerDecoder, predictor, torch.add)
+    units = decode.LanguageModel.estimate(["n o | s o", "y o"], order=2)
     late = losses.LFMMILoss(plain)
     late.den_graph = plain.replace(start=torch.nn.Parameter(numbers(2)))
     frozen = plain.replace(weight=torch.nn.Parameter(numbers(4), requires_grad=False))
@@ -104,6 +107,8 @@ def make_samples():
         "LanguageModel": lm,
         "Decoder": decode.Decoder(named, lm, word_score=2.0, beam=9.0, silence=[0]),
         "CTC decoder": letters,
+        "TransducerDecoder": transducer(list("|nosyeab"), lm, variant="modified", max_active=6),
+        "TDT decoder": transducer(list("-|nosy"), blank=0, durations=[0, 2], lodr=units),
         "Hypothesis": letters(numbers(1, 9, 6), hotwords=["no"])[0][0],
         "paths": lattice.top_paths(numbers(2, 5, 6), named, [5, 3], k=2),
         "ChainGraph": chain,
@@ -115,6 +120,7 @@ def make_samples():
         "warping": lattice.align.dtw(numbers(1, 2, 3)),
         "SoftDTWLoss": losses.SoftDTWLoss(gamma=0.5, band=2),
         "CTCLoss": losses.CTCLoss(0, "sum", True, fused_log_softmax=True, delay_penalty=0.1),
+        "LinearCTCLoss": losses.LinearCTCLoss(3, "sum", delay_penalty=0.1),
         "GaussianCTCLoss": losses.GaussianCTCLoss(2.0, valueless_label=2),
         "TopologyLoss": losses.TopologyLoss(topology, "none"),
         "LFMMILoss": losses.LFMMILoss(learned, 0.01, l2=0.1),
@@ -140,8 +146,8 @@ def _answer(sample):
     total = functools.partial(lattice.total_score, scores, semiring=lattice.Leaky(0.1))
     lines = pychain.ChainGraphBatch(pychain.ChainGraph(line, log_domain=True), 2)
 
-    def decoded():
-        return scores.new_tensor([each.score for each in sample(scores, nbest=3)[0]])
+    def decoded(frames=scores):
+        return scores.new_tensor([each.score for each in sample(frames, nbest=3)[0]])
 
     answers = {
         "Graph": lambda: total(sample),
@@ -155,6 +161,7 @@ def _answer(sample):
         "BestPath": lambda: torch.tensor([each for row in sample.output_labels for each in row]),
         "LanguageModel": lambda: torch.tensor(sample.score("yes no no so"), dtype=torch.float64),
         "Decoder": decoded,
+        "TransducerDecoder": lambda: decoded(numbers(1, 5, 8)),
         "Hypothesis": lambda: scores.new_tensor([*sample.confidences, *sum(sample.spans, ())]),
         "ChainGraph": lambda: pychain.ChainLoss(sample)(scores, lengths[0], lines),
         "ChainGraphBatch": lambda: pychain.ChainFunction.apply(scores, lengths[0], sample),
@@ -164,6 +171,7 @@ def _answer(sample):
         "SemiMarkovChain": lambda: sample.log_partition,
         "SoftDTWLoss": lambda: sample(scores),
         "CTCLoss": lambda: sample(scores.transpose(0, 1), *TRANSCRIPTS),
+        "LinearCTCLoss": lambda: sample(scores, numbers(4, 6), None, *TRANSCRIPTS),
         "GaussianCTCLoss": lambda: sample(scores, targets, scores, scores, *lengths),
         "TopologyLoss": lambda: sample(scores, *TRANSCRIPTS),
         "LFMMILoss": lambda: sample(scores, lengths[0], line),

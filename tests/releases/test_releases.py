@@ -17,6 +17,7 @@ from tests.releases import samples
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/samples.json"))
 LAST = Path(__file__).parent / "5e96dbf"
+REFUSING = lattice.decode.Stream, lattice.decode.TransducerStream, lattice.decode.CTCPrefixScorer
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 
@@ -93,8 +94,13 @@ def test_new_pickles_name_only_public_paths():
 def test_every_public_class_has_a_sample():
     classes = {value for _, value in samples.public() if isinstance(value, type)}
     sampled = {type(each) for each in samples.make_samples().values()}
-    # The first has no instances, and the second refuses to be pickled.
-    assert classes - sampled == {lattice.compat.pychain.ChainFunction, lattice.decode.Stream}
+    assert classes - sampled == {lattice.compat.pychain.ChainFunction, *REFUSING}  # No instances
+
+
+@pytest.mark.parametrize("kind", REFUSING)
+def test_a_search_under_way_refuses_to_be_pickled(kind):
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(object.__new__(kind))
 
 
 def test_every_released_call_still_binds():
