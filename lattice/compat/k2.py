@@ -48,6 +48,7 @@ def rnnt_loss_smoothed(
     Args:
         symbols: [B, S] targets, with any padding.
         termination_symbol: the blank.
+        am_only_scale: as in k2, its unigram is the mean over all rows of `lm`, the padded ones too.
         boundary: [B, 4], where a row is `[0, 0, symbols, frames]`. By default there is no padding.
         rnnt_type: the `variant`.
         return_grad: whether to return `(loss, (px_grad, py_grad))`. These are the posteriors of the
@@ -62,7 +63,9 @@ def rnnt_loss_smoothed(
     positions = floating(lm, "lm", "B, S + 1, V").shape[1]
     lengths, counts = _lengths(boundary, size, frames, positions - 1)
     options = termination_symbol, lm_only_scale, am_only_scale, rnnt_type, delay_penalty, True
-    grid, scores, batch, _, steps, like = additive_arcs(am, lm, symbols, lengths, counts, *options)
+    grid, scores, batch, _, steps, like = additive_arcs(
+        am, lm, symbols, lengths, counts, *options, with_padding=True
+    )
     how = reduction_for(like, reduction, False)
     if not flag(return_grad, "return_grad"):
         return result_for(like, grid.loss(scores, batch, steps, how))

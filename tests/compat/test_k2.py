@@ -6,7 +6,7 @@ import torch
 
 from lattice import InputError
 from lattice.compat import k2
-from lattice.losses import pruned_rnnt_loss, simple_rnnt_loss
+from lattice.losses import pruned_rnnt_loss, rnnt_loss, simple_rnnt_loss
 
 VARIANTS = "regular", "modified", "constrained"
 
@@ -77,6 +77,19 @@ def test_the_returned_gradients_are_the_arcs_posteriors(variant, frames, count):
     lengths = [frames, 3], [count, 2]
     ranges = simple_rnnt_loss(am, lm, symbols, *lengths, 0, variant=variant, window=2)[1]
     assert torch.equal(k2.get_rnnt_prune_ranges(*found, boundary, 2), ranges)
+
+
+def test_the_unigram_counts_padded_rows_as_k2s_does():
+    am, lm = (torch.randn(2, 4, 5).double().requires_grad_() for _ in range(2))
+    symbols, boundary = torch.randint(1, 5, (2, 3)), [[0, 0, 3, 4], [0, 0, 1, 3]]
+    joint, unigram = (am[:, :, None] + lm[:, None]).log_softmax(3), lm.softmax(2).mean((0, 1))
+    am_alone = (am + unigram.log()).log_softmax(2)[:, :, None]
+    scores = 0.5 * joint + 0.2 * lm.log_softmax(2)[:, None] + 0.3 * am_alone
+    losses = (
+        k2.rnnt_loss_smoothed(lm, am, symbols, 0, 0.2, 0.3, boundary),
+        rnnt_loss(scores, symbols, [4, 3], [3, 1], 0, fused_log_softmax=False),
+    )
+    torch.testing.assert_close(*((loss, *torch.autograd.grad(loss, [am, lm])) for loss in losses))
 
 
 def test_k2s_defaults():

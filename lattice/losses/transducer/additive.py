@@ -18,6 +18,7 @@ class Shares(NamedTuple):
 
     lm: float
     am: float
+    with_padding: bool = False  # whether the prior of `am` alone counts padded rows, as k2's does
 
     @property
     def joint(self) -> float:
@@ -36,7 +37,7 @@ def additive_log_probs(
         pairs = pairs.masked_fill(pairs == -math.inf, 0.0) if shares.joint == 0 else pairs
         pairs = shares.joint * pairs
     if shares.am > 0:
-        pairs = pairs.add(_am_alone(am, lm, columns, batch), alpha=shares.am)
+        pairs = pairs.add(_am_alone(am, lm, columns, batch, shares.with_padding), alpha=shares.am)
     both = constant((0, 1), torch.int64, am.device).expand_as(columns)
     picks, _ = pick_log_probs(pairs, Pick(both, batch.lengths, batch.target_lengths, skew, False))
     if shares.lm == 0:
@@ -45,13 +46,16 @@ def additive_log_probs(
     return picks.add(pick_log_probs(lm[:, None], pick)[0], alpha=shares.lm)
 
 
-def _am_alone(am: Tensor, lm: Tensor, columns: Tensor, batch: Transcripts) -> Tensor:
+def _am_alone(
+    am: Tensor, lm: Tensor, columns: Tensor, batch: Transcripts, with_padding: bool
+) -> Tensor:
     """Return [B, T, U + 1, 2] of `log_softmax(am + log(q))`. q is the batch's mean of `lm`."""
     t, u = (torch.arange(each.shape[1], device=am.device) for each in (am, lm))
     am_top = am.detach().amax(2).masked_fill(t >= batch.lengths[:, None], -math.inf)
-    lm_top = lm.detach().amax(2).masked_fill(u > batch.target_lengths[:, None], -math.inf)
-    # A row that is padding, or whose maximum is not finite, counts for nothing.
-    is_void = ~(lm_top.abs() < math.inf)[:, :, None]
+    every_top = lm.detach().amax(2)
+    lm_top = every_top.masked_fill(u > batch.target_lengths[:, None], -math.inf)
+    # A row whose maximum is not finite counts for nothing.
+    is_void = ~((every_top if with_padding else lm_top).abs() < math.inf)[:, :, None]
     rows = (
         lm.masked_fill(is_void, 0.0).log_softmax(2, torch.float64).masked_fill(is_void, -math.inf)
     )

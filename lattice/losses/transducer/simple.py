@@ -111,6 +111,7 @@ def additive_arcs(
     variant: str,
     delay_penalty: float,
     validate: bool,
+    with_padding: bool = False,
 ) -> AdditiveArcs:
     """Check the arguments of `simple_rnnt_loss`, and score the arcs of its grid."""
     _, frames, classes = scores_tensor(am, "am", "B, T, V").shape
@@ -121,7 +122,9 @@ def additive_arcs(
     grid = make_grid(frames, positions, variant, delay_penalty)
     blank = class_index(blank, "blank", classes, "am", from_end=True)
     shares = Shares(
-        lm=fraction(lm_only_scale, "lm_only_scale"), am=fraction(am_only_scale, "am_only_scale")
+        fraction(lm_only_scale, "lm_only_scale"),
+        fraction(am_only_scale, "am_only_scale"),
+        with_padding,
     )
     if shares.joint < 0:
         raise InputError(
