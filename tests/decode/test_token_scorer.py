@@ -12,6 +12,12 @@ TOKENS = ["<blk>", "<unk>", "▁a", "b", "▁", "Ab", ",", "天", "气", "天气
 SENTENCES = ["a ab b", "天气 天 a", "气 天天 abb", "b a"]
 
 
+def without_commas(span, frames):
+    """A word spans its tokens that have letters, or its first token if none has."""
+    spoken = [at for at in range(*span) if TOKENS[frames[at]] not in ("<blk>", "<unk>", ",", "▁")]
+    return (spoken[0], spoken[-1] + 1) if spoken else (span[0], span[0] + 1)
+
+
 @pytest.mark.parametrize("kind", ["nothing", "word", "token", "lexicon"])
 @pytest.mark.parametrize("hotwords", [[], ["ab", "a bbb", "天气"]])
 def test_steps_add_up_to_the_decoders_score(kind, hotwords):
@@ -41,13 +47,8 @@ def test_steps_add_up_to_the_decoders_score(kind, hotwords):
         assert (total, made.score + 3) == pytest.approx((found[0].score,) * 2)
         assert (made.acoustic_score, made.lm_score) == pytest.approx((-3, found[0].lm_score))
         assert (made.text, made.output_labels) == (found[0].text, found[0].output_labels)
-        if made.words == found[0].words:  # Here a span leaves out the punctuation at its ends.
-            for word, (a, b), (c, d) in zip(made.words, made.spans, found[0].spans, strict=True):
-                assert (
-                    (a, b) == (c, d)
-                    if word[0].isalpha() and word[-1].isalpha()
-                    else c <= a < b <= d
-                )
+        if made.words == found[0].words:
+            assert made.spans == [without_commas(span, frames) for span in found[0].spans]
         assert made.confidences == [0.5] * len(made.words)
         unfinished = scorer.hypothesis(row, range(5), range(1, 6), [1] * 5, 0.0, is_final=False)
         assert (unfinished.text, unfinished.is_final) == (made.text, False)
