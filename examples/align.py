@@ -1,11 +1,11 @@
-"""Word times in a few library calls: python examples/align.py AUDIO "the words in it" [MODEL]
+"""Word times in a few library calls: python examples/align.py AUDIO --text "the words in it"
 
 The audio is one channel at the model's rate, and short enough to hear at once. `lattice align`
 takes any recording and any text, and writes subtitles too. This needs soundfile and transformers.
 """
 
+import argparse
 import itertools
-import sys
 
 import soundfile
 import torch
@@ -14,7 +14,7 @@ from transformers import AutoModelForCTC, AutoProcessor
 from lattice.align import forced_align, merge_tokens
 
 
-def main(audio: str, text: str, name: str = "facebook/wav2vec2-base-960h") -> None:
+def main(audio: str, text: str, name: str) -> None:
     model, processor = AutoModelForCTC.from_pretrained(name), AutoProcessor.from_pretrained(name)
     samples, rate = soundfile.read(audio, dtype="float32")
     with torch.no_grad():
@@ -32,4 +32,9 @@ def main(audio: str, text: str, name: str = "facebook/wav2vec2-base-960h") -> No
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("audio")
+    parser.add_argument("--text", required=True)
+    parser.add_argument("--model", default="facebook/wav2vec2-base-960h")
+    options = parser.parse_args()
+    main(options.audio, options.text, options.model)

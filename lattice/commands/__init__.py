@@ -6,16 +6,19 @@ that has the command's name, and only `run` imports from it.
 """
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from lattice.errors import InputError
+from lattice.graphs.io.openfst.saving import save
 
 
 def report(error: InputError | OSError) -> None:
     is_named = isinstance(error, OSError) and error.filename
     text = f"{error.filename}: {error.strerror}" if is_named else error  # type: ignore[union-attr]
+    text = re.sub(r" encoding=(,?) ?", r" --encoding\1 ", str(text))  # The readers advise Python.
     print(f"error: {text}", file=sys.stderr)
 
 
@@ -28,6 +31,16 @@ def show(text: str) -> None:
     sys.stdout.flush()
     sys.stdout.buffer.write(text.encode())
     sys.stdout.buffer.flush()
+
+
+def try_to_save(data: bytes, path: Path) -> bool:
+    """Report a failure and go on, so that it does not cost the other outputs of a long run."""
+    try:
+        save(data, path)
+    except OSError as error:
+        report(error)
+        return False
+    return True
 
 
 def require_writable(path: Path, inputs: Sequence[str | Path | None]) -> None:

@@ -3,12 +3,11 @@
 import argparse
 from pathlib import Path
 
-from lattice.commands import note, show
+from lattice.commands import note, show, try_to_save
 from lattice.commands.speech.options import SUFFIXES, add_options, check_options, type_of
 from lattice.commands.speech.timing import Timing
 from lattice.commands.speech.transcript import read_transcript, split_segments
 from lattice.errors import InputError
-from lattice.graphs.io.openfst.saving import save
 
 DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
 
@@ -62,13 +61,13 @@ def run(options: argparse.Namespace) -> int:
     _note_flaws(timing)
 
     result = Result.of(options.audio.stem, recording, timing, options)
-    for path, kind in outputs.items():
-        save(FORMATS[kind](result).encode(), path)
+    saved = [try_to_save(FORMATS[kind](result).encode(), path) for path, kind in outputs.items()]
     if not outputs:
         show(FORMATS[options.format or "ctm"](result))
     if options.picture:
-        save(draw_words(recording, timing, picture_type, options.picture_from), options.picture)
-    return 0
+        picture = draw_words(recording, timing, picture_type, options.picture_from)
+        saved.append(try_to_save(picture, options.picture))
+    return int(not all(saved))
 
 
 def _note_flaws(timing: Timing) -> None:

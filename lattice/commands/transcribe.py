@@ -3,12 +3,11 @@
 import argparse
 from pathlib import Path
 
-from lattice.commands import report, show
+from lattice.commands import report, show, try_to_save
 from lattice.commands.speech.options import SUFFIXES, add_options, check_options
 from lattice.commands.transcriber.files import find_recordings, plan_outputs
 from lattice.decode import LanguageModel, read_hotwords
 from lattice.errors import InputError
-from lattice.graphs.io.openfst.saving import save
 
 DEFAULT_MODEL = "nvidia/parakeet-tdt-0.6b-v3"
 _TUNING = "lm_weight", "word_score", "hotword_weight", "beam"
@@ -31,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    """Name the files that cannot be read, do the others, and then return 1."""
-    from lattice.commands.speech.formats import FORMATS, Result, as_joined
+    """Name the files that cannot be read or written, do the others, and then return 1."""
+    from lattice.commands.speech.formats import FORMATS, Result, as_joined, require_ctm_names
     from lattice.commands.speech.model import Model
     from lattice.commands.speech.sound import Recording
     from lattice.commands.transcriber.search import make_search
@@ -42,6 +41,8 @@ def run(options: argparse.Namespace) -> int:
     files, kind = find_recordings(options.audio), options.format or "txt"
     inputs = [*files.values(), options.lm, options.hotwords_file]
     joint, own = plan_outputs(options.output, options.format, [*files], inputs, options.overwrite)
+    if "ctm" in (joint.values() if options.output else [kind]):
+        require_ctm_names(files, options.verbatim)
     hotwords = options.hotwords
     if options.hotwords_file:
         hotwords = [*hotwords, *read_hotwords(options.hotwords_file, encoding=options.encoding)]
@@ -54,7 +55,7 @@ def run(options: argparse.Namespace) -> int:
     def text_of(results: list[Result], kind: str) -> str:
         return FORMATS[kind](results[0]) if is_one else as_joined(results, kind)
 
-    model, results = None, []
+    model, results, saved = None, [], list[bool]()
     for number, (name, path) in enumerate(files.items(), start=1):
         try:
             recording = Recording(path, options.channel)
@@ -67,13 +68,12 @@ def run(options: argparse.Namespace) -> int:
         title = path.name + f" ({number}/{len(files)})" * (not is_one)
         timing = transcribe(recording, model, search, options.window, title)
         results.append(result := Result.of(name, recording, timing, options))
-        for output in own[name]:
-            save(FORMATS[kind](result).encode(), output)
+        saved += [try_to_save(FORMATS[kind](result).encode(), output) for output in own[name]]
         if not options.output and kind != "json":
             show(text_of([result], kind))
     if results:
         for output, own_kind in joint.items():
-            save(text_of(results, own_kind).encode(), output)
+            saved.append(try_to_save(text_of(results, own_kind).encode(), output))
         if not options.output and kind == "json":
             show(text_of(results, kind))
-    return int(len(results) < len(files))
+    return int(len(results) < len(files) or not all(saved))

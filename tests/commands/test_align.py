@@ -223,9 +223,14 @@ def test_ctm_has_only_what_nists_tools_allow(models):
     assert [line[4] for line in lines] == expected
 
 
-def test_the_short_example(models, capsys):
+def test_the_short_example(models, capsys, monkeypatch):
     times = record(["not", "two"])
-    runpy.run_path(str(EXAMPLE))["main"]("a.wav", "not two", models["upper"])
+    monkeypatch.setattr("sys.argv", ["", "a.wav", "a.txt", "--model", models["upper"]])
+    with pytest.raises(SystemExit):  # A file's name must not be aligned as if it were the text.
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
+    assert "lattice align" in capsys.readouterr().err
+    monkeypatch.setattr("sys.argv", ["", "a.wav", "--text=not two", "--model", models["upper"]])
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert [line[2] for line in lines] == ["NOT", "TWO"]
     require_times([{"start": float(a), "end": float(b)} for a, b, _ in lines], times)

@@ -6,6 +6,7 @@ import random
 import re
 import shutil
 import subprocess
+import unicodedata
 
 import pytest
 
@@ -95,7 +96,10 @@ def test_markup_stays_text(tmp_path):
     assert shown.split() == MARKUP.split()
     srt = written("srt", words)
     assert re.findall(r"</?\w+>|\{\\|\{\w:|&\w+;|\\[Nn]|-->", srt) == ["-->"]
-    assert srt.replace("\u2060", "").split()[4:] == MARKUP.split()
+    assert unicodedata.normalize("NFKC", srt.replace("\u2060", "")).split()[4:] == MARKUP.split()
+    assert [each.plaintext for each in pysubs2.SSAFile.from_string(srt)] == [
+        srt.split("\n", 2)[2].strip()
+    ]
     labels = re.findall(r'text = "((?:[^"]|"")+)" *\n', written("textgrid", words))
     assert [each.replace('""', '"') for each in labels] == MARKUP.split()
 
@@ -103,9 +107,9 @@ def test_markup_stays_text(tmp_path):
 @pytest.mark.skipif(not shutil.which("ffmpeg"), reason="ffmpeg is not installed")
 @pytest.mark.parametrize("kind", ["srt", "vtt"])
 def test_ffmpeg_finds_no_markup(tmp_path, kind):
-    (path := tmp_path / f"a.{kind}").write_text(written(kind, spoken("<i>a</i> <b> 1<2")), "utf-8")
+    (path := tmp_path / f"a.{kind}").write_text(written(kind, spoken("<i>a</i> <3> 1<2")), "utf-8")
     found = subprocess.check_output(["ffmpeg", "-v", "error", "-i", path, "-f", "ass", "-"])
-    assert found.decode().replace("\u2060", "").strip().endswith(",,<i>a</i> <b> 1<2")
+    assert found.decode().replace("\u2060", "").strip().endswith(",,<i>a</i> <3> 1<2")
 
 
 def test_a_recording_without_words():

@@ -83,6 +83,73 @@ def test_a_folder_gets_a_file_for_each_recording(run):
     assert Path("in/a.txt").read_text() == "NOT\n"
 
 
+def test_a_folders_links_are_followed_but_not_in_circles(run):
+    record("in/a.wav", "NOT")
+    record("far/b.wav", "TEN")
+    for link, target in ("in/far", "../far"), ("far/back", "../in"), ("in/up", ".."):
+        Path(link).symlink_to(target)
+    assert run("in") == (0, "a\tNOT\nb\tTEN\n", "")
+
+
+@pytest.mark.parametrize("names", [("b c", "b_c"), ("e", "é"), ("是", "事"), ("x/a", "x/A")])
+def test_two_recordings_never_share_a_name_in_ctm(run, names):
+    for name in names:
+        record(f"in/{name}.wav", "TEN")
+    for output in ["--format=ctm"], ["-o", "all.ctm"]:
+        status, out, notes = run("in", *output)
+        assert (status, out) == (1, "") and "would both be" in notes
+    assert run("in", "-o", "out/", "--format=ctm")[0] == 0
+
+
+def test_a_failed_write_stops_no_other(run):
+    record("in/a.wav", "NOT")
+    record("in/b.wav", "TEN")
+    Path("out").mkdir()
+    Path("out/a.txt").symlink_to("gone/a.txt")
+    status, _, notes = run("in", "-o", "out", "-o", "all.txt")
+    assert (status, notes) == (1, "error: out/a.txt: No such file or directory\n")
+    assert Path("out/b.txt").read_text() == "TEN\n"
+    assert Path("all.txt").read_text() == "a\tNOT\nb\tTEN\n"
+
+
+@pytest.mark.filterwarnings("always:.*cancel each other")
+def test_channels_that_cancel_are_not_mixed(run):
+    record("a.wav", "NOT TWO")
+    soundfile.write("a.wav", soundfile.read("a.wav")[0][:, None] * [0.9, -0.9], RATE)
+    status, out, notes = run("a.wav")
+    assert (status, out) == (0, "NOT TWO\n") and "cancel each other" in notes
+
+
+def encode(path, codec, starts, rate=RATE, layout="mono"):
+    """Write a second of a tone at each of the `starts`."""
+    av = pytest.importorskip("av")
+    tone = (9000 * np.sin(np.arange(rate) * 2500 / rate)).astype("int16")
+    with av.open(str(path), "w") as media:
+        track = media.add_stream(codec, rate, layout=layout)
+        for start in starts:
+            frame = av.AudioFrame.from_ndarray(tone.repeat(track.channels)[None], "s16", layout)
+            frame.rate, frame.pts = rate, start * rate
+            media.mux(track.encode(frame))
+        media.mux(track.encode())
+    return path
+
+
+def test_sound_that_drops_out_keeps_its_time(tmp_path):
+    recording = Recording(encode(tmp_path / "a.mka", "pcm_s16le", [0, 1, 4, 30]))
+    seconds = recording.reader(RATE)(0, recording.size_at(RATE)).reshape(31, RATE)
+    assert np.flatnonzero(seconds.any(1)).tolist() == [0, 1, 4, 30]
+
+
+def test_joined_files_may_change_their_rate_and_channels(tmp_path):
+    kinds = (RATE, "mono"), (44100, "stereo")
+    parts = [encode(tmp_path / "a.mp2", "mp2", [0, 1], *kind).read_bytes() for kind in kinds]
+    (tmp_path / "a.mp2").write_bytes(b"".join(parts))
+    recording = Recording(tmp_path / "a.mp2")
+    assert recording.seconds == pytest.approx(4, abs=0.1)
+    second = recording.reader(RATE)(int(2.5 * RATE), int(3.5 * RATE))
+    assert abs(np.fft.rfft(second)).argmax() == round(2500 / 2 / np.pi)
+
+
 def test_a_failed_write_leaves_the_old_file(run, monkeypatch):
     def full(_):
         raise OSError(28, "No space left on device")

@@ -99,3 +99,14 @@ def test_it_agrees_with_sclite(wer):
     options = "-r ref trn -h hyp trn -i spu_id -o rsum stdout"
     table = subprocess.check_output([*SCLITE, *options.split()], text=True)
     assert found == re.findall(r"\d+", re.search(r"\| *Sum .*", table)[0])[3:6]
+
+
+def test_a_file_with_times_is_not_scored_as_words(wer, capsys):
+    wer("a\n", "1\n00:00:00,000 --> 00:00:01,000\na\n")
+    assert main(["wer", "ref", str(Path("hyp").rename("hyp.SRT"))]) == 1
+    assert "times would count as words" in capsys.readouterr().err
+
+
+def test_an_error_names_the_commands_option(wer, capsys):
+    Path("old").write_bytes("café".encode("cp1252"))
+    assert main(["wer", "old", "old"]) == 1 and "--encoding" in capsys.readouterr().err

@@ -15,6 +15,7 @@ _NAMED = {
     "tsv": re.compile(r"(?P<name>[^\t]+)\t(?P<text>.*)"),
 }
 LAYOUTS = "lines", *_NAMED
+_TIMED = ".ctm", ".stm", ".srt", ".vtt", ".json", ".jsonl", ".textgrid"
 
 
 class Pair(NamedTuple):
@@ -28,6 +29,11 @@ def read_pairs(
 ) -> list[Pair]:
     """Named lines are paired by their names, and others by their places."""
     paths = references, hypotheses
+    for path in paths:
+        if layout is None and path.suffix.lower() in _TIMED:
+            raise InputError(
+                f"{path}: its times would count as words. Give plain text, as -o FILE.txt writes"
+            )
     texts = [re.sub(COLOUR_CODE, "", read_text(path, encoding=encoding)) for path in paths]
     files = [LINE_END.split(re.sub(r"(\r\n?|\n)\Z", "", text)) for text in texts]
     layouts = [layout or _layout(path, lines) for path, lines in zip(paths, files, strict=True)]

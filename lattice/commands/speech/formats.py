@@ -6,6 +6,7 @@ import os
 import re
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pysubs2
@@ -17,9 +18,12 @@ from lattice.commands.speech.sound import Recording
 from lattice.commands.speech.spelling import without_punctuation
 from lattice.commands.speech.subtitles import make_cues
 from lattice.commands.speech.timing import Timing, running_text
+from lattice.errors import InputError
 
-_SUBRIP_MARKUP = re.compile(r"<(?=[ /]*[a-zA-Z])|\{(?=\\|\w:)|\\(?=[Nnh])|&(?=#?\w+;)|--(?=>)")
+_SUBRIP_MARKUP = re.compile(r"<(?=[ /]*[a-zA-Z]|[^>]*>)|\\(?=[Nnh])|&(?=#?\w+;)|--(?=>)")
 """SubRip has no escapes. An invisible word joiner after these keeps players from obeying them."""
+_WIDE_BRACES = str.maketrans("{}", "\uff5b\uff5d")
+"""Players hide what stands in braces, with a word joiner too."""
 
 
 class Result(NamedTuple):
@@ -34,23 +38,46 @@ class Result(NamedTuple):
 
     @classmethod
     def of(cls, name: str, recording: Recording, timing: Timing, options: Namespace) -> "Result":
-        name = os.fsencode(name).decode(errors="replace")  # A file's name need not be Unicode.
-        channel = options.channel or 1
+        name, channel = _in_unicode(name), options.channel or 1
         return cls(name, recording.seconds, timing, channel, options.language, options.verbatim)
+
+
+def _in_unicode(name: str) -> str:
+    """A file's name may be any bytes."""
+    return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def as_text(result: Result) -> str:
     return running_text(result.timing.words) + "\n"
 
 
-def as_ctm(result: Result) -> str:
-    """A line is `recording channel start duration word confidence`; `;;` would begin a comment.
+def ctm_name(name: str, is_verbatim: bool) -> str:
+    """NIST's tools allow only ASCII without punctuation, and `;;` would begin a comment."""
+    name = _in_unicode(name)
+    return (
+        re.sub(r"\s|^;", "_", name)
+        if is_verbatim
+        else re.sub(r"[^\w-]", "_", anyascii(name)) or "_"
+    )
 
-    NIST's tools allow no punctuation in a name or a word, and no digits in an English word.
+
+def require_ctm_names(files: dict[str, Path], is_verbatim: bool) -> None:
+    """Two recordings of one name would be one to whatever reads the file. sclite ignores case."""
+    seen: dict[str, Path] = {}
+    for name, path in files.items():
+        own = ctm_name(name, is_verbatim)
+        if (other := seen.setdefault(own.lower(), path)) != path:
+            advice = "rename one, or pass -o FOLDER/" + " or --verbatim" * (not is_verbatim)
+            raise InputError(f"{other} and {path} would both be {own} in CTM: {advice}")
+
+
+def as_ctm(result: Result) -> str:
+    """A line is `recording channel start duration word confidence`.
+
+    NIST's tools allow no punctuation in a word, and no digits in an English one.
     """
-    name, words = re.sub(r"\s|^;", "_", result.name), result.timing.words
+    name, words = ctm_name(result.name, result.is_verbatim), result.timing.words
     if not result.is_verbatim:
-        name = re.sub(r"[^\w-]", "_", anyascii(result.name)) or "_"
         words = [w._replace(word=without_punctuation(w.word, result.language)) for w in words]
     return "".join(
         f"{name} {result.channel} {start:.3f} {end - start:.3f} {word} {score:.3f}\n"
@@ -91,7 +118,7 @@ def as_textgrid(result: Result) -> str:
 def as_srt(result: Result) -> str:
     file = pysubs2.SSAFile()
     for start, end, lines in make_cues(result.timing.words, result.seconds):
-        text = _SUBRIP_MARKUP.sub("\\g<0>\u2060", "\n".join(lines))
+        text = _SUBRIP_MARKUP.sub("\\g<0>\u2060", "\n".join(lines)).translate(_WIDE_BRACES)
         file.append(pysubs2.SSAEvent(round(start * 1000), round(end * 1000), text=text))
     return str(file.to_string("srt", keep_ssa_tags=True))
 

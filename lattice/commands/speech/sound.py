@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,11 @@ Samples = npt.NDArray[np.float32]
 _BLOCK = 1 << 18
 _MARGIN = 0.02
 """The seconds at each end of an excerpt that the resampling filter may reach."""
+_CANCELLED = 0.1
+"""Channels cancel if their sum has less than this share of their energy."""
+_GAP, _NEW_CLOCK = 0.1, 10.0
+"""Seconds by which a track's clock jumps. Where a format lets a clock start anew, as broadcasts do,
+FFmpeg takes a long jump for that, and not for missing sound."""
 
 
 class Recording:
@@ -28,15 +34,29 @@ class Recording:
     rate: int
 
     def __init__(self, path: Path, channel: int | None = None) -> None:
-        self.path, self._channel, self._size, self.is_silent = path, channel, 0, True
+        self.path, self._channel, self._size = path, channel, 0
         if path.exists() and not path.is_file():
             raise InputError(f"{path}: must be a file, not a folder or a pipe")
-        for block in self._blocks():
-            self._size += len(block)
-            self.is_silent &= not block.any()
+        products: Any = 0.0  # of each two channels
+        for rate, block in _read(path):
+            if channel is not None and not 1 <= channel <= block.shape[1]:
+                raise InputError(
+                    f"--channel is {channel}, but {path} has channels 1 to {block.shape[1]}"
+                )
+            if not np.isfinite(block).all():
+                raise InputError(f"{path}: holds NaN or infinite samples")
+            self.rate, self._size = rate, self._size + len(block)
+            products += block.T @ block.astype(np.float64)
         if not self._size:
             raise InputError(f"{path}: holds no sound")
-        self.seconds = self._size / self.rate
+        self.seconds, energies = self._size / self.rate, products.diagonal()
+        self.is_silent = not (energies.any() if channel is None else energies[channel - 1])
+        if channel is None and products.sum() < _CANCELLED * energies.sum():
+            self._channel = int(energies.argmax()) + 1
+            warnings.warn(
+                f"{path}: its channels cancel each other, so only channel {self._channel} is used",
+                stacklevel=1,
+            )
 
     def size_at(self, rate: int) -> int:
         return -(-self._size * rate // self.rate)
@@ -62,16 +82,8 @@ class Recording:
         return read
 
     def _blocks(self) -> Iterator[Samples]:
-        path, channel = self.path, self._channel
-        for rate, block in _read(path):
-            self.rate = rate
-            if channel is not None and not 1 <= channel <= block.shape[1]:
-                raise InputError(
-                    f"--channel is {channel}, but {path} has channels 1 to {block.shape[1]}"
-                )
-            if not np.isfinite(block).all():
-                raise InputError(f"{path}: holds NaN or infinite samples")
-            yield block.mean(1) if channel is None else block[:, channel - 1]
+        for _, block in _read(self.path):
+            yield block.mean(1) if self._channel is None else block[:, self._channel - 1]
 
 
 def _read(path: Path) -> Iterator[tuple[int, Samples]]:
@@ -87,19 +99,47 @@ def _read(path: Path) -> Iterator[tuple[int, Samples]]:
         ):
             if not media.streams.audio or not media.streams.audio[0].codec_context:
                 raise ValueError("it has no sound track that FFmpeg decodes")
-            track = media.streams.audio[0]
-            # A video's sound may begin after its picture, by which subtitles are timed.
-            start = (track.start_time or 0) * (track.time_base or 0)
-            delay = round((start - (media.start_time or 0) / av.time_base) * track.rate)
-            for at in range(0, delay, _BLOCK):
-                yield track.rate, np.zeros((min(delay - at, _BLOCK), track.channels), np.float32)
-            resampler = av.AudioResampler("flt", frame_size=_BLOCK)
-            for frame in itertools.chain(_frames(media, track), [None]):
-                for block in resampler.resample(frame):
-                    yield block.rate, block.to_ndarray().reshape(block.samples, -1)
+            yield from _as_it_begins(_placed(media, media.streams.audio[0]))
     except (av.FFmpegError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise InputError(f"{path}: not readable as audio: {reason}") from None
+
+
+def _as_it_begins(placed: Iterator[tuple[float, Any]]) -> Iterator[tuple[int, Samples]]:
+    """Fill the gaps with silence, and keep the first rate and channels: joined files may change."""
+
+    def kind(each: tuple[float, Any]) -> tuple[float, int, str, str]:
+        missing, frame = each
+        return missing, frame.rate, frame.layout.name, frame.format.name
+
+    rate, layout, filled = 0, None, 0
+    for (missing, *_), run in itertools.groupby(placed, kind):
+        _, first = next(run)
+        rate, layout = rate or first.rate, layout or first.layout
+        while size := min(round(missing * rate) - filled, _BLOCK):
+            filled += size
+            yield rate, np.zeros((size, len(layout.channels)), np.float32)
+        resampler = av.AudioResampler("flt", layout, rate, _BLOCK)
+        for frame in itertools.chain([first], (frame for _, frame in run), [None]):
+            for block in resampler.resample(frame):
+                yield rate, block.to_ndarray().reshape(block.samples, -1)
+
+
+def _placed(media: Any, track: Any) -> Iterator[tuple[float, Any]]:
+    """Yield each frame with the seconds of sound that are missing before it, in all.
+
+    Sound may begin after the picture, or drop out in a call, but subtitles follow the clock.
+    """
+    start = float((track.start_time or 0) * (track.time_base or 0))
+    missing, due = max(start - (media.start_time or 0) / av.time_base, 0.0), None
+    may_restart = media.format.flags & av.format.Flags.ts_discont.value
+    for frame in _frames(media, track):
+        if due is None:
+            due = frame.time or 0.0
+        elif (gap := (frame.time or 0.0) - due) > _GAP:
+            missing, due = missing + gap * (not may_restart or gap < _NEW_CLOCK), due + gap
+        due += frame.samples / frame.rate
+        yield missing, frame
 
 
 def _frames(media: Any, track: Any) -> Iterator[Any]:

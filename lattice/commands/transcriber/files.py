@@ -11,6 +11,8 @@ from lattice.errors import InputError
 
 _AUDIO = {".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".caf", ".sph"}
 _AUDIO |= {".m4a", ".aac", ".wma", ".amr", ".m4b", ".mka", ".webm", ".mp4", ".mkv", ".mov", ".avi"}
+_AUDIO |= {".m4v", ".3gp", ".mpg", ".mpeg", ".mts", ".m2ts", ".wmv", ".flv", ".ogv", ".weba"}
+_AUDIO |= {".mp2", ".mpga", ".ac3", ".aifc", ".ape", ".wv", ".w64", ".spx", ".gsm", ".3ga"}
 """What counts as a recording in a folder."""
 
 _JOINABLE = "txt", "json", "ctm"
@@ -22,6 +24,8 @@ def find_recordings(given: Sequence[Path]) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for path in given:
         found = _audio_in(path) if path.is_dir() else [path]
+        if not found:
+            raise InputError(f"{path}: holds no audio file")
         files |= {os.path.abspath(each): each for each in found}
     # A stem such as "a.wav" must not meet the longer name of another file either.
     uses = Counter(name.casefold() for path in files.values() for name in {path.stem, path.name})
@@ -32,19 +36,17 @@ def find_recordings(given: Sequence[Path]) -> dict[str, Path]:
     }
 
 
-def _audio_in(folder: Path) -> list[Path]:
-    def refuse(error: OSError) -> None:
-        raise error
-
-    found = [
-        Path(parent, name)
-        for parent, _, names in os.walk(folder, onerror=refuse)
-        for name in names
-        if Path(name).suffix.lower() in _AUDIO and not name.startswith(".")
-    ]
-    if not found:
-        raise InputError(f"{folder}: holds no audio file")
-    return sorted(found)
+def _audio_in(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
+    """Links are followed, unless they lead back to a folder `above`."""
+    if any(each.is_relative_to(folder.resolve()) for each in above):
+        return []
+    found = []
+    for path in sorted(folder.iterdir()):
+        if path.is_dir():
+            found += _audio_in(path, (*above, folder.resolve()))
+        elif path.suffix.lower() in _AUDIO and not path.name.startswith("."):
+            found.append(path)
+    return found
 
 
 def plan_outputs(
