@@ -171,7 +171,7 @@ class Problem(NamedTuple):
     first_gain: float  # the same for the first letters of a word, once the word before is scored
     inner_gain: float  # the same for later letters
     beam: float
-    column_beam: float  # Nor is a column further below its step's best, unless hope makes that up.
+    column_beam: float  # Nor is a column further below its step's best.
     narrowing: float  # A step's beam loses this share, times the root of how full the last was.
     max_active: int
 

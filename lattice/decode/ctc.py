@@ -14,6 +14,9 @@ from lattice.decode.text import Text
 from lattice.graphs.io.textfiles import FilePath
 from lattice.graphs.language.lexicon import Lexicon
 
+_BEAM, _NARROWING = 8.0, 0.5
+"""The default with a language model: see `narrowing` in `Problem`."""
+
 
 def ctc_decoder(
     tokens: Iterable[str] | Mapping[str, int] | FilePath | Any,
@@ -26,7 +29,7 @@ def ctc_decoder(
     lm_weight: float = 0.5,
     word_score: float | None = None,
     unknown_score: float = -1.5,
-    beam: float = 8.0,
+    beam: float | None = None,
     max_active: int | None = 100,
     hotword_weight: float | None = None,
 ) -> Decoder:
@@ -49,6 +52,8 @@ def ctc_decoder(
             it is 1.5 for a word, 0.75 for a token, and 0 without `lm`.
         unknown_score: a word that `lm` lacks scores as a rare word would, and this for each of its
             letters, unless it is a hotword or in `lexicon`. `-math.inf` forbids such words.
+        beam: by default it is 8, and with `lm` it narrows by up to half as the candidates near
+            `max_active`. One that you give is kept.
 
     >>> scores = torch.tensor([[[0.1, 0, 0.9, 0], [0.6, 0, 0, 0.4]]]).log()
     >>> decoder = ctc_decoder(["<pad>", "|", "a", "b"])
@@ -58,8 +63,9 @@ def ctc_decoder(
     decoder = Decoder.__new__(Decoder)
     text = set_up_for_ctc(
         decoder,
-        beam,
+        _BEAM if beam is None else beam,
         max_active,
+        _NARROWING if beam is None and lm is not None and lm_weight != 0 else 0.0,
         tokens=tokens,
         lm=lm,
         lexicon=lexicon,
@@ -75,14 +81,16 @@ def ctc_decoder(
     return decoder
 
 
-def set_up_for_ctc(decoder: Decoder, beam: float, max_active: int | None, **given: Any) -> Text:
+def set_up_for_ctc(
+    decoder: Decoder, beam: float, max_active: int | None, narrowing: float = 0.0, **given: Any
+) -> Text:
     """Its graph writes tokens, and the text makes words of them as they come."""
     decoder._set_limits(beam, max_active)
     text = Text(**given)
     decoder._graph = collapsing(text.outputs, text.tokens.blank, text.is_silent)
     decoder._hotwords = text.hotwords
     text.hotwords.most_hope = min(beam / 2, MOST_HOPE)  # More costs time, and finds no more.
-    decoder._arguments |= text.arguments
+    decoder._arguments |= text.arguments | {"narrowing": narrowing}
     return text
 
 

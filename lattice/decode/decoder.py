@@ -35,8 +35,6 @@ FORMAT_VERSION = 1
 
 Result = TypeVar("Result")
 
-_COLUMN_SHARE, _NARROWING = 5 / 8, 0.5
-"""For a language model over tokens: see `column_beam` and `narrowing` in `Problem`."""
 
 _WHOLE_WORDS = Spelling(
     has_letters=np.zeros(0, bool),
@@ -180,16 +178,10 @@ class Decoder:
         setup, beam = self._hotwords(hotwords), self._arguments["beam"]
         most = min(self._arguments["max_active"] or LARGEST_INDEX, LARGEST_INDEX)
         problem = setup.problem(self._graph, beam, most)
-        has_model = setup.vocabulary.tokens is not None and problem.scoring.model_weight > 0
         # Where any text may be written, no score of the text is worth an unlikely token.
-        share = (
-            math.inf
-            if problem.spelling.letter_weight == -math.inf
-            else _COLUMN_SHARE
-            if has_model
-            else 1
-        )
-        problem = problem._replace(column_beam=beam * share, narrowing=_NARROWING * has_model)
+        if problem.spelling.letter_weight > -math.inf:
+            problem = problem._replace(column_beam=beam)
+        problem = problem._replace(narrowing=self._arguments.get("narrowing", 0.0))
         return problem, setup.vocabulary
 
     def _search(

@@ -18,48 +18,79 @@ _BONUS_FOR_EACH_LETTER, _LARGEST_BONUS = 2.0, 12.0
 _PLAIN = re.compile("[!-~\xc0-\u024f]*")
 _NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _WEIGHTED = re.compile(
-    rf"(?P<phrase>.*?\S)(?:\s*\t\s*:?|\s+:\s*|(?<![0-9]):\s*|(?<![0-9])[,;]\s*|(?P<space>\s+))"
-    rf"(?P<weight>{_NUMBER})"
+    rf"(?P<phrase>.*?\S)(?P<gap>\s*\t\s*:?|\s*:\s*|[,;]\s*|\s+)(?P<weight>{_NUMBER})"
 )
+_ENDS_IN_NUMBERS = re.compile(r"(?:.* )?[0-9]+(?:[,:][0-9]+)+")
+"""A phrase such as "John 3:16" or "route 1,000"."""
 _DECIMAL_COMMA = re.compile(r".*[^0-9,][\s:;][-+]?[0-9]+,[0-9]{1,2}")
+_COLUMNS = re.compile(r'\t|[,;][^\s0-9]|^[\[{]"')
 _LARGEST_BARE_WEIGHT = 100
-"""After a mere space, a larger number belongs to the phrase, as in "Boeing 747"."""
+"""After a mere space, a larger number is taken for no weight, as in "Boeing 747"."""
 
 
-def read_hotwords(path: FilePath, *, encoding: str | None = None) -> list[str | tuple[str, float]]:
+def read_hotwords(
+    path: FilePath, *, weights: bool | None = None, encoding: str | None = None
+) -> list[str | tuple[str, float]]:
     r"""Read a file with a word or a phrase on each line, as a decoder's `hotwords` takes it.
 
-    A line may end with its bonus, after a colon, a tab, a comma or a space. After a mere space, a
-    number above 100 is part of the phrase, and so is any number in quotes: `"Apollo 11"`. Blank
-    lines, and those that begin with `# `, are skipped. `encoding` is as in `read_text`.
+    A line may end with its bonus, after a colon, a tab or a CSV's comma. Blank lines, and those
+    that begin with `# `, are skipped.
+
+    Args:
+        weights: whether a number after a mere space is a bonus, as in `Nadia 20`, or part of the
+            phrase, as in `Apollo 11`. By default it is a bonus if there are several lines, and all
+            have one. Otherwise it is refused, unless it is above 100 or the phrase is in quotes.
+        encoding: as in `read_text`.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     path = pathlib.Path(folder, "names.txt")
-    ...     _ = path.write_text("new york\nNadia 20\nThornton :3.5\n")
+    ...     _ = path.write_text('"Apollo 11"\nNadia,20\nThornton :3.5\n')
     ...     read_hotwords(path)
-    ['new york', ('Nadia', 20.0), ('Thornton', 3.5)]
+    ['Apollo 11', ('Nadia', 20.0), ('Thornton', 3.5)]
     """
     text = read_text(path, encoding=encoding)
     with naming(path):
-        return _from_lines(text)
+        return _from_lines(text, weights)
 
 
-def _from_lines(text: str) -> list[str | tuple[str, float]]:
+def _from_lines(text: str, weights: bool | None = None) -> list[str | tuple[str, float]]:
+    lines = {
+        at: line
+        for at, raw in enumerate(LINE_END.split(text), start=1)
+        if (line := raw.strip().rstrip(",;").rstrip()) and not re.match(r"#(\s|#|$)", line)
+    }
+    rows = {
+        at: row
+        for at, line in lines.items()
+        if not _ENDS_IN_NUMBERS.fullmatch(line) and (row := _WEIGHTED.fullmatch(line))
+    }
+    bare = {
+        at: row
+        for at, row in rows.items()
+        if re.fullmatch(r"[,;]?[^\S\t]+", row["gap"]) and not row["phrase"].endswith('"')
+    }
+    small = [at for at, row in bare.items() if float(row["weight"]) <= _LARGEST_BARE_WEIGHT]
+    is_column = len(rows) == len(lines) > 1 and "\t" not in text
+    if weights is None and is_column and len(small) == len(bare):
+        weights = len({row["phrase"] for row in bare.values()}) == len(bare) or None
+    for at in (list(bare) if is_column else small) if weights is None else ():
+        phrase, weight = bare[at]["phrase"], bare[at]["weight"]
+        raise InputError(
+            f"line {at} is {lines[at]!r}, whose number may be a weight or not: write "
+            f'{phrase} :{weight} or "{lines[at]}", or pass read_hotwords weights=True or False'
+        )
     found: list[str | tuple[str, float]] = []
-    for at, raw in enumerate(LINE_END.split(text), start=1):
-        line = raw.strip().rstrip(",;").rstrip()
-        if not line or re.match(r"#(\s|#|$)", line):
-            continue
+    for at, line in lines.items():
         if _DECIMAL_COMMA.fullmatch(line):
             raise InputError(f"line {at} is {line!r}: write a weight with a decimal point")
-        row = _WEIGHTED.fullmatch(line)
-        if row and row["space"] and float(row["weight"]) > _LARGEST_BARE_WEIGHT:
-            row = None
+        row = None if at in bare and not weights else rows.get(at)
         phrase = row["phrase"] if row else line
-        if "\t" in phrase:
-            raise InputError(f"line {at} is {line!r}, but only a weight may follow a tab")
-        phrase = " ".join((phrase[1:-1] if phrase[0] == phrase[-1] == '"' else phrase).split())
+        if quoted := re.fullmatch(r'"((?:[^"]|"")*)"', phrase):
+            phrase = quoted[1].replace('""', '"')
+        elif _COLUMNS.search(phrase):
+            raise InputError(f"line {at} is {line!r:.60}, but only a weight may follow a hotword")
+        phrase = " ".join(phrase.split())
         found.append(
             (phrase, number(float(row["weight"]), f"line {at}'s weight")) if row else phrase
         )
@@ -84,6 +115,8 @@ def for_each_sequence(given: BatchHotwords, size: int) -> list[GivenHotwords]:
 
 def bonuses_of(given: GivenHotwords, default: float | None) -> dict[str, float]:
     """Return each hotword's bonus. One string of several lines is read as a file would be."""
+    if isinstance(given, str) and given.lower().endswith((".txt", ".csv", ".tsv")):
+        raise InputError(f"hotwords is {given!r}: to read a file, pass read_hotwords({given!r})")
     if given is None or isinstance(given, str):
         given = _from_lines(given) if given and LINE_END.search(given) else [given] if given else []
     instance(given, Iterable, "hotwords", "list or a dict, such as read_hotwords returns")

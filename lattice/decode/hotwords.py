@@ -37,6 +37,8 @@ _HOPE_FOR_EACH_LETTER = 1.0
 """About the most that a letter adds to a score with its hope."""
 _AROUND = ',;:!?"\u201c\u201d\xab\xbb()\u3002\uff0c\u3001 '
 """Punctuation that is no part of a hotword that it surrounds."""
+_JOINTS = re.compile(r"[-\u2010-\u2015'.,:;!?/_\xb7\u3001\u30fb\uff0c]")
+"""Punctuation that is not spoken, so that a hotword does without it if the tokens lack it."""
 
 
 class Setup(NamedTuple):
@@ -135,8 +137,8 @@ class HotwordCompiler:
     def _pattern(self, text: str, speller: Speller) -> str:
         """Return the symbols that the search reads where the text has this key, or ""."""
         own = " ".join(text.split()).strip(_AROUND).rstrip(".")
-        own = "".join(" " if is_mark(at) and not speller.has_letters(at) else at for at in own)
-        spaced = "".join(" " if is_mark(at) else at for at in own)
+        own = _JOINTS.sub(lambda mark: mark[0] if speller.has_letters(mark[0]) else " ", own)
+        spaced = "".join(" " if is_mark(at) and speller.has_letters(at) else at for at in own)
         is_spelled = speller.has_letters if self._vocabulary.is_unspaced else speller.can_spell
         if not all(map(is_spelled, own.split())) and not all(map(is_spelled, spaced.split())):
             return ""
@@ -147,7 +149,8 @@ class HotwordCompiler:
                 is_inner = kind == before and (kind == UNSPACED or (kind == LETTER and place > 0))
                 symbols.append(letter if is_inner else f" {letter}")
                 before = kind
-        return "".join(symbols) + " " * (before != UNSPACED) if spaced.strip() else ""
+        is_open = before == UNSPACED or "\u1100" <= own[-1:] <= "\u11ff"  # Korean adds particles.
+        return "".join(symbols) + " " * (not is_open) if spaced.strip() else ""
 
     def _of_words(
         self, bonuses: dict[str, float], refused: list[str]

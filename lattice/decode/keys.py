@@ -31,7 +31,8 @@ _STRAYS = 0.01
 
 
 def key(text: str, folds: bool) -> str:
-    return unicodedata.normalize("NFD", text.casefold() if folds else text).replace("\u2019", "'")
+    text = text.replace("\u0130", "i").casefold() if folds else text  # Turkish has a dotted I.
+    return unicodedata.normalize("NFD", text).replace("\u2019", "'")
 
 
 def has_unspaced(text: str) -> bool:
@@ -40,7 +41,9 @@ def has_unspaced(text: str) -> bool:
 
 
 def is_mark(character: str) -> bool:
-    return unicodedata.category(character)[0] == "P"
+    """Return whether it is punctuation, or a sign such as `$`, `+` or an emoji."""
+    category = unicodedata.category(character)
+    return category[0] == "P" or (category in ("Sc", "Sm", "So") and character != "\ufffd")
 
 
 def without_marks(word: str, but: str = "") -> tuple[str, str, str]:

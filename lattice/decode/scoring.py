@@ -160,7 +160,7 @@ def doubt_words(words: list[str], tokens: Tokens) -> Iterator[str]:
     """`words` are a language model's. Those of a model of letters or pieces are mostly tokens."""
     texts = dict(zip(map(str.lower, tokens.names), tokens.texts, strict=True))
     shared = [word for word in words if word.lower() in texts]
-    is_marked = any(texts[word.lower()].lower() != word.lower() for word in shared)
+    is_marked = any(texts[word.lower()].strip().lower() != word.lower() for word in shared)
     is_alphabet = sum(word.isascii() and len(word) == 1 for word in shared) >= 20
     is_like = len(shared) > 0.9 * len(words) and (is_marked or (is_alphabet and len(shared) < 100))
     if is_like or (len(words) > 26 and _is_coded(words, len(tokens.names))):

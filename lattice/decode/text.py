@@ -79,7 +79,7 @@ class Text:
             raise InputError("unknown_score is inf, but must be a finite number or -inf")
         self.tokens = Tokens(tokens, blank, word_delimiter, spelling)
         self._doubts, self._delimiter = list(self.tokens.doubts), word_delimiter
-        listed, lm = _read_lexicon(lexicon), as_language_model(lm)
+        listed, lm = _read_lexicon(lexicon, self.tokens), as_language_model(lm)
         self._doubts += doubt_own_scores(lm)
 
         of_words = lm if lm_unit == "word" else None
@@ -124,8 +124,8 @@ class Text:
         if isinstance(lexicon, Lexicon):
             found = by_lexicon(tokens, delimiter, lexicon)
         else:
-            words = lexicon or words_of(lm)
-            self._doubts += doubt_words(words_of(lm), tokens)
+            self._doubts += doubt_words(modelled := words_of(lm), tokens)
+            words = lexicon or modelled
             is_apart = tokens.are_phones and not words
             texts = [" " * (is_apart and bool(text)) + text for text in tokens.texts]
             found = by_letters(tokens, texts, words, "lexicon" if lexicon else "lm")
@@ -225,17 +225,24 @@ class Text:
         )
 
 
-def _read_lexicon(lexicon: object) -> Lexicon | list[str] | None:
+def _read_lexicon(lexicon: object, tokens: Tokens) -> Lexicon | list[str] | None:
     if lexicon is None or isinstance(lexicon, Lexicon):
         return lexicon
     if isinstance(lexicon, Mapping):
         return Lexicon(lexicon)
     if isinstance(lexicon, (str, os.PathLike)):
         rows = [fields for _, fields in numbered_fields(read_text(lexicon))]
-        if any(len(fields) > 1 for fields in rows):
+        if longer := [fields for fields in rows if len(fields) > 1]:
+            names = set(tokens.names)
+            others = [fields for fields in longer if names.isdisjoint(fields[1:])]
+            if 2 * len(others) > len(longer):
+                raise InputError(
+                    f"{lexicon}: {' '.join(others[0])!r} is not a word and then its tokens. If "
+                    "each line is an entry of several words, pass the lines as a list"
+                )
             return read_lexicon(lexicon)
         lexicon = [word for (word,) in rows]
-    words = list(lexicon) if isinstance(lexicon, Iterable) else []
+    words = [word for word in lexicon if word != ""] if isinstance(lexicon, Iterable) else []
     if not words or not all(isinstance(word, str) for word in words):
         raise InputError(
             f"lexicon is {lexicon!r:.60}, but must be a Lexicon, its file or dict, or some words"

@@ -15,8 +15,10 @@ from lattice.graphs.language.text import canonical
 _SPECIAL = re.compile(r"<.*\w.*>|\[.*\w.*\]|")
 """Tokens such as `<pad>` and `[UNK]`, which spell nothing."""
 _BLANK = re.compile(r"[<\[](ctc.?)?(blank|blk)[>\]]", re.IGNORECASE)
-_PAD = re.compile(r"[<\[]pad[>\]]|<b>|<eps>|", re.IGNORECASE)
+_PAD = re.compile(r"[<\[]pad[>\]]|<b>|<eps(ilon)?>|", re.IGNORECASE)
 """Names that the blank has where no token has one of the first kind."""
+_NO_BLANK = re.compile("[A-Za-z0-9 !'|]|\u2581.*")
+"""A table that begins with one of these begins with its text."""
 _BYTE = re.compile("<0x([0-9A-F]{2})>")
 _PRINTED = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_LEVEL = {byte: byte for byte in _PRINTED} | dict(
@@ -70,10 +72,9 @@ class Tokens:
 
     def _spell(self, delimiter: str | None) -> list[str]:
         names = [name * (at != self.blank) for at, name in enumerate(self.names)]
-        for at in range(len(names) - 1, -1, -1):  # Disambiguation symbols, as icefall lists them.
-            if not re.fullmatch("#[0-9]+", names[at]):
-                break
-            names[at] = ""
+        first = names.index("#0") if "#0" in names else len(names)
+        if all(re.fullmatch("(#[0-9]+)?", name) for name in names[first:]):
+            names[first:] = [""] * (len(names) - first)  # icefall's disambiguation symbols
         shown = {mark: list(filter(sign.search, names)) for mark, sign in _CONVENTIONS.items()}
         mark, rival = sorted(shown, key=lambda each: -len(shown[each]))[:2]
         if len(shown[mark]) < _CLEAR_MAJORITY * len(shown[rival]):
@@ -84,6 +85,8 @@ class Tokens:
         if not shown[mark]:
             mark = "\u0120" if {*map(chr, _BYTE_LEVEL)} <= {*names} else ""
         texts = [_spelled(name, mark) for name in names]
+        if mark in ("##", "@@"):  # These would put a space beside every Chinese character.
+            texts = [text.strip() if has_unspaced(text) else text for text in texts]
         # Where words are marked otherwise, a bar is a character like any other.
         if delimiter in ("|", None) and any(" " in text for text in texts):
             return texts
@@ -162,8 +165,8 @@ class Speller:
         """Tells whether some lines are words of Latin letters that can be spelled, and no more."""
 
     def has_letters(self, word: str) -> bool:
-        if self.letters.issuperset(word) or not self._has_bytes:
-            return self.letters.issuperset(word)
+        if (has_all := self.letters.issuperset(word)) or not self._has_bytes:
+            return has_all
         return all(
             self.letters.issuperset(key(each, self._folds))
             or self.letters.issuperset(
@@ -196,8 +199,11 @@ def _find_blank(names: list[str], given: Any) -> int:
         raise InputError(
             f"the blank may be {names[found[0]]!r} or {names[found[1]]!r}: pass blank="
         )
-    if not found and (tokenizer.is_tokenizer(given) or names[:2] == ["!", '"']):  # as GPT-2's
-        raise InputError("no token is a blank or padding: pass the blank's column as blank=")
+    if not found and (tokenizer.is_tokenizer(given) or _NO_BLANK.fullmatch(names[0])):
+        raise InputError(
+            "no token is a blank or padding: pass the blank's column as blank=, which is "
+            f"{len(names)} if it follows the tokens, or list it as '<blank>'"
+        )
     return found[0] if found else 0
 
 
@@ -229,6 +235,8 @@ def _spelled(name: str, mark: str) -> str:
 
 def _with_bytes(text: str, name: str) -> str:
     """Return a token's `text`. If that has U+FFFD, read its bytes from its `name` instead."""
+    if not text and len(name) == 1 and "\x80" <= name <= "\xff":  # ByT5 drops a lone byte.
+        return name.encode("latin-1").decode(errors="surrogateescape")
     if "\ufffd" not in text:
         return text
     if byte := _BYTE.fullmatch(name):

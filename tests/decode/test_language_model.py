@@ -5,13 +5,14 @@ import math
 import pickle
 import re
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from lattice import InputError
-from lattice.decode import LanguageModel
+from lattice.decode import LanguageModel, ctc_decoder
 from tests.support.arpa import back_off_score, random_arpa, short_sentences
 from tests.support.decoding import model_of
 from tests.support.relations import as_users_save
@@ -177,3 +178,25 @@ def test_training_text_as_users_save_it(tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             LanguageModel.estimate(sentences)
+
+
+@pytest.mark.slow
+def test_the_docs_rescoring_scores_with_a_causal_model():
+    transformers = pytest.importorskip("transformers")
+    page = (Path(__file__).parents[2] / "docs/decoding.md").read_text(encoding="utf-8")
+    names = {"torch": torch}
+    exec(re.search(r"def rescored.*?(?=```)", page, re.DOTALL)[0], names)
+    torch.manual_seed(0)
+    tokenizer = transformers.ByT5Tokenizer(bos_token="<unk>")
+    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 1, "bos_token_id": 2, "eos_token_id": 1}
+    config = transformers.GPT2Config(vocab_size=len(tokenizer), initializer_range=1.0, **sizes)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    found = ctc_decoder("-|ab")(torch.randn(1, 6, 4).log_softmax(2), nbest=12)[0]
+
+    def score(each):
+        ids = torch.tensor([2, *(byte + 3 for byte in each.text.encode()), 1])
+        log_probs = model(ids[None]).logits[0].log_softmax(1)[range(len(ids) - 1), ids[1:]]
+        return each.acoustic_score + 0.5 * log_probs.sum().item() + 1.5 * len(each.words)
+
+    expected = sorted(found, key=score, reverse=True)
+    assert names["rescored"](found, model, tokenizer) == expected != found

@@ -223,7 +223,7 @@ def test_scores_apart_survive_streams_and_pickles():
     )
 
 
-HOTWORDS = 'new york\nNadia 20\nZoë :3.5\n# names\nBoeing 747\n"Apollo 11"\n天气:-2\nat 10:30\n'
+HOTWORDS = 'new york\nNadia:20\nZoë :3.5\n# names\nBoeing 747\n"Apollo 11"\n天气:-2\nat 10:30\n'
 READ = [
     "new york",
     ("Nadia", 20),
@@ -257,10 +257,100 @@ def test_lists_of_hotwords_as_users_keep_them(tmp_path):
             read_hotwords(path)
 
 
+@pytest.mark.parametrize(
+    ("text", "weights", "expected"),
+    [
+        ("Nadia 20\nNadia :3.5", None, [("Nadia", 20), ("Nadia", 3.5)]),
+        ("Apollo 11 5\nnew york 2", None, [("Apollo 11", 5), ("new york", 2)]),
+        ("Nadia 200\nnew york", True, [("Nadia", 200), "new york"]),
+        ("Apollo 11\nWindows 10", False, ["Apollo 11", "Windows 10"]),
+        ("Paris, 2024\nJohn 3:16\nR2D2,5", None, ["Paris, 2024", "John 3:16", ("R2D2", 5)]),
+        ('"a,b" 3\n"the ""Ritz"""', None, [("a,b", 3), 'the "Ritz"']),
+        ("Apollo 11", None, "line 1 .* may be a weight or not"),
+        ("Nadia\nPython 3.11\nBob :2", None, "line 2 .* may be a weight or not"),
+        ("Apollo 11\nApollo 13", None, "may be a weight or not"),
+        ("Apollo 11\nNadia\t3", None, "may be a weight or not"),
+        ("Nadia 200\nBob 20", None, "may be a weight or not"),
+        ("Nadia,3,name", None, "only a weight may follow"),
+        ('["Nadia", "Bob"]', None, "only a weight may follow"),
+    ],
+)
+def test_a_hotwords_number_is_read_rightly_or_refused(tmp_path, text, weights, expected):
+    (path := tmp_path / "hotwords").write_text(text)
+    if isinstance(expected, list):
+        assert read_hotwords(path, weights=weights) == expected
+    else:
+        with pytest.raises(InputError, match=expected):
+            read_hotwords(path)
+
+
+@pytest.mark.parametrize(
+    ("heard", "at", "rival", "hotword"),
+    [
+        ("$Nadya", 4, "i", "Nadia"),
+        ("hi Nadya😀", 6, "i", "Nadia"),
+        ("use C+t now", 6, "+", "C++"),
+        ("bu İzmer", 6, "i", "izmir"),
+        ("삼상전자는 좋다", 1, "성", "삼성전자"),
+    ],
+)
+def test_a_hotword_beside_signs_and_in_other_scripts(heard, at, rival, hotword):
+    tokens = ["<blank>", *sorted({" ", *heard, rival})]
+    found = first(ctc_decoder(tokens), hears(heard, tokens, {at: rival}), hotwords=[hotword])
+    assert found.text == heard[:at] + rival + heard[at + 1 :]
+
+
+def test_a_hotword_is_not_cut_down_to_what_the_tokens_spell():
+    tokens = ["<blank>", *" abc"]
+    decoder, scores = ctc_decoder(tokens), hears("a b", tokens, {2: "c"})
+    with pytest.warns(UserWarning, match="cannot spell the hotword 'c#'"):
+        assert first(decoder, scores, hotwords=["c#"]).text == "a b"
+    assert first(decoder, scores, hotwords=["a-c"]).text == "a c"
+    with pytest.raises(InputError, match="pass read_hotwords"):
+        decoder(scores, hotwords="names.txt")
+
+
+def test_a_model_of_words_deletes_no_sign():
+    tokens, lm = ["<blank>", *" ab+=$"], LanguageModel.estimate(["a b a"] * 9, 2)
+    scores = hears("a + b = $a", tokens, lead=3.0)
+    found = first(ctc_decoder(tokens, lm), scores)
+    assert found.text == "a + b = $a" and found.lm_score == pytest.approx(lm.score("a b a"))
+
+
+def test_a_model_mends_a_letter_anywhere_within_the_beam():
+    scores = hears("the cot", LETTERS, lead=20.0)
+    scores[0, 11, LETTERS.index("a")] = -7.0
+    lm = LanguageModel.estimate(["the cat"] * 9 + ["a dog"], 2)
+    assert first(ctc_decoder(LETTERS, lm, unknown_score=-3), scores).text == "the cat"
+
+
+def test_a_beam_that_was_given_is_kept():
+    tokens, lm = ["<blank>", *" abcd"], LanguageModel.estimate(["ab c", "dab cab ad"], 2)
+    scores = torch.randn(2, 4, 6, generator=torch.Generator().manual_seed(0)).log_softmax(2)
+
+    def found(**options):
+        return pickle.loads(pickle.dumps(ctc_decoder(tokens, lm, **options)))(scores, nbest=500)
+
+    assert found(beam=8, max_active=200) == found(beam=8, max_active=None) != found(max_active=200)
+
+
+def test_a_file_of_phrases_is_no_lexicon_of_spellings(tmp_path):
+    (path := tmp_path / "places").write_text("New York\nSan Jose\nGate C\n")
+    with pytest.raises(InputError, match="'New York' is not a word and then its tokens"):
+        ctc_decoder(LETTERS, lexicon=path)
+    decoder = ctc_decoder(LETTERS, lexicon=path.read_text().split("\n"))
+    assert first(decoder, hears("Gate C", LETTERS)).text == "Gate C"
+
+
+def test_a_model_whose_words_are_all_whole_pieces():
+    tokens, lm = ["[PAD]", "yes", "no", "##w"], LanguageModel.estimate(["yes no"] * 9, 2)
+    assert first(ctc_decoder(tokens, lm), hears(["yes", "yes"], tokens, {1: "no"})).text == "yes no"
+
+
 def test_a_string_of_lines_is_split():
     decoder, scores = ctc_decoder(LETTERS), hears("ask Nadya", LETTERS, {7: "i"})
     expected = decoder(scores, hotwords={"ask": 6, "Nadia": 20})
-    assert decoder(scores, hotwords="ask\r\nNadia 20\r\n") == expected
+    assert decoder(scores, hotwords="ask\r\nNadia :20\r\n") == expected
     assert decoder(scores, hotwords=["ask\n", ("Nadia\n", 20)]) == expected
     with pytest.raises(InputError, match="has several lines"):
         decoder(scores, hotwords=["ask\nNadia"])

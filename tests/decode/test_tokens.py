@@ -30,6 +30,9 @@ pytestmark = pytest.mark.filterwarnings("error")
         (["a", "|", "b", " ", "c"], "a|b c"),
         (["▁a", "|", "[...]", "<unk>", "▁c"], "a|[...] c"),
         (["Ġ", "|", "a"], "Ġ a"),
+        (["and@@", "y", "天", "气"], "andy 天气"),
+        (["天", "气", "and", "##y"], "天气 andy"),
+        (["▁we", "▁", "#1"], "we #1"),
     ],
 )
 def test_each_convention_of_tables(heard, text):
@@ -42,6 +45,8 @@ def test_an_unclear_table_is_refused():
         (["<blk>", "▁a", "##b"], "mark words in two ways, as '▁a' and '##b' do"),
         (["a", "|", "<pad>", "[PAD]"], r"the blank may be '<pad>' or '\[PAD\]'"),
         ({"eng": {"<pad>": 0}, "fra": {"<pad>": 0}}, r"for each language \('eng', 'fra'\)"),
+        ([*"abc ", "_"], "no token is a blank"),
+        ([*" abc"], "blank=, which is 4 if it follows"),
         (["E 900", "T 800"], "none has column 0. If the numbers are counts"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -56,6 +61,7 @@ def test_the_blank_is_found_by_its_name():
     ]
     assert losses[0] == losses[1] != losses[2]
     assert "blank=2" in repr(ctc_decoder(["<pad>", "|", "<blank>"]))
+    assert "blank=2" in repr(ctc_decoder(["a", "|", "<epsilon>"]))
     assert "blank=0" in repr(ctc_decoder(["<s>", "<pad>", "</s>", "|"]))  # as in fairseq
 
 
@@ -232,3 +238,10 @@ def test_a_ctc_tokenizer_with_more_tokens_than_columns(tmp_path):
     torch.save(ctc_decoder(tokenizer), file)
     file.seek(0)
     assert first(torch.load(file, weights_only=True), scores).text == "aa b"
+
+
+@pytest.mark.slow
+def test_a_tokenizer_that_drops_a_lone_byte():
+    tokenizer, text = pytest.importorskip("transformers").ByT5Tokenizer(), "naïve 天气 😀"
+    scores = hears(tokenizer.encode(text), range(len(tokenizer)))
+    assert first(ctc_decoder(tokenizer), scores).text == text

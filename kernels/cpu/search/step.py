@@ -19,7 +19,7 @@ from lattice.kernels.cpu.search.records import (
     wide,
 )
 from lattice.kernels.cpu.search.text import place_of, read_end, read_output
-from lattice.kernels.interface.search import LETTER, NONE, Problem
+from lattice.kernels.interface.search import NONE, Problem
 
 _FEW_ARCS = 16
 """A state with more arcs is left by the step's likeliest columns, until those fall out of reach."""
@@ -75,22 +75,13 @@ def _repeat(problem: Problem, memory: Memory, top: float, second: float, heard: 
     if problem.graph.loops_write or not second < top - problem.column_beam:
         return False
     for at in range(progress.live):
-        source = memory.live[at]
-        if source.state != column or second >= top - _column_beam(problem, source):
+        if memory.live[at].state != column:
             return False
     for at in range(progress.live):
         memory.live[at].score += top
         _hear(problem, memory, memory.live[at], wide(column), heard)
     progress.step += 1
     return True
-
-
-@inline
-def _column_beam(problem: Problem, source: Any) -> float:
-    """Past a hotword's first letter, fainter columns are tried, as far as the beam."""
-    state = problem.hotwords.phrases.states[source.phrase]
-    hope: float = state.hope if state.depth > 1 or source.last != LETTER else 0.0
-    return max(min(problem.column_beam + hope, problem.beam), problem.column_beam)
 
 
 @inline
@@ -135,7 +126,7 @@ def _step(
     most_tried = (
         max(problem.max_active, _FEW_COLUMNS) if problem.column_beam < np.inf else len(frame)
     )
-    done, floor, widenings = 0, top - _NEGLIGIBLE, 0
+    done, floor, faintest, widenings = 0, top - _NEGLIGIBLE, top - problem.column_beam, 0
     while done < progress.live or progress.queued:
         takes_step = done < progress.live
         if takes_step:
@@ -150,7 +141,6 @@ def _step(
             state = graph.states[source.state]
             at, end = wide(state.end), wide(state.epsilons_end)
             progress.queued -= 1
-        faintest = top - _column_beam(problem, source)
         by_column, tried = takes_step and end - at > _FEW_ARCS, 0
         end = at if by_column else end
         gain = by_any_output(problem, source) if by_column and second >= faintest else np.inf
@@ -189,10 +179,7 @@ def _step(
                 continue
             is_heard = takes_step and frame[arc.label] >= top - _NEGLIGIBLE
             heard = memory.odds[arc.label] * scale if is_heard else 0.0
-            is_faint = takes_step and frame[arc.label] < top - problem.column_beam
-            status = _take(
-                problem, memory, source, arc, score, heard, writes, is_faint, is_inner * rounds
-            )
+            status = _take(problem, memory, source, arc, score, heard, writes, is_inner * rounds)
             if status != DONE:
                 return status
     return DONE
@@ -215,7 +202,6 @@ def _take(
     score: float,
     heard: float,
     writes: bool,
-    is_faint: bool,
     rounds: int,
 ) -> int:
     """Offer what `arc` makes of `source`: a candidate for each word that may end there.
@@ -229,7 +215,6 @@ def _take(
         memory.fresh[progress.fresh] = source
         draft, events, word = memory.fresh[progress.fresh], progress.events, NONE
         draft.state, draft.score = arc.dst, score
-        draft.in_debt |= is_faint
         if writes:
             word, choices = read_output(problem, draft, output, choice)
         choice += 1
