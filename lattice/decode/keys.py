@@ -48,6 +48,8 @@ def is_mark(character: str) -> bool:
 
 def without_marks(word: str, but: str = "") -> tuple[str, str, str]:
     """Return the punctuation before a word, the word, and the punctuation after it."""
+    if word.isalnum():
+        return "", word, ""
     marks = "".join([each for each in word if is_mark(each) and each not in but])
     bare = (rest := word.lstrip(marks)).rstrip(marks)
     return word[: len(word) - len(rest)], bare, rest[len(bare) :]

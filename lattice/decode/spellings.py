@@ -39,6 +39,8 @@ def by_letters(tokens: Tokens, texts: list[str], words: list[str], owner: str) -
 
     def spell(own: str) -> list[str]:
         """Besides its key, a word has the forms that it may take and that no other word has."""
+        if folds and own.isalnum() and speller.letters.issuperset(own):  # as most words are
+            return [own]
         ways, bare = [], own
         if not (own[:1].isalnum() and own[-1:].isalnum()):
             before, bare, after = without_marks(own, "'" * (not has_quotes))

@@ -110,8 +110,9 @@ def test_every_released_call_still_binds():
         if name == "lattice.Tropical.rank":  # No page showed it.
             continue
         new = today[name]
-        if name == "lattice.decode.ctc_decoder":  # The changelog has this default's upgrade step.
+        if name == "lattice.decode.ctc_decoder":  # The changelog has these defaults' upgrade steps.
             old.remove(["blank", "KEYWORD_ONLY", "0"])
+            old.remove(["beam", "KEYWORD_ONLY", "8.0"])
         if old is None:
             continue
         positional = [each for each in old if each[1] != "KEYWORD_ONLY"]
