@@ -92,14 +92,19 @@ def tiled_sweep(
     COUNT: tl.constexpr,
     numbers: tl.constexpr,
 ) -> None:
-    span = own_span(lengths + first_sequence, steps, is_halved != 0, PART)
-    sequence, is_forward = first_sequence + span.sequence, span.is_forward
+    # With one word it is always 0, and knowing that saves registers.
+    first = first_sequence if numbers.WORDS > 1 else 0
+    span = own_span(lengths + first, steps, is_halved != 0, PART)
+    sequence, is_forward = first + span.sequence, span.is_forward
     PROGRAMS: tl.constexpr = 1 if PART == WHOLE else 2
-    are_done += PROGRAMS * first_sequence + tl.program_id(0)
     were_done += PROGRAMS * sequence
     if has_earlier_try != 0:  # noqa: SIM102, as `were_done` is unset before.
         if tl.load(were_done) & tl.load(were_done + (PROGRAMS - 1)):
-            tl.store(are_done, True, has_later_try != 0)
+            tl.store(
+                are_done + PROGRAMS * sequence + tl.program_id(0) % PROGRAMS,
+                True,
+                has_later_try != 0,
+            )
             return
     size = tl.minimum(tl.maximum(tl.load(num_states + sequence * num_states_stride), 0), states)
     size, columns = size.to(tl.int32), tl.minimum(tl.maximum(classes, 0), 2**31 - 1).to(tl.int32)
@@ -237,6 +242,10 @@ def tiled_sweep(
                 is_done &= (ending > 0) & (ending < INFINITY) & (tl.abs(end_scale) < INFINITY)
             elif PART == WHOLE:
                 is_done = is_in_range(numbers.to_log(ending))
-        tl.store(are_done, is_done, has_later_try != 0)
+        tl.store(
+            are_done + PROGRAMS * sequence + tl.program_id(0) % PROGRAMS,
+            is_done,
+            has_later_try != 0,
+        )
     if PART == SECOND_HALF:
         finish_sums(results, span.begin, count, divisor, BLOCK, numbers)
