@@ -38,8 +38,9 @@ def read_hotwords(
 
     Args:
         weights: whether a number after a mere space is a bonus, as in `Nadia 20`, or part of the
-            phrase, as in `Apollo 11`. By default it is a bonus if there are several lines, and all
-            have one. Otherwise it is refused, unless it is above 100 or the phrase is in quotes.
+            phrase, as in `Apollo 11`. By default it is a bonus if every line has one, or if any
+            has one after a colon or a comma. Otherwise it is refused, unless it is above 100 or the
+            phrase is in quotes.
         encoding: as in `read_text`.
 
     >>> import pathlib, tempfile
@@ -72,6 +73,9 @@ def _from_lines(text: str, weights: bool | None = None) -> list[str | tuple[str,
     }
     small = [at for at, row in bare.items() if float(row["weight"]) <= _LARGEST_BARE_WEIGHT]
     is_column = len(rows) == len(lines) > 1 and "\t" not in text
+    # A lone line, or one among others that plainly have weights, has a weight if that is small.
+    if weights is None and (len(lines) == 1 or len(rows) > len(bare)) and "\t" not in text:
+        bare, small = {at: row for at, row in bare.items() if at not in small}, []
     if weights is None and is_column and len(small) == len(bare):
         weights = len({row["phrase"] for row in bare.values()}) == len(bare) or None
     for at in (list(bare) if is_column else small) if weights is None else ():
