@@ -69,6 +69,22 @@ def by_step(states: int, peer: str, theirs: Callable[..., Tensor], least: float)
     return Contest(name, peer, ours, with_gradients(theirs, *inputs), least)
 
 
+def filter_by_loop(scores: Tensor, transitions: Tensor) -> Tensor:
+    first, *later = scores.unbind(1)
+    rows = [first.softmax(1)]
+    for matrix, frame in zip(transitions.unbind(1), later, strict=True):
+        rows.append(((rows[-1].log()[:, :, None] + matrix).logsumexp(1) + frame).softmax(1))
+    return torch.stack(rows, 1)
+
+
+def filtering(states: int) -> Contest:
+    inputs = weights((16, 100, states), (16, 99, states, states))
+    ours = with_gradients(lambda *each: MarkovChain(*each).filtered[..., 0], *inputs)
+    theirs = with_gradients(lambda *each: filter_by_loop(*each)[..., 0], *inputs)
+    name = f"The filter, transitions by step, B=16 T=100, {states} states"
+    return Contest(name, "a loop", ours, theirs, 1)
+
+
 def segments(size: int, steps: int, states: int, durations: int) -> Contest:
     inputs = weights((size, steps, durations, states), (states, states))
     ours = with_gradients(lambda *each: SemiMarkovChain(*each).log_partition, *inputs)
@@ -118,6 +134,7 @@ def contests() -> Iterator[Contest]:
     yield by_step(9, "torch-struct", chain_by_torch_struct, 30)
     yield by_step(50, "torch-struct", chain_by_torch_struct, 30)
     yield by_step(200, "a loop", chain_by_loop, 1.5)
+    yield filtering(50)
     yield segments(16, 100, 17, 16)
     yield segments(4, 500, 48, 200)
     for gamma in 1.0, 0.01:

@@ -223,16 +223,64 @@ def test_larger_matrices_by_step_match_a_loop(states, steps, dtype):
     torch.testing.assert_close(found, expected, atol=close, rtol=close, check_dtype=False)
 
 
-@pytest.mark.parametrize("change", ["weight", "start", "label", "dst"])
-def test_a_graph_that_is_nearly_that_of_matrices_by_step_is_still_right(change):
-    pair, scores = torch.arange(36), torch.randn(3, 5, 36)
-    own = {"src": pair // 6, "dst": pair % 6, "label": pair.clone(), "weight": torch.zeros(36)}
-    own.update(start=torch.zeros(6), final=torch.zeros(6))
-    own[change][2] += 1
-    graph = lattice.Graph(**own)
+@pytest.mark.parametrize("fault", ["large", "mask", "repeated"])
+def test_float32_transitions_by_step_are_not_rounded(backend, fault):
+    steps = 1000 if fault == "repeated" and backend == "cpu" else 5
+    scores, moves = torch.randn(2, steps, 3), torch.randn(2, steps - 1, 3, 3)
+    if fault == "large":
+        moves += 1e5
+    elif fault == "mask":  # The step's best score is that of a state that no path enters.
+        scores[:, 2, 1:], moves[:, 1, :, 0] = -1e5, -math.inf
+    else:
+        scores[:], moves[:] = torch.tensor([0.1, -0.3, 0.2]), -1.1234
+    given = scores.requires_grad_(), moves.requires_grad_()
+
+    def asked(*given):
+        own = MarkovChain(*given)
+        return [own.log_partition, own.marginals, own.filtered, own.log_prob(own.mode)]
+
+    with running_on(backend) as device:
+        found = with_gradients(asked(*(each.to(device) for each in given)), given)
     with lattice.use_backend("reference"):
-        expected = lattice.total_and_posteriors(scores, graph)
-    torch.testing.assert_close(lattice.total_and_posteriors(scores, graph), expected)
+        expected = with_gradients(asked(*(each.double() for each in given)), given)
+    torch.testing.assert_close(found, expected, atol=5e-6, rtol=1e-6, check_dtype=False)
+
+
+@pytest.mark.parametrize("member", ["log_partition", "marginals", "filtered"])
+@pytest.mark.parametrize("states", [1, 9])
+def test_other_derivatives_by_step_where_one_tensor_gives_both_weights(member, states):
+    def derivatives(backend):
+        x = torch.arange(3 * 4 * states**2).double().sin().view(3, 4, states, -1).requires_grad_()
+        with lattice.use_backend(backend):
+            own = MarkovChain(x[:, :, 0].log_softmax(1), x[:1, 1:], lengths=[4, 2, 0])
+            found = getattr(own, member)
+        many = torch.arange(2 * found.numel()).double().cos().view(2, *found.shape)
+        results = torch.autograd.grad(found, x, many, retain_graph=True, is_grads_batched=True)
+        results += torch.autograd.grad(found, x, many[0], retain_graph=True)
+        if member == "log_partition":
+            (first,) = torch.autograd.grad(found, x, many[0], create_graph=True)
+            results += torch.autograd.grad(first.square().sum(), x, retain_graph=True)
+        return found, *results, *torch.autograd.grad(found, x, many[1])
+
+    torch.testing.assert_close(derivatives("cpu"), derivatives("reference"))
+
+
+def test_previous_counts_however_far_below_another_states_its_transitions_are():
+    scores, moves = torch.randn(2, 5, 3).double(), torch.randn(3, 3).double()
+    moves[0] -= 2000
+    found = MarkovChain(scores, moves, previous=torch.eye(3)[0])
+    torch.testing.assert_close(answers(found), answers(MarkovChain(scores, moves, moves[0])))
+
+
+def test_nan_in_padding_or_in_another_sequences_previous_reaches_no_gradient():
+    scores, previous = torch.randn(3, 2, 3), torch.rand(3, 3)
+    by_step, shared = torch.randn(3, 2, 3, 3), torch.randn(3, 3)
+    by_step[1] = previous[2] = math.nan
+    for moves in by_step, shared:
+        given = moves.requires_grad_(), previous.requires_grad_()
+        found = MarkovChain(scores, moves, lengths=[2, 0, 2], previous=previous).log_partition
+        assert found[1] == 0 and found[2].isnan()
+        assert all(each.isfinite().all() for each in torch.autograd.grad(found[:2].sum(), given))
 
 
 @every_kind

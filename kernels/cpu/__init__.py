@@ -24,7 +24,8 @@ from lattice.graphs.layouts.dense import Dense
 from lattice.graphs.layouts.sparse import Sparse
 from lattice.kernels.cpu import launch
 from lattice.kernels.cpu.band.launch import first_try
-from lattice.kernels.cpu.dense import by_step, maxima, sums
+from lattice.kernels.cpu.dense import maxima, sums
+from lattice.kernels.cpu.dense.by_step import sweep_by_step
 from lattice.kernels.cpu.gradient import spread
 from lattice.kernels.cpu.jobs import (
     expand,
@@ -41,7 +42,7 @@ from lattice.kernels.cpu.walks.launch import best_back, draw_back
 from lattice.kernels.reference.jobs import pad
 from lattice.semirings import Leaky, Log, Tropical
 
-FIRST_TRIES = {Log: {Band: first_try, Sparse: by_step.first_try}, Leaky: {Band: first_try}}
+FIRST_TRIES = {Log: {Band: first_try}, Leaky: {Band: first_try}}
 
 
 def sweeps_for(semiring: type) -> dict[type, Any]:

@@ -256,7 +256,7 @@ class FirstTry(Protocol):
 
 
 class Backend(Jobs, Protocol):
-    """A package with these functions. It may also have `FIRST_TRIES`, by semiring and layout."""
+    """A package with these functions. It may also have `FIRST_TRIES` and `sweep_by_step`."""
 
     def sweeps_for(self, semiring: type[Semiring]) -> dict[type[Layout], Sweeps]:
         """Return the layouts that it can sweep, with their kernels. The first that suits is used.

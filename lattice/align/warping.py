@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lattice._checks import Integers
 from lattice.engine.call import result_for
-from lattice.losses.warping_grid import WarpingGrid
+from lattice.losses.warping import WarpingGrid
 from lattice.queries import best_path
 
 

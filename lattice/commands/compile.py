@@ -13,11 +13,12 @@ from itertools import product
 
 import torch
 
-from lattice.align import forced_align
+from lattice.align import dtw, forced_align
 from lattice.decode import LanguageModel, TransducerDecoder, ctc_decoder
+from lattice.distributions import MarkovChain, SemiMarkovChain
 from lattice.graphs import markov_chain, topologies, transducer_grid
 from lattice.graphs.graph import Graph
-from lattice.losses import ctc_loss, rnnt_loss, tdt_loss
+from lattice.losses import ctc_loss, rnnt_loss, soft_dtw, tdt_loss
 from lattice.queries import best_path, entropy, sample_paths, top_paths, total_score
 from lattice.semirings import Leaky
 
@@ -77,6 +78,11 @@ def _chains(scores: Callable[..., torch.Tensor]) -> None:
     chain = markov_chain(scores(_CLASSES, _CLASSES))
     best_path(scores(1, _STEPS, _CLASSES), chain)
     total_score(scores(1, _STEPS, _CLASSES), chain).backward()
+    for size, shift, band in product((1, 4, 16), _SHIFTS, (None, 1)):
+        x, moves = scores(size, _STEPS, 9, 9) + shift, scores(9, 9)
+        chains = MarkovChain(x[:, :, 0], x[:, 1:]), SemiMarkovChain(x, moves)
+        costs = soft_dtw(-x[:, 0], band=band) + dtw(-x[:, 0], band=band).cost
+        torch.stack([costs, *(each.log_prob(each.mode) for each in chains)]).sum().backward()
 
 
 def _on_every_layout(query: Query, scores: Callable[..., torch.Tensor]) -> None:
@@ -103,7 +109,7 @@ _PARTS = {
     "alignment": (_alignment, "forced alignment"),
     "graphs": (_graphs, "LF-MMI, and totals and posteriors of any graph"),
     "paths": (_paths, "best and drawn paths of any graph"),
-    "chains": (_chains, "HMMs and CRFs: totals, posteriors and best paths"),
+    "chains": (_chains, "HMMs, CRFs, segments and time warping: totals, posteriors and best paths"),
     "expectations": (_expectations, "entropies, expected costs and second derivatives"),
     "decoding": (_decoding, "the decoders' search"),
 }

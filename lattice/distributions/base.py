@@ -2,22 +2,35 @@
 
 import copy
 import math
+import mmap
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 from torch.nn.functional import pad
 
-from lattice._checks import Integers, flag, floating, instance
+from lattice._checks import Integers, flag, floating, instance, scores_tensor
 from lattice._tensors import moved, rows_at
-from lattice.distributions.groups import Potentials, in_groups
+from lattice._torch import is_eager
 from lattice.engine.call import result_for, result_type, to_working_device
 from lattice.engine.validation import check_operator, on_host, read_lengths
 from lattice.errors import InputError
 from lattice.queries import best_path, entropy, posteriors, sample_paths, total_score
+
+_WORTH_GROUPING = 2**18  # With fewer numbers in a padded batch, one sweep is quicker than several.
+
+
+class Potentials(NamedTuple):
+    """A distribution's tensors on their working device. G is B, or 1 for one that all share."""
+
+    scores: Tensor  # [B, T, ..., S]
+    transitions: Tensor  # [G, S, S] or [G, T - 1, S, S]
+    start: Tensor  # [G, S]
+    final: Tensor  # [G, S]
+    lengths: Tensor  # [B] from 0 to T
 
 
 class PathDistribution(Distribution):
@@ -25,13 +38,26 @@ class PathDistribution(Distribution):
 
     arg_constraints: Any = {}  # noqa: RUF012
     _padding: int  # of a value
-    _paths: Callable[..., Any]  # `Potentials` -> scores, graphs, and [B] what all paths lack
+    _axes: tuple[str, ...]  # those of the scores, and then all that the transitions may have
+    _paths: Callable[..., Any]  # `Potentials` -> scores and graphs
     _marginals: Callable[..., Tensor]  # from the posteriors of those scores
     _value: Callable[..., Tensor]  # from a path's [..., T] labels
     _columns: Callable[..., Tensor]  # from a value: the score of each step, -1 for none, -2 if bad
 
-    def __init__(self, scores: Tensor, weights: Any, lengths: Integers | None, validate: bool):
-        self.scores, (self.transitions, self.start, self.final) = scores, weights
+    def __init__(
+        self,
+        scores: Tensor,
+        transitions: Tensor,
+        start: Tensor | None = None,
+        final: Tensor | None = None,
+        lengths: Integers | None = None,
+        *,
+        validate: bool = True,
+    ) -> None:
+        if scores_tensor(scores, "scores", self._axes[0]).shape[2] == 0:
+            raise InputError(f"scores has shape {list(scores.shape)}, but needs a duration")
+        self.transitions = floating(transitions, "transitions", *self._axes[1:])
+        self.scores, self.start, self.final = scores, start, final
         states, self.validate = scores.shape[-1], flag(validate, "validate")
         self._require("transitions", *self.transitions.shape[1:-2], states, states)
         self._require("start", states)
@@ -57,25 +83,26 @@ class PathDistribution(Distribution):
         return Potentials._make([scores, *weights, lengths])
 
     def _query(self, query: Callable[..., Any], given: Potentials, **options: Any) -> Any:
-        scores, graphs, offsets = self._paths(given)
-        found = query(scores, graphs, given.lengths, validate=False, **options)
-        return found + offsets if query is total_score else found
+        return query(*self._paths(given), given.lengths, validate=False, **options)
 
-    def _total(self, given: Potentials) -> Any:
+    def _sum(self, given: Potentials, marginals: bool = False) -> Any:
+        """Return the float64 totals, or else the marginals."""
+        if marginals:
+            return self._marginals(self._query(posteriors, given))
         return self._query(total_score, given, dtype=torch.float64)
 
     def _ask(self, ask: Callable[[Potentials], Any], padding: int | None = None) -> Tensor:
         dtype = torch.int64 if padding == -1 else result_type(self.scores)
-        found = in_groups(lambda given: ask(given).to(dtype), self._potentials(), padding)
+        found = _grouped(lambda given: ask(given).to(dtype), self._potentials(), padding)
         return found.to(self.scores.device).expand(*self.batch_shape, *found.shape[1:])
 
     @property
     def log_partition(self) -> Tensor:
-        return self._ask(self._total)
+        return self._ask(self._sum)
 
     @property
     def marginals(self) -> Tensor:
-        return self._ask(lambda x: self._marginals(self._query(posteriors, x)), 0)
+        return self._ask(lambda given: self._sum(given, marginals=True), 0)
 
     @property
     def mode(self) -> Tensor:
@@ -95,7 +122,7 @@ class PathDistribution(Distribution):
             paths = self._query(sample_paths, given, samples=self._each(shape))
             return self._value(paths.labels).transpose(1, 2)
 
-        found = in_groups(drawn, self._potentials(), self._padding).movedim(2, 0)
+        found = _grouped(drawn, self._potentials(), self._padding).movedim(2, 0)
         return found.contiguous().view(*shape, *self.event_shape).to(self.scores.device)
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -107,14 +134,14 @@ class PathDistribution(Distribution):
         shape = torch.broadcast_shapes(outer, self.batch_shape)
         values = moved(value.detach(), given.scores.device).expand(*shape, *event)
         values = values.reshape(self._each(shape), size, *event).movedim(0, 2)
-        found, is_wrong = in_groups(self._log_probs, given, None, values).unbind(2)
+        found, is_wrong = _grouped(self._log_probs, given, None, values).unbind(2)
         found = found + _check_values(is_wrong.detach()) if self.validate else found
         return result_for(self.scores, found.T.reshape(shape))
 
     def _log_probs(self, given: Potentials, values: Tensor) -> Tensor:
         """Return [B, N, 2]: that of each of the [B, T, N, ...] `values`, and 1 if it is none."""
         own, is_value = _score(self._columns(values), given)
-        total = self._total(given)[:, None]
+        total = self._sum(given)[:, None]
         is_possible = is_value & (own != -math.inf) | total.isnan()
         is_wrong = ~is_value & total.isfinite()  # Without a path, a sample is no value either.
         return torch.stack([(own - total).where(is_possible, -math.inf), is_wrong.double()], 2)
@@ -162,3 +189,54 @@ def _check_values(is_wrong: Tensor) -> Tensor:
         what = "one of the states, or one segment, at each step of its length"
         raise InputError(f"the value of sequence {at} must have {what}. Are `lengths` missing?")
     return is_wrong
+
+
+def _grouped(ask: Callable[..., Tensor], whole: Potentials, padding: Any, *more: Tensor) -> Tensor:
+    """Return `ask(whole, *more)`. The kernels skip padding, but tensor operations do not.
+
+    `more` are [B, T, ...]. So is the result, unless its `padding` is None.
+    """
+    scores, transitions, *_, lengths = whole
+    size, steps = scores.shape[:2]
+    may_read = scores.is_cpu and is_eager(*whole, *more)
+    is_large = may_read and max(scores.numel(), transitions.numel()) >= _WORTH_GROUPING
+    if not is_large or 4 * int(lengths.sum()) >= size * steps:
+        return ask(whole, *more)
+    kinds = lengths.clamp(min=8).log2().floor()
+    groups = [(kinds == kind).nonzero()[:, 0] for kind in kinds.unique()]
+    longest = [max(int(lengths[rows].max()), 1) for rows in groups]
+
+    def cut(tensor: Tensor) -> Any:
+        if tensor.dim() < 4 and not any(tensor is each for each in (scores, *more)):
+            return [tensor[rows] if len(tensor) > 1 else tensor for rows in groups]
+        own = [each + tensor.shape[1] - steps for each in longest]
+        return _Cut.apply(tensor.expand(size, *tensor.shape[1:]), groups, own)
+
+    parts = zip(*map(cut, (*whole, *more)), strict=True)
+    found = [ask(Potentials(*part[:5]), *part[5:]) for part in parts]
+    if padding is None:
+        return torch.cat(found)[torch.cat(groups).argsort()]
+    return _pasted(found, groups, (size, steps, *found[0].shape[2:]), padding)
+
+
+def _pasted(parts: Sequence[Tensor], groups: list[Tensor], shape: Any, padding: int) -> Tensor:
+    """Undo `_Cut`. Zeros are fresh pages, which cost nothing until something is put there."""
+    memory = mmap.mmap(-1, parts[0].itemsize * math.prod(shape) + 8, access=mmap.ACCESS_COPY)
+    whole = torch.frombuffer(memory, dtype=parts[0].dtype)[: math.prod(shape)].view(shape).detach()
+    whole = whole.fill_(padding) if padding else whole
+    for part, rows in zip(parts, groups, strict=True):
+        whole[:, : part.shape[1]].index_copy_(0, rows, part)
+    return whole
+
+
+class _Cut(torch.autograd.Function):
+    """Takes each group's first steps. Plain indexing would fill a padded gradient for each."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, groups: list[Tensor], steps: list[int]) -> Any:
+        ctx.groups, ctx.shape = groups, tensor.shape
+        return tuple(tensor[:, :n].index_select(0, at) for at, n in zip(groups, steps, strict=True))
+
+    @staticmethod
+    def backward(ctx: Any, *parts: Tensor) -> tuple[Tensor, None, None]:
+        return _pasted(parts, ctx.groups, ctx.shape, 0), None, None

@@ -1,6 +1,7 @@
 """The distribution over the states of an HMM or a linear-chain CRF."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,16 +9,15 @@ from torch import Tensor
 from torch.distributions.constraints import independent, integer_interval
 from torch.nn.functional import pad
 
-from lattice._checks import Integers, floating, integers, scores_tensor
-from lattice._tensors import moved, remembered, widened, zeros_like
-from lattice.distributions.base import PathDistribution
-from lattice.distributions.groups import Potentials
-from lattice.engine.call import needs_gradient, result_type
-from lattice.engine.operators.operator import operator
+from lattice._checks import Integers, integers
+from lattice._tensors import moved, remembered
+from lattice.distributions.base import PathDistribution, Potentials
+from lattice.engine.call import by_step_kernel, needs_gradient, result_type
+from lattice.engine.queries.totals import Shortcut
 from lattice.errors import InputError
 from lattice.graphs.batch import GraphBatch
 from lattice.graphs.markov import markov_chain
-from lattice.queries import forward_scores, posteriors
+from lattice.queries import forward_scores, posteriors, total_score
 
 
 class MarkovChain(PathDistribution):
@@ -49,7 +49,7 @@ class MarkovChain(PathDistribution):
     (tensor([[0, 0]]), tensor([0.6000]), tensor([0.8000, 0.2000]))
     """
 
-    _padding = -1
+    _padding, _axes = -1, ("B, T, S", "S, S", "B, S, S", "B, T - 1, S, S")
 
     def __init__(
         self,
@@ -62,10 +62,8 @@ class MarkovChain(PathDistribution):
         previous: Tensor | None = None,
         validate: bool = True,
     ) -> None:
-        steps, states = scores_tensor(scores, "scores", "B, T, S").shape[1:]
-        floating(transitions, "transitions", "S, S", "B, S, S", "B, T - 1, S, S")
-        super().__init__(scores, (transitions, start, final), lengths, validate)
-        self.previous = previous
+        super().__init__(scores, transitions, start, final, lengths, validate=validate)
+        self.previous, (_, steps, states) = previous, scores.shape
         self._require("previous", states)
         if transitions.dim() == 4:
             self._require("transitions", max(steps - (previous is None), 0), states, states)
@@ -84,31 +82,46 @@ class MarkovChain(PathDistribution):
 
     def _potentials(self) -> Potentials:
         given = super()._potentials()
+        if (moves := given.transitions).dim() == 4:
+            dtype = torch.promote_types(result_type(given.scores), moves.dtype)
+            moves = moves.to(dtype).expand(len(given.scores), -1, -1, -1)
         if self.previous is None or given.scores.shape[1] == 0:
-            return given
-        moves = given.transitions
+            return given._replace(transitions=moves)
         first, later = (moves[:, 0], moves[:, 1:]) if moves.dim() == 4 else (moves, moves)
-        top = first.detach().amax(1, keepdim=True).double().nan_to_num(0.0, 0.0, 0.0)
-        mass = moved(self.previous, top.device).double().unsqueeze(-2) @ (first - top).exp()
-        start = (mass.where(mass != 0, 1.0).log() + top).where(mass != 0, -math.inf)
-        return given._replace(transitions=later, start=start[:, 0])
+        previous = moved(self.previous, moves.device).double()
+        logs = previous.where(previous > 0, 1.0).log().where(previous > 0, previous.detach().log())
+        logs = (logs[..., None] + first).where(given.lengths[:, None, None] > 0, 0.0)
+        start = logs.detach().logsumexp(1)  # Where it is not finite, its gradient would be NaN.
+        start = logs.where(start.isfinite()[:, None], 0).logsumexp(1).where(start.isfinite(), start)
+        return given._replace(transitions=later, start=start)
 
-    def _paths(self, given: Potentials) -> tuple[Tensor, GraphBatch, Any]:
-        """Transitions by step become columns. So that graphs are shared, scores take the ends."""
-        scores, transitions, start, final, lengths = given
+    def _with_ends(self, given: Potentials) -> Tensor:
+        """Return the scores plus `start` and `final`, so that sequences can share a graph."""
+        scores, _, start, final, lengths = given
+        step = torch.arange(scores.shape[1], device=scores.device)[:, None]
+        own = scores.double() + start[:, None].where(step == 0, 0)
+        return own + final[:, None].where(step == lengths[:, None, None] - 1, 0)
+
+    def _paths(self, given: Potentials) -> tuple[Tensor, GraphBatch]:
+        scores, transitions, start, final, _ = given
         if transitions.dim() == 3 and len(start) == len(final) == 1:
-            return scores, markov_chain(transitions.squeeze(0), start[0], final[0]), 0
-        step, last = torch.arange(scores.shape[1], device=scores.device), lengths[:, None] - 1
-        own, dtype = scores, torch.promote_types(result_type(scores), transitions.dtype)
-        if not (self.start is None and self.final is None and self.previous is None):
-            own = own.double() + start[:, None].where((step == 0)[:, None], 0)
-            own = own + final[:, None].where((step == last)[:, :, None], 0)
-        if transitions.dim() == 3:
-            return own, markov_chain(transitions.squeeze(0)), 0
-        # Each step's largest score is taken out, lest it round the transitions away.
-        top = widened(own.detach().amax(2)).nan_to_num(0.0, 0.0, 0.0) * (step <= last)
-        arcs = _by_arc((own - top[:, :, None]).to(dtype), transitions.expand(len(own), -1, -1, -1))
-        return arcs, _complete(own.shape[2], own.device), top.sum(1, dtype=torch.float64)
+            return scores, markov_chain(transitions.squeeze(0), start[0], final[0])
+        return _without_ends(self._with_ends(given), transitions)
+
+    def _sum(self, given: Potentials, marginals: bool = False) -> Any:
+        if not (kernel := given.transitions.dim() == 4 and by_step_kernel(*given)):
+            return super()._sum(given, marginals)
+
+        def slow(scores: Tensor, moves: Tensor, at: Any = ...) -> Any:
+            query = *_without_ends(scores[at], moves[at]), given.lengths[at]
+            return self._marginals(posteriors(*query)) if marginals else total_score(*query)
+
+        own, moves = self._with_ends(given), given.transitions
+        pairs = not marginals and (needs_gradient(own) or needs_gradient(moves))
+        known = kernel(own, moves, given.lengths, pairs, None)
+        found = Shortcut.apply(slow, None, known[1:2] if marginals else known[:3], own, moves)
+        failed = known[0].isnan()
+        return found.index_put((failed,), slow(own, moves, failed)) if failed.any() else found
 
     def _marginals(self, shares: Tensor) -> Tensor:
         states = self.scores.shape[2]
@@ -120,34 +133,26 @@ class MarkovChain(PathDistribution):
     def _columns(self, value: Tensor) -> Tensor:
         return (own := integers(value, "value", meta=True)).where(own < self.scores.shape[2], -1)
 
-    def _filter(self, given: Potentials) -> Tensor:
-        scores, transitions, start, _, lengths = given
-        own = scores.double() + pad(start[:, None], (0, 0, 0, scores.shape[1] - 1))
-        own = own - own.detach().amax(2, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
-        nothing = torch.zeros_like(start[:1])
-        plain = Potentials(own.detach(), transitions.detach(), nothing, nothing, lengths)
-        alpha = self._query(forward_scores, plain)[:, 1:, : own.shape[2]]
-        shares: Tensor = alpha.softmax(2).where(alpha.amax(2, keepdim=True) != -math.inf, 0.0)
-        if not (own.shape[1] and (needs_gradient(own) or needs_gradient(transitions))):
-            return shares
-        change = _stops(own, transitions.double(), alpha.logsumexp(2, keepdim=True))
-        change = change - change.detach()
-        return shares + change - shares.nan_to_num(0.0) * change.sum(2, keepdim=True)
+    def _filter(self, given: Potentials) -> Any:
+        own = self._with_ends(given._replace(final=given.scores.new_zeros(1, 1)))
+        moves, lengths = given.transitions, given.lengths
+        if kernel := moves.dim() == 4 and by_step_kernel(*given):
+            totals, *_, rows = kernel(own, moves, lengths, False, torch.ones_like(own))
+
+            def quick(by_rows: Tensor, *inputs: Tensor) -> Any:
+                return kernel(*inputs, lengths, True, by_rows - (by_rows * rows).sum(2, True))[1:3]
+
+            if not totals.isnan().any():
+                return Shortcut.apply(partial(_filter, lengths), quick, [rows.clone()], own, moves)
+        return _filter(lengths, own, moves)
 
 
-def _by_arc_backward(_: object, by_arc: Tensor) -> tuple[Tensor, Tensor]:
-    matrices = by_arc.unflatten(2, (-1, math.isqrt(by_arc.shape[2])))
-    return matrices.sum(2), matrices[:, 1:]
-
-
-@operator(lambda x, _: x.new_empty(*x.shape[:2], x.shape[2] ** 2), _by_arc_backward)
-def _by_arc(scores: Tensor, transitions: Tensor) -> Tensor:
-    """Return [B, T, S * S]: each transition plus the score of the state that it enters."""
-    entered = scores[:, :, None].expand(-1, -1, scores.shape[2], -1)
-    joined = zeros_like(entered)
-    joined[:, :1] = entered[:, :1]
-    torch.add(transitions, entered[:, 1:], out=joined[:, 1:])
-    return joined.flatten(2)
+def _without_ends(scores: Tensor, moves: Tensor) -> tuple[Tensor, GraphBatch]:
+    """Transitions by step become columns: each plus the float64 score of the state it enters."""
+    if moves.dim() == 3:
+        return scores, markov_chain(moves.squeeze(0))
+    joined = pad(moves, (0, 0, 0, 0, 1, 0))[:, : scores.shape[1]] + scores[:, :, None]
+    return joined.flatten(2), _complete(scores.shape[2], scores.device)
 
 
 @remembered
@@ -156,12 +161,17 @@ def _complete(states: int, device: torch.device) -> GraphBatch:
     return GraphBatch.from_arcs(pair // states, pair % states, pair, start=0, final=zeros)
 
 
-def _stops(scores: Tensor, transitions: Tensor, totals: Tensor) -> Tensor:
-    """Return the filter as posteriors, which are differentiable, given [B, T, 1] each step's total.
-
-    Paths may stop after any step, in a last state, at a price that makes all steps equally likely.
+def _filter(lengths: Tensor, scores: Tensor, transitions: Tensor) -> Tensor:
+    """Normalise alpha. That has no gradient, so one comes from posteriors that equal the filter:
+    paths may stop after any step, in a last state, at a price that makes all steps equally likely.
     """
-    (size, _, states), is_alive = scores.shape, totals.isfinite()
+    scores = scores - scores.detach().amax(2, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
+    (size, steps, states), plain = scores.shape, (scores.detach(), transitions.detach())
+    alpha = forward_scores(*_without_ends(*plain), lengths, validate=False)[:, 1:, :states]
+    shares: Tensor = alpha.softmax(2).where(alpha.amax(2, keepdim=True) != -math.inf, 0.0)
+    if not (steps and (needs_gradient(scores) or needs_gradient(transitions))):
+        return shares
+    is_alive, transitions = (totals := alpha.logsumexp(2, True)).isfinite(), transitions.double()
     pair, state = (torch.arange(each, device="cpu") for each in (states**2, states + 1))
     src, dst = torch.cat([pair // states, state]), pad(pair % states, (0, states + 1), value=states)
     if transitions.dim() == 4:
@@ -175,4 +185,5 @@ def _stops(scores: Tensor, transitions: Tensor, totals: Tensor) -> Tensor:
     moves = pad(moves.where(is_alive[:, 1:], -math.inf), (0, 0, 0, 1), value=-math.inf)
     columns = pad(torch.cat([moves, -totals.expand(-1, -1, states)], 2), (0, 1))
     found = posteriors(columns, graphs, is_alive.sum((1, 2)), validate=False)
-    return found[:, :, -states - 1 : -1] * is_alive.sum(1, keepdim=True)
+    change = (found - found.detach())[:, :, -states - 1 : -1] * is_alive.sum(1, keepdim=True)
+    return shares + change - shares.nan_to_num(0.0) * change.sum(2, keepdim=True)

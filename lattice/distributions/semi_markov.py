@@ -7,13 +7,10 @@ from torch import Tensor
 from torch.distributions.constraints import boolean, independent
 from torch.nn.functional import pad
 
-from lattice._checks import Integers, floating, scores_tensor
 from lattice._tensors import zeros_like
-from lattice.distributions.base import PathDistribution
-from lattice.distributions.groups import Potentials
+from lattice.distributions.base import PathDistribution, Potentials
 from lattice.engine.call import result_type
 from lattice.engine.operators.operator import operator
-from lattice.errors import InputError
 from lattice.graphs.batch import GraphBatch
 
 
@@ -39,25 +36,10 @@ class SemiMarkovChain(PathDistribution):
     [[0, 1, 0], [2, 1, 0]]
     """
 
-    _padding, support = 0, independent(boolean, 3)
+    _padding, _axes, support = 0, ("B, T, K, S", "S, S", "B, S, S"), independent(boolean, 3)
     mean = property(lambda self: self.marginals, doc="The same as `marginals`.")
 
-    def __init__(
-        self,
-        scores: Tensor,
-        transitions: Tensor,
-        start: Tensor | None = None,
-        final: Tensor | None = None,
-        lengths: Integers | None = None,
-        *,
-        validate: bool = True,
-    ) -> None:
-        if scores_tensor(scores, "scores", "B, T, K, S").shape[2] == 0:
-            raise InputError(f"scores has shape {list(scores.shape)}, but needs a duration")
-        floating(transitions, "transitions", "S, S", "B, S, S")
-        super().__init__(scores, (transitions, start, final), lengths, validate)
-
-    def _paths(self, given: Potentials) -> tuple[Tensor, GraphBatch, int]:
+    def _paths(self, given: Potentials) -> tuple[Tensor, GraphBatch]:
         """State `k * S + s` has k steps left of a segment in s, or for k = 0 is about to begin one.
 
         A segment's first step scores it, and its others score zeros. Its last step *exits*, into
@@ -83,7 +65,7 @@ class SemiMarkovChain(PathDistribution):
         start = pad(start, (0, end - states), value=-math.inf).squeeze(0)
         ends = {"start": pad(start, (0, 1)), "final": [end]}  # A length of 0 starts at the end.
         graphs = GraphBatch.from_arcs(src, dst, label, weight.squeeze(0), **ends, validate=False)
-        return _with_zeros(scores, lengths), graphs, 0
+        return _with_zeros(scores, lengths), graphs
 
     def _marginals(self, shares: Tensor) -> Tensor:
         return torch.unflatten(shares, 2, (-1, self.scores.shape[3]))[:, :, :-1].contiguous()

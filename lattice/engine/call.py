@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lattice._tensors import moved
-from lattice._torch import has_saved_tensor_hooks, is_transformed, requires_grad
-from lattice.engine.backends import NARROWING, choice, gpu_backend, use_backend
+from lattice._torch import has_saved_tensor_hooks, is_eager, is_transformed, requires_grad
+from lattice.engine.backends import NARROWING, choice, gpu_backend, kernels, use_backend
 from lattice.engine.checkpoints import CPU_BUDGET, GPU_BUDGET, chosen_budget
 from lattice.engine.operators.packing import AnyBatch
 from lattice.graphs.structure.base import Batch
@@ -68,6 +68,12 @@ def backend_for(scores: Tensor) -> str:
 def pinned_kernels(scores: Tensor) -> Callable[[], Any]:
     """Return a context in which later work, as of a backward pass, has the present back end."""
     return partial(use_backend, backend_for(scores))
+
+
+def by_step_kernel(scores: Tensor, *others: Tensor) -> Any:
+    """Return the back end's first try for transitions by step, if it has one for this call."""
+    is_plain = is_eager(scores, *others) and scores.is_cpu and scores.numel() > 0
+    return getattr(kernels(backend_for(scores)), "sweep_by_step", None) if is_plain else None
 
 
 def to_working_device(scores: Tensor) -> Tensor:

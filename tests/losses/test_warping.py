@@ -213,6 +213,14 @@ def test_empty_shapes(shape, band):
     assert (gradient.shape, path.shape) == (shape, (shape[0], max(sum(shape[1:]) - 1, 0), 2))
 
 
+def test_a_matrix_whose_alpha_is_kept_in_part_has_the_same_gradient():
+    costs = torch.rand(1, 1100, 1000).requires_grad_()
+    found = torch.autograd.grad(soft_dtw(costs, [1050]) * 2, costs)
+    torch.testing.assert_close(
+        found[0], torch.func.grad(lambda x: soft_dtw(x, [1050])[0] * 2)(costs)
+    )
+
+
 def test_the_module_and_a_memory_budget():
     costs, module = torch.rand(2, 40, 50), SoftDTWLoss(gamma=0.1, band=12)
     expected = value_and_gradient("cpu", soft_dtw, costs, [40, 9], [50, 3], gamma=0.1, band=12)

@@ -99,7 +99,7 @@ def first_try(
         torch.from_numpy(columns) if is_narrow else None,
         torch.from_numpy(normalisers) if are_logits else None,
     )
-    return mended(found, sweep, exactly) if math.isnan(sum(totals.tolist())) else found
+    return _mended(found, sweep, exactly) if math.isnan(sum(totals.tolist())) else found
 
 
 @functools.lru_cache(256)
@@ -112,7 +112,7 @@ def _planned(
     return shape, sum(part_sizes.py_func(shape))  # type: ignore[attr-defined]
 
 
-def mended(found: Swept, sweep: Sweep, exactly: Exactly) -> Swept | None:
+def _mended(found: Swept, sweep: Sweep, exactly: Exactly) -> Swept | None:
     """Sweep the sequences that failed again, a few at a time, unless they are most."""
     failed, (size, steps, classes) = found.total.isnan().nonzero()[:, 0], sweep.scores.shape
     if 2 * len(failed) > size:

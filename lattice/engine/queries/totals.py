@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lattice._torch import is_eager, is_transformed
-from lattice.engine.call import Call, Query, needs_gradient, posteriors_width
+from lattice._torch import has_saved_tensor_hooks, is_eager, is_transformed, retains_graph
+from lattice.engine.call import Call, Query, needs_gradient, pinned_kernels, posteriors_width
 from lattice.engine.gradients import SavedSweep, gradients, save_sweep, saved_sweep, weighted_counts
 from lattice.engine.operators.operator import Gradients, operator
 from lattice.engine.operators.refusal import refuse, save_shapes
@@ -135,3 +135,32 @@ def _totals(
     # A tracer takes each result for a new tensor of exactly the shape that `_empty` gives.
     hidden = hidden and prepared.batch is call.graphs
     return prepared.totals(width, hidden, offsets, reduction, tags=tags)
+
+
+class Shortcut(torch.autograd.Function):
+    """Stands for `slow(*inputs)`, given as `known`: its result, and perhaps [B] totals' gradients.
+    `quick(upstream, *inputs)` may give the gradients instead. All other derivatives run `slow`."""
+
+    @staticmethod
+    def forward(ctx: Any, slow: Any, quick: Any, known: Any, *inputs: Tensor) -> Any:
+        ctx.save_for_backward(*inputs, *known[1:])
+        ctx.slow, ctx.count, ctx.kernels = slow, len(inputs), pinned_kernels(inputs[0])
+        ctx.quick, ctx.is_owner = quick, not has_saved_tensor_hooks()  # Hooks may keep tensors.
+        return known[0]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        saved, is_recorded = ctx.saved_tensors, torch.is_grad_enabled()
+        if ctx.quick and not is_recorded and is_eager(upstream):
+            return None, None, None, *ctx.quick(upstream, *saved)
+        if is_recorded or len(saved) == ctx.count:
+            with ctx.kernels(), torch.enable_grad():  # As views, no input depends on another.
+                own = [each.view_as(each).requires_grad_() for each in saved[: ctx.count]]
+                found = torch.autograd.grad(ctx.slow(*own), own, upstream, create_graph=is_recorded)
+            return None, None, None, *found
+        shares, is_free = [], ctx.is_owner and is_eager(upstream) and not retains_graph()
+        for each in saved[ctx.count :]:
+            factors = upstream.to(each.dtype).view(-1, *[1] * (each.dim() - 1))
+            scaled = each.mul_(factors) if is_free else each * factors
+            shares.append(scaled if is_free and factors.all() else scaled.where(factors != 0, 0))
+        return None, None, None, *shares
