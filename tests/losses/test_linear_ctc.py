@@ -109,6 +109,35 @@ def test_masked_classes_no_path_and_a_nan():
     )
 
 
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("row", [0, 1, 650], ids=["blank", "target", "other"])
+@pytest.mark.parametrize("part", range(3), ids=["hidden", "weight", "bias"])
+def test_nan_and_infinities_count_as_in_the_logits(part, row, value):
+    (hidden, weight, bias), targets = problem()
+    layer, targets[0, 0] = [hidden.abs(), weight.abs(), bias + 100], 1  # So `-inf` stays so.
+    layer[part][[(0, 3, 2), (row, 2), row][part]] = value
+    logits = functional.linear(*layer).transpose(0, 1).requires_grad_()
+    expected = ctc_loss(logits, targets, LENGTHS, COUNTS, reduction="none", fused_log_softmax=True)
+    upstream = (~expected.isnan()).float()
+    (by_logits,) = torch.autograd.grad(expected, logits, upstream)
+    finite = [each.nan_to_num(0, 0, 0).requires_grad_() for each in layer]
+    gradients = torch.autograd.grad(functional.linear(*finite), finite, by_logits.transpose(0, 1))
+    found = run(linear_ctc_loss, layer, targets, upstream=upstream.tolist())
+    torch.testing.assert_close(found, (expected, *gradients), atol=1e-3, rtol=1e-4, equal_nan=True)
+    by_hidden = run(linear_ctc_loss, layer, targets)[1]
+    assert torch.equal(by_hidden.isnan().flatten(1).any(1), expected.isnan())
+
+
+def test_a_sequence_that_overflows_under_autocast_can_be_ignored():
+    layer, targets = problem()
+    with torch.autocast("cpu", torch.float16):
+        good = run(linear_ctc_loss, layer, targets, upstream=(0, 1, 1, 1, 1))
+        layer[0][0, 3, 2] = 1e6
+        found = run(linear_ctc_loss, layer, targets, upstream=(0, 1, 1, 1, 1))
+    assert found[0][0].isnan()
+    torch.testing.assert_close((found[0][1:], *found[1:]), (good[0][1:], *good[1:]))
+
+
 def test_the_options_are_those_of_ctc_loss(backend):
     layer, targets = problem()
     flat = torch.cat([row[:count] for row, count in zip(targets, COUNTS, strict=True)])
@@ -135,11 +164,12 @@ def test_first_and_second_derivatives(trained):
 
 
 class Identity(FusedCTC):
-    """The layer passes its input on, so the shared tests apply wherever that is finite."""
+    """The layer doubles half the scores. It makes `-inf` by overflow, since `0 * -inf` is NaN."""
 
     def __call__(self, scores, *batch, **options):
-        weight = torch.eye(scores.shape[2], dtype=scores.dtype, device=scores.device)
-        return linear_ctc_loss(scores, weight, None, *batch, **options)
+        weight = 2 * torch.eye(scores.shape[2], dtype=scores.dtype, device=scores.device)
+        hidden = (scores / 2).masked_fill(scores == -math.inf, torch.finfo(scores.dtype).min)
+        return linear_ctc_loss(hidden, weight, None, *batch, **options)
 
 
 def test_the_shared_contract():
@@ -152,6 +182,9 @@ def test_the_shared_contract():
         (test_contract.test_an_empty_batch, "mean"),
         (test_contract.test_no_frames_at_all,),
         (test_contract.test_a_mask_that_likely_paths_avoid_costs_no_accuracy, -1e30),
+        (test_contract.test_a_mask_that_likely_paths_avoid_costs_no_accuracy, -math.inf),
+        (test_contract.test_no_path_gives_infinity_and_no_gradient,),
+        (test_contract.test_padding_is_never_read, math.nan),
         (test_contract.test_a_bad_score_shows_and_spoils_no_other_sequence, math.nan),
         (test_contract.test_a_bad_score_shows_and_spoils_no_other_sequence, math.inf),
         (test_contract.test_a_mask_on_every_path_still_gives_the_total,),

@@ -86,6 +86,10 @@ def _unpadded(hidden: Tensor, lengths: Tensor) -> Tensor:
     return hidden.where(moved(_is_real(hidden, lengths), hidden.device)[:, :, None], 0.0)
 
 
+def _finite(values: Tensor) -> Tensor:
+    return values.nan_to_num(0, 0, 0)
+
+
 def _empty(hidden: Tensor, _: Tensor, __: Tensor, columns: Tensor, *others: Any) -> Tensor:
     wide = torch.promote_types(others[-1], torch.float32)
     return hidden.new_empty(*hidden.shape[:2], columns.shape[1] + 1, dtype=wide)
@@ -173,21 +177,22 @@ def _layer_gradients(
     trains_weight: bool,
 ) -> _LayerGradients:
     with torch.autocast(hidden.device.type, enabled=False):
-        # Where a frame is not finite, `by_logits` is NaN, or 0 if its sequence is to be ignored.
-        layer = _Layer(hidden.nan_to_num(0, 0, 0), weight, bias, columns, lengths, dtype)
+        # What is not finite counts as 0. `by_logits` is then NaN if it spoils the loss, and 0 if
+        # it only masks a class or its sequence is to be ignored.
+        layer = _Layer(_finite(hidden), weight, bias, columns, lengths, dtype)
         by_own, by_merged = by_logits[..., :-1], layer.packed(by_logits[..., -1:])
-        merged = layer.packed(logits[..., -1:]).nan_to_num(nan=math.inf, neginf=0.0)
+        merged = layer.packed(logits[..., -1:])
         # The gradient scales the frames, because scaled shares would underflow in float16.
-        scaled = (by_merged * layer.frames).to(dtype)
+        scaled = (by_merged * _finite(layer.frames)).to(dtype)
         _, by_weight, by_bias = _empty_gradients(hidden[:0], weight, layer.bias, trains_weight)
         means, part = torch.zeros_like(scaled, dtype=layer.wide), torch.empty_like(scaled)
         for block, weights, members, rounded in layer.blocks():
-            shares = members.sub_(merged).exp_()
+            shares = members.sub_(merged).exp_().nan_to_num_(0, 0)
             torch.mv(shares.T, by_merged[:, 0], out=by_bias[block])
-            means += torch.mm(rounded.copy_(shares), weights, out=part)
+            means += torch.mm(rounded.copy_(shares), _finite(weights), out=part)
             if by_weight is not None:
                 by_weight[block] = rounded.T @ scaled
-        by_hidden = layer.padded(means.mul_(by_merged)).baddbmm_(by_own, layer.own_weight)
+        by_hidden = layer.padded(means.mul_(by_merged)).baddbmm_(by_own, _finite(layer.own_weight))
         _add_rows(by_bias, columns, by_own.sum(1))
         if by_weight is not None:
             _add_rows(by_weight, columns, by_own.mT @ layer.hidden)
