@@ -17,6 +17,7 @@ import lattice
 from lattice import InputError
 from lattice.align import rnnt_align
 from lattice.decode import LanguageModel, TransducerDecoder
+from lattice.decode.token_scorer import TokenScorer
 from lattice.losses import rnnt_loss, tdt_loss
 from tests.support.sampling import combinations
 
@@ -292,6 +293,45 @@ def test_a_long_stream_lets_go_of_the_predictors_states():
         assert stream.feed(frames_of(400)).output_labels
         sizes.append(count())
     assert sizes[1] - sizes[0] < 200
+
+
+@combinations(kind=("regular", "tdt"), greedy=(False, True), unit=(None, "word", "token"))
+def test_a_streams_text_and_score_so_far_are_those_of_all_its_tokens(kind, greedy, unit):
+    units = LanguageModel.estimate(["▁a ▁b c", "▁d e ▁a"], 2)
+    lm = units if unit == "token" else LanguageModel.estimate(["a bc d", "de a"], 2)
+    options = {"lm": lm, "lm_unit": unit, "lodr": units} if unit else {}
+    stream = Model(kind).decoder(**options).stream(["a de"] * bool(unit), greedy=greedy)
+    found = [stream.feed(part) for part in frames_of(40).split(2)]
+    assert found[-1].words
+    for each in found:  # Later chunks have changed none.
+        whole, stored = each._whole, pickle.loads(pickle.dumps(each))
+        assert (each.text, each.score) == (whole.text, pytest.approx(whole.score))
+        assert (type(stored), stored, stored.lm_score) == (type(whole), each, whole.lm_score)
+        assert each.words == each.text.split()
+        assert len(each.spans) == len(each.confidences) == len(each.words)
+
+
+def test_a_stream_does_not_read_its_earlier_tokens_again(monkeypatch):
+    stream = by_frame(["▁a", "<0xC3>", "<0xA9>"]).stream()
+    monkeypatch.delattr(TokenScorer, "hypothesis")
+    texts = [stream.feed(20 * torch.eye(4)[[at]]).text for at in [0, 1, 3, 2] * 2]
+    assert texts[3::4] == ["aé", "aé aé"]
+
+
+def test_a_states_keys_may_come_in_any_order():
+    def decoded(is_shuffled):
+        orders = itertools.cycle([1, -1] if is_shuffled else [1])
+
+        def predictor(tokens, state):
+            pair = state and {"lstm": (state["h"], state["c"])}
+            output, state = model.predict(tokens, pair)
+            return output, dict(list(zip("hc", state["lstm"], strict=True))[:: next(orders)])
+
+        return TransducerDecoder(predictor, model, model.tokens)(encoded, nbest=3)
+
+    model, encoded = Model(), frames_of(3, 20)
+    for found, expected in zip(decoded(True), decoded(False), strict=True):
+        assert_same(found, expected)
 
 
 def test_bad_input_is_named():

@@ -25,6 +25,7 @@ from lattice.decode.text import Text
 from lattice.decode.token_scorer import TokenScorer
 from lattice.decode.transducer.batch import search_batch
 from lattice.decode.transducer.model import Joiner, Model, Predictor
+from lattice.decode.transducer.results import Transcript, best_hypotheses
 from lattice.decode.transducer.search import BeamSearch, GreedySearch, Rules
 from lattice.engine.validation import on_host, require_lengths
 from lattice.errors import InputError
@@ -181,7 +182,7 @@ class TransducerDecoder:
         stream._search = self._start(
             GreedySearch if flag(greedy, "greedy") else BeamSearch, hotwords
         )
-        stream._model = self._model
+        stream._model, stream._transcript = self._model, Transcript(self._texts[0])
         return stream
 
     def _start(self, kind: type[BeamSearch], hotwords: GivenHotwords) -> BeamSearch:
@@ -203,7 +204,7 @@ class TransducerDecoder:
         lists = for_each_sequence(hotwords, len(ends))
         searches = [self._start(kind, lists[at % len(lists)]) for at in range(len(ends))]
         search_batch(self._model, searches, encoded, 0, ends)
-        return [_results(each, end, nbest, True) for each, end in zip(searches, ends, strict=True)]
+        return [best_hypotheses(each, end, nbest) for each, end in zip(searches, ends, strict=True)]
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -236,6 +237,7 @@ class TransducerStream:
 
     _model: Model
     _search: BeamSearch
+    _transcript: Transcript
     _frames, _is_open = 0, True
 
     def feed(self, chunk: Tensor) -> Hypothesis:
@@ -249,19 +251,14 @@ class TransducerStream:
         self._is_open = False
         search_batch(self._model, [self._search], chunk[None], self._frames, [self._frames + count])
         self._frames, self._is_open = self._frames + count, True
-        found = _results(self._search, self._frames, 1, False)
-        return (
-            found[0]
-            if found
-            else self._search.scorers[0].hypothesis([], [], [], [], -math.inf, False)
-        )
+        return self._transcript.best_so_far(self._search, self._frames)
 
     def finish(self, nbest: int = 1) -> list[Hypothesis]:
         """End the sentence, and return up to `nbest` hypotheses, best first."""
         nbest = whole(nbest, "nbest", least=1)
         self._require_open()
         self._is_open = False
-        return _results(self._search, self._frames, nbest, True)
+        return best_hypotheses(self._search, self._frames, nbest)
 
     def _require_open(self) -> None:
         if not self._is_open:
@@ -284,21 +281,3 @@ def _read_frames(encoded: Tensor, lengths: Integers | None, name: str, axes: str
     ):
         raise InputError(f"{name}{at[not is_batch :]} has NaN")
     return list(sizes.tolist())
-
-
-def _results(search: BeamSearch, frames: int, nbest: int, is_final: bool) -> list[Hypothesis]:
-    found: dict[str, Hypothesis] = {}
-    for node in search.endings(frames, is_final):
-        steps, trace = [], node.trace
-        while trace:
-            trace, token, start, duration, score = trace
-            steps.append((token, start, min(start + (duration or 1), frames), math.exp(score)))
-        labels, starts, ends, shares = zip(*steps[::-1], strict=True) if steps else ((),) * 4
-        tokens = labels, starts, ends, shares
-        scorer, *others = search.scorers
-        extra = sum(each.hypothesis(*tokens, 0.0, is_final).score for each in others)
-        made = scorer.hypothesis(*tokens, node.acoustic, is_final, extra)
-        found.setdefault(made.text, made)
-        if len(found) == nbest:
-            break
-    return list(found.values())

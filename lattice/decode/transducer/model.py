@@ -1,6 +1,7 @@
 """Calling a user's predictor and joiner on rows from many hypotheses at once."""
 
 import itertools
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -117,7 +118,8 @@ def _rows(result: Any, count: int) -> list[Prediction]:
 def _mapped(nest: Any, change: Callable[[Any], Any]) -> Any:
     """Return tuples, lists and dicts like `nest`, with each leaf changed unless it is None."""
     if isinstance(nest, dict):
-        return {key: _mapped(each, change) for key, each in nest.items()}
+        # Rows of dicts share a call only if their keys, and so their tensors, are in one order.
+        return OrderedDict((key, _mapped(each, change)) for key, each in nest.items())
     if isinstance(nest, (tuple, list)) and not isinstance(nest, torch.Size):
         return getattr(nest, "_make", type(nest))([_mapped(each, change) for each in nest])
     return None if nest is None else change(nest)

@@ -59,6 +59,7 @@ class BeamSearch:
         self.has_bonuses = not all(each.is_indifferent for each in scorers)
         root = Prefix(None, rules.blank, 0.0)
         root.text = [each.start(1) for each in scorers]
+        root.bonuses = sum(float(each["score"][0, 0]) for each in root.text)
         most, reach = self._plain_classes()
         self.classes = (most, reach)
         """How many of a node's classes it needs, and how far below the best they may lie."""
