@@ -115,7 +115,7 @@ def test_a_failed_write_stops_no_other(run):
 @pytest.mark.filterwarnings("always:.*cancel each other")
 def test_channels_that_cancel_are_not_mixed(run):
     record("a.wav", "NOT TWO")
-    soundfile.write("a.wav", soundfile.read("a.wav")[0][:, None] * [0.9, -0.9], RATE)
+    soundfile.write("a.wav", soundfile.read("a.wav")[0][:, None] * [1, -1], RATE)
     status, out, notes = run("a.wav")
     assert (status, out) == (0, "NOT TWO\n") and "cancel each other" in notes
 

@@ -133,10 +133,12 @@ def _placed(media: Any, track: Any) -> Iterator[tuple[float, Any]]:
     start = float((track.start_time or 0) * (track.time_base or 0))
     missing, due = max(start - (media.start_time or 0) / av.time_base, 0.0), None
     may_restart = media.format.flags & av.format.Flags.ts_discont.value
+    # A bare stream of frames, such as an MP3 file, has no clock: FFmpeg only guesses its times.
+    has_clock = may_restart or not media.format.flags & av.format.Flags.generic_index.value
     for frame in _frames(media, track):
         if due is None:
             due = frame.time or 0.0
-        elif (gap := (frame.time or 0.0) - due) > _GAP:
+        elif has_clock and (gap := (frame.time or 0.0) - due) > _GAP:
             missing, due = missing + gap * (not may_restart or gap < _NEW_CLOCK), due + gap
         due += frame.samples / frame.rate
         yield missing, frame
