@@ -134,7 +134,7 @@ def band_sweep(
                 again.store_log(last_row, state, first, state < states * has_last_row)
                 _hand_in(whole, sequence, shifts, has_shifts, steps, scratch, to_reduce, PART)
             return
-        count, has_path = begin_sums(results, span, total, BLOCK), uniform(total > -INFINITY)
+        count = begin_sums(results, span, total, BLOCK)
         divisor = numbers.as_divisor(mass, units, sequence)
         word = tl.load(own_middle + state, is_state, other=numbers.ZERO_WORD)
     else:
@@ -174,7 +174,7 @@ def band_sweep(
             # Taken at the end, the total has the same bits with posteriors as without.
             ending = numbers.times(row, numbers.load_log(band.final, state, is_state))
             ending = numbers.to_log(numbers.plus_along(ending))
-            whole = ending if PART == WHOLE else tl.where(has_path, ending, -INFINITY)
+            whole = tl.where(count == span.end - span.begin, ending, -INFINITY)  # Or has no path.
             if PART == WHOLE and again is not None:  # noqa: SIM102, as that is a constant.
                 if not uniform(is_in_range(whole)):
                     whole = sweep_alone(
