@@ -41,6 +41,10 @@ class Reduction(NamedTuple):
         return (losses if self.kind == "none" else losses.sum()).to(self.dtype)
 
 
+NO_REDUCTION = Reduction("", False, None, torch.float64)
+"""Leaves the totals as they are."""
+
+
 class ChainPaths(NamedTuple):
     """A path of each sequence through a `markov_chain` of S states."""
 

@@ -40,14 +40,15 @@ def batch(sweep: Sweep) -> Arguments:
 
 def for_sweep(sweep: Sweep, wanted: Wanted, totals: torch.Tensor) -> Arguments:
     """Return what `band_sweep` and `tiled_sweep` both take."""
-    given, unused = batch(sweep), sweep.lengths
+    given = batch(sweep)
     given["start"], given["start_stride"] = by_graph(sweep.start)
     given["final"], given["final_stride"] = by_graph(sweep.final)
     given["totals"] = totals = convert.as_floats(totals)
     given["last_row"] = totals if wanted.last_row is None else convert.as_floats(wanted.last_row)
     given["has_last_row"] = int(wanted.last_row is not None)
-    for name, array in zip(("rows", "posteriors", "sums", "units"), wanted, strict=False):
-        given[name] = unused if array is None else array
+    given["rows"], given["units"] = or_unused(wanted.rows, sweep), or_unused(wanted.units, sweep)
+    given["posteriors"] = or_unused(wanted.posteriors, sweep)
+    given["sums"] = or_unused(wanted.sums, sweep)
     given["BY_STATE"] = sweep.graphs.tensors.arcs.by_state
     return given
 

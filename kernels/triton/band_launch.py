@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lattice._tensors import constant
 from lattice.graphs.layouts.band import MOST_SLOTS, Band
-from lattice.kernels.interface.jobs import Reduction
+from lattice.kernels.interface.jobs import NO_REDUCTION, Reduction
 from lattice.kernels.interface.sweeps import Sweep, Swept
 from lattice.kernels.triton import arguments, reduction
 from lattice.kernels.triton.band_sweep import band_sweep
@@ -20,8 +20,6 @@ _BLOCKS = (128, 256, 512, 1024)
 
 _MOST_IN_REGISTERS = {True: 4096, False: 2048}
 """Slots times states that fit in a program's registers, with labels by state and by arc."""
-
-_NO_LOSS = Reduction("", False, None, torch.float64)
 
 
 def fits_registers(sweep: Sweep, numbers: Format) -> bool:
@@ -68,7 +66,7 @@ def sweep_band(
     wanted: Wanted,
     shifts: Tensor | None = None,
     offsets: Tensor | None = None,
-    how: Reduction = _NO_LOSS,
+    how: Reduction = NO_REDUCTION,
 ) -> Arguments:
     """Return the kernel's arguments, among which are its results."""
     band: Any = sweep.graphs.tensors.arcs

@@ -242,12 +242,9 @@ def _check_mask(mask: Tensor, batch_first: bool) -> Tensor:
 def _check_tags(tags: Tensor, mask: Tensor | None, count: int, batch_first: bool) -> Tensor:
     """Check the mask too."""
     known, mask = on_host(tags, mask)
-    given = known.numpy()
-    if mask is not None:
-        given = (
-            given
-            * (mask if mask.dtype == torch.bool else _check_mask(mask, batch_first).bool()).numpy()
-        )
+    if mask is not None and mask.dtype != torch.bool:
+        mask = _check_mask(mask, batch_first).bool()
+    given = known.numpy() if mask is None else known.numpy() * mask.numpy()
     if (is_unknown := given.view(np.uint64) >= count).any():  # Or negative.
         raise InputError(
             f"tags[{_first(is_unknown, batch_first)}] is {given[is_unknown][0]}, but there are "

@@ -79,7 +79,9 @@ def gradients(ctx: Any, sweep: SavedSweep, given: Upstream | Tensor) -> Gradient
     if needs[0]:
         is_plain = not torch.is_grad_enabled() and is_eager(sweep.values, upstream[0])
         is_plain = is_plain and sweep.values.shape[0] > 0
-        by_scores = (_at_once if is_plain else _recorded)(ctx, sweep, upstream)
+        by_scores = (
+            _at_once(ctx, sweep, upstream) if is_plain else _recorded(sweep, upstream.whole())
+        )
     if needs[1] and sweep.weights is not None and sweep.counts is not None:
         by_weights = weighted_counts(sweep.counts, upstream.whole(), sweep.weights.shape[0] == 1)
     return by_scores, by_weights
@@ -119,9 +121,9 @@ def _at_once(ctx: Any, sweep: SavedSweep, upstream: Upstream) -> Tensor:
     return scaled  # type: ignore[no-any-return]
 
 
-def _recorded(_: object, sweep: SavedSweep, given: Upstream) -> Tensor:
+def _recorded(sweep: SavedSweep, upstream: Tensor) -> Tensor:
     """Return the same from operators. From logits, that is the posteriors less the softmax."""
-    (logits, _, values, _, columns, normalisers, _, call), upstream = sweep, given.whole()
+    logits, _, values, _, columns, normalisers, _, call = sweep
     if not call.normalise:
         return spread(sweep, values, upstream)
     if torch.is_grad_enabled():

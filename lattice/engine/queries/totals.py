@@ -13,10 +13,8 @@ from lattice.engine.operators.operator import Gradients, operator
 from lattice.engine.operators.refusal import refuse, save_shapes
 from lattice.engine.prepared import Prepared, Totals, empty_totals
 from lattice.engine.queries.expectations import second_derivatives
-from lattice.kernels.interface.jobs import Reduction
+from lattice.kernels.interface.jobs import NO_REDUCTION, Reduction
 from lattice.kernels.interface.sweeps import Upstream
-
-_AS_THEY_ARE = Reduction("", False, None, torch.float64)
 
 _MOST_COUNTS = 2**20
 """How many `_by_shared_weights` holds at a time."""
@@ -24,7 +22,7 @@ _MOST_COUNTS = 2**20
 
 def totals(
     query: Query,
-    reduction: Reduction = _AS_THEY_ARE,
+    reduction: Reduction = NO_REDUCTION,
     offsets: Tensor | None = None,
     with_posteriors: bool = False,
     tags: Tensor | None = None,
@@ -37,7 +35,7 @@ def totals(
     scores, weights, call = query
     if reduction.kind and (is_transformed() or scores.shape[0] == 0):
         # `vmap` joins its batches into one, so their sums must be taken outside the operator.
-        total, posteriors = totals(query, _AS_THEY_ARE, offsets, with_posteriors, tags)
+        total, posteriors = totals(query, NO_REDUCTION, offsets, with_posteriors, tags)
         total = total if tags is None else total.masked_fill(total == math.inf, math.inf)
         return reduction.loss(total), posteriors
     counts = weights is not None and needs_gradient(weights)
@@ -74,7 +72,7 @@ def _by_shared_weights(saved: SavedSweep, upstream: Tensor, tags: Tensor | None)
         part, options = slice(first, first + span), (saved.values.shape[2], True, False)
         call = saved.call._replace(lengths=saved.call.lengths[part])
         given = saved.scores[part], weights, None, None if tags is None else tags[part]
-        counts: Any = _totals(*given, call, _AS_THEY_ARE, *options)[2]
+        counts: Any = _totals(*given, call, NO_REDUCTION, *options)[2]
         by_weights = by_weights + weighted_counts(counts, upstream[part], is_shared=True)
     return by_weights
 
