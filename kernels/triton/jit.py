@@ -116,8 +116,11 @@ def _launch_and_bind(
     index, launcher = driver.get_current_device(), compiled.run
 
     def run(programs: int, values: Any) -> bool:
-        """Launch, if the kernel's device is the current one."""
-        if active.active is not driver or driver.get_current_device() != index:
+        """Launch, if the kernel's driver and device are the current ones."""
+        try:
+            if active.active is not driver or driver.get_current_device() != index:
+                return False
+        except RuntimeError:  # No driver is active, which `_driver` then explains.
             return False
         # This is the call that Inductor makes too. The three Nones are for a profiler's hooks.
         where = driver.get_current_stream(index), compiled.function, compiled.packed_metadata
